@@ -1,0 +1,99 @@
+// Descriptions of work on raw memory. They name no device, and know nothing of the IR or of AD.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+namespace anf::kernels {
+
+// How elements are stored. Arithmetic is always in F32 or F64, where a Bool is 0 or 1.
+enum class Element : uint8_t { F32, F64, Bool };
+
+// The element at index i of an iteration space lies dot(i, strides) elements past the pointer.
+// No stride is negative. A stride of 0 broadcasts an input, and reduces into an output.
+struct Access {
+  Element element = Element::F32;
+  std::vector<int64_t> strides;
+};
+
+// Each has the meaning of the ATen operator of that name, NaN and infinities included.
+enum class Math : uint8_t {
+  // No operand.
+  Load,      // Region::inputs[operands[0]], converted to the compute type
+  Constant,  // Step::constant
+  // One operand.
+  Neg, Abs, Sign, Sqrt, Rsqrt, Reciprocal, Exp, Expm1, Log, Log1p, Tanh, Sigmoid, Erf, Sin, Cos,
+  Floor, Ceil,
+  // Two operands. Comparisons give 0 or 1.
+  Add, Sub, Mul, Div, Pow, Maximum, Minimum, Less, LessEqual, Equal, NotEqual,
+  // Three operands.
+  Where,  // operands[0] != 0 ? operands[1] : operands[2]
+};
+
+// One operation. Its operands are the positions of earlier steps.
+struct Step {
+  Math math = Math::Constant;
+  std::array<int, 3> operands{};
+  double constant = 0;
+};
+
+struct Output {
+  int step = 0;
+  Access access;     // The step is summed over the dimensions whose stride is 0.
+  double scale = 1;  // Multiplies the finished sum, as for a mean.
+};
+
+// An element-wise program over one iteration space, with broadcasts and sums.
+//
+// The space has at least one element. An output needs no initial value, and may share its memory
+// with an input that has the same Access. A step gives the same bits for the same operands, in any
+// region and at any position.
+struct Region {
+  Element compute = Element::F32;
+  std::vector<int64_t> shape;
+  std::vector<Access> inputs;
+  std::vector<Step> steps;
+  std::vector<Output> outputs;
+};
+
+// out[b] = left[b] @ right[b] (+ addend[b]), with left m x k and right k x n. No size is 0.
+//
+// Strides are in elements, as {batch, row, column}, and may be 0. `out` is contiguous, and may be
+// the memory of a contiguous addend.
+struct Product {
+  Element element = Element::F32;
+  int64_t batch = 1, m = 1, n = 1, k = 1;
+  std::array<int64_t, 3> left{}, right{}, addend{};
+  bool has_addend = false;
+};
+
+// A function of each row of contiguous `rows` x `columns` matrices. No size is 0. Pointers are in
+// the order shown, and those marked ? may be null.
+enum class RowMath : uint8_t {
+  Softmax,             // x -> y
+  LogSoftmax,          // x -> y
+  SoftmaxBackward,     // dy, y -> dx
+  LogSoftmaxBackward,  // dy, y -> dx
+  LayerNorm,           // x, weight?, bias? -> y, mean, rstd
+  LayerNormBackward,   // dy, x, mean, rstd, weight? -> dx?, dweight?, dbias?
+};
+
+// The first output may share its memory with the first input.
+struct Rows {
+  RowMath math = RowMath::Softmax;
+  Element element = Element::F32;
+  int64_t rows = 1, columns = 1;
+  double epsilon = 0;
+};
+
+// Prepared work. It is immutable, so any number of threads may run it at once.
+class Kernel {
+ public:
+  virtual ~Kernel() = default;
+
+  // `pointers` holds the inputs, then the outputs. They need only their element's alignment.
+  virtual void run(void* const* pointers) const = 0;
+};
+
+}  // namespace anf::kernels
