@@ -1,0 +1,202 @@
+// The routines that carry tiles from and to operands, and that sum them.
+#include <span>
+
+#include "kernels/cpu/instruction.h"
+#include "kernels/cpu/isa/simd.h"
+
+namespace anf::kernels::cpu {
+namespace CPU_CAPABILITY {
+namespace {
+
+// A Bool is stored as a byte, and any byte but 0 is true.
+template <class To, class From>
+To convert(From x) {
+  if constexpr (sizeof(To) == 1 || sizeof(From) == 1) return x != 0 ? 1 : 0;
+  return static_cast<To>(x);
+}
+
+template <class T, class Stored>
+void splat_element(const Instruction& instruction, char* const* bases) {
+  store(locate<T>(instruction.out, bases),
+        splat(convert<T>(*locate<Stored>(instruction.in[0], bases))));
+}
+
+template <class T, class Stored>
+void gather(const Instruction& instruction, char* const* bases) {
+  T* __restrict out = locate<T>(instruction.out, bases);
+  const Stored* __restrict in = locate<Stored>(instruction.in[0], bases);
+  const int64_t length = instruction.layout->length;
+  const int64_t stride = instruction.layout->stride;
+  const auto each_run = [&, starts = std::span(instruction.layout->starts)](auto copy) {
+    for (const int64_t start : starts) {
+      copy(in + start);
+      out += length;
+    }
+  };
+  // Arithmetic runs on to the end of the last vector, and stale denormals there would slow it.
+  store(out + (instruction.count & -kLanes<T>), Vector<T>{});
+  if (stride == 0 && length <= kLanes<T>) {
+    each_run([&](const Stored* run) { store(out, splat(convert<T>(*run))); });
+  } else if (stride == 0) {
+    each_run([&](const Stored* run) {
+      const Vector<T> value = splat(convert<T>(*run));
+      for (int64_t i = 0; i < length; i += kLanes<T>) store(out + i, value);
+    });
+  } else if (stride != 1) {
+    each_run([&](const Stored* run) {
+      for (int64_t i = 0; i < length; ++i) out[i] = convert<T>(run[i * stride]);
+    });
+  } else if constexpr (std::is_same_v<T, Stored>) {
+    each_run([&](const T* run) {
+      int64_t i = 0;
+      for (; i + kLanes<T> <= length; i += kLanes<T>) store(out + i, load(run + i));
+      if (i < length) store(out + i, load_first(run + i, length - i));
+    });
+  } else {
+    each_run([&](const Stored* run) {
+      for (int64_t i = 0; i < length; ++i) out[i] = convert<T>(run[i]);
+    });
+  }
+}
+
+template <class T, class Stored>
+void scatter(const Instruction& instruction, char* const* bases) {
+  Stored* __restrict out = locate<Stored>(instruction.out, bases);
+  const T* __restrict in = locate<T>(instruction.in[0], bases);
+  const int64_t length = instruction.layout->length;
+  const int64_t stride = instruction.layout->stride;
+  const double scale = instruction.layout->scale;
+  const auto each_run = [&, starts = std::span(instruction.layout->starts)](auto copy) {
+    for (const int64_t start : starts) {
+      copy(out + start);
+      in += length;
+    }
+  };
+  if (scale != 1) {
+    each_run([&](Stored* run) {
+      for (int64_t i = 0; i < length; ++i) run[i * stride] = convert<Stored>(in[i] * scale);
+    });
+  } else if (stride != 1 || length == 1) {
+    each_run([&](Stored* run) {
+      for (int64_t i = 0; i < length; ++i) run[i * stride] = convert<Stored>(in[i]);
+    });
+  } else if constexpr (std::is_same_v<T, Stored>) {
+    each_run([&](T* run) {
+      int64_t i = 0;
+      for (; i + kLanes<T> <= length; i += kLanes<T>) store(run + i, load(in + i));
+      if (i < length) store_first(run + i, load_first(in + i, length - i), length - i);
+    });
+  } else {
+    each_run([&](Stored* run) {
+      for (int64_t i = 0; i < length; ++i) run[i] = convert<Stored>(in[i]);
+    });
+  }
+}
+
+// Eight terms at a time are added as a tree, for accuracy and to hide the latency of addition.
+template <class T, class Term>
+Vector<T> sum_terms(int64_t count, Term term) {
+  const auto four = [&](int64_t i) {
+    return (term(i) + term(i + 1)) + (term(i + 2) + term(i + 3));
+  };
+  Vector<T> sum{};
+  int64_t i = 0;
+  for (; i + 8 <= count; i += 8) sum += four(i) + four(i + 4);
+  for (; i < count; ++i) sum += term(i);
+  return sum;
+}
+
+template <class T, int summed>
+void fold_short_rows(T* __restrict out, const T* __restrict in, int64_t rows) {
+  for (int64_t row = 0; row < rows; ++row) {
+    T sum = 0;
+    unroll<summed>([&](int i) { sum += in[row * summed + i]; });
+    out[row] = sum;
+  }
+}
+
+template <class T>
+void fold_rows(T* out, const T* in, int64_t rows, int64_t summed) {
+  const int64_t vectors = summed / kLanes<T>;
+  const int64_t rest = summed % kLanes<T>;
+  for (int64_t row = 0; row < rows; ++row, in += summed) {
+    Vector<T> sum = sum_terms<T>(vectors, [&](int64_t i) { return load(in + i * kLanes<T>); });
+    if (rest != 0) sum += load_first(in + summed - rest, rest);
+    out[row] = sum_lanes(sum);
+  }
+}
+
+template <class T>
+void fold_columns(T* out, const T* in, int64_t summed, int64_t inner) {
+  int64_t j = 0;
+  for (; j + kLanes<T> <= inner; j += kLanes<T>) {
+    store(out + j, sum_terms<T>(summed, [&](int64_t i) { return load(in + i * inner + j); }));
+  }
+  if (j == inner) return;
+  store(out + j,
+        sum_terms<T>(summed, [&](int64_t i) { return load_first(in + i * inner + j, inner - j); }));
+}
+
+template <class T>
+[[gnu::flatten]] void fold(const Instruction& instruction, char* const* bases) {
+  T* out = locate<T>(instruction.out, bases);
+  const T* in = locate<T>(instruction.in[0], bases);
+  const int64_t count = instruction.count;
+  const int64_t summed = instruction.summed;
+  const int64_t inner = instruction.inner;
+  if (inner > 1) {
+    for (int64_t i = 0; i < count; i += inner)
+      fold_columns(out + i, in + i * summed, summed, inner);
+  } else if (summed == 2) {
+    fold_short_rows<T, 2>(out, in, count);
+  } else if (summed == 3) {
+    fold_short_rows<T, 3>(out, in, count);
+  } else if (summed == 4) {
+    fold_short_rows<T, 4>(out, in, count);
+  } else {
+    fold_rows(out, in, count, summed);
+  }
+}
+
+template <class T>
+void accumulate(const Instruction& instruction, char* const* bases) {
+  double* __restrict sums = locate<double>(instruction.out, bases);
+  const T* __restrict in = locate<T>(instruction.in[0], bases);
+  for (int64_t i = 0; i < instruction.count; ++i) sums[i] += in[i];
+}
+
+template <class T, class Stored>
+Routine routine_for(Move move) {
+  switch (move) {
+    case Move::Splat:
+      return splat_element<T, Stored>;
+    case Move::Gather:
+      return gather<T, Stored>;
+    case Move::Scatter:
+      return scatter<T, Stored>;
+    case Move::Fold:
+      return fold<T>;
+    case Move::Accumulate:
+      return accumulate<T>;
+  }
+  return nullptr;
+}
+
+template <class T>
+Routine routine_for(Move move, Element stored) {
+  if (stored == Element::Bool) return routine_for<T, uint8_t>(move);
+  return stored == Element::F32 ? routine_for<T, float>(move) : routine_for<T, double>(move);
+}
+
+}  // namespace
+}  // namespace CPU_CAPABILITY
+
+template <Isa>
+Routine move_routine(Element compute, Move move, Element stored) {
+  return compute == Element::F32 ? CPU_CAPABILITY::routine_for<float>(move, stored)
+                                 : CPU_CAPABILITY::routine_for<double>(move, stored);
+}
+
+template Routine move_routine<CPU_CAPABILITY::kIsa>(Element, Move, Element);
+
+}  // namespace anf::kernels::cpu

@@ -1,0 +1,207 @@
+// A matrix product in blocks that stay in registers. A panel, a few vectors wide, of the right
+// operand stays in the L1 cache while rows of the left operand pass over it.
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "kernels/cpu/isa/shuffles.h"
+#include "kernels/cpu/tasks.h"
+
+namespace anf::kernels::cpu {
+namespace CPU_CAPABILITY {
+namespace {
+
+constexpr int kMostRows = 6, kMostVectors = 8;
+constexpr int64_t kPanelBytes = kRegisters * int64_t{1024};
+constexpr int64_t kLeftBytes = int64_t{256} * 1024;  // Of the left operand, kept in the L2 cache
+
+// The sums, a row of the panel and one element of the left operand must all fit in registers.
+constexpr int widest_block(int64_t rows) {
+  if (rows == 1) return kMostVectors;
+  return static_cast<int>(std::bit_floor(static_cast<unsigned>((kRegisters - 1) / (rows + 1))));
+}
+
+// The panel is `vectors` wide, and the block's n reaches into the last of them.
+template <class T, int rows, int vectors>
+[[gnu::flatten]] void multiply_block(const Multiplication<T>& block) {
+  Vector<T> sums[rows][vectors];
+  const auto each_sum = [&](auto f) {
+    unroll<rows>([&](int r) { unroll<vectors>([&](int v) { f(sums[r][v], r, v); }); });
+  };
+  each_sum([](Vector<T>& sum, int, int) { sum = Vector<T>{}; });
+  const T* left = block.left.data;
+  const T* right = block.right.data;
+#pragma GCC unroll 2
+  for (int64_t p = block.k; p > 0; --p, left += block.left.column, right += block.right.row) {
+    Vector<T> b[vectors];
+    unroll<vectors>([&](int v) { b[v] = load(right + v * kLanes<T>); });
+    unroll<rows>([&](int r) {
+      const Vector<T> a = splat(left[r * block.left.row]);
+      unroll<vectors>([&](int v) { sums[r][v] = multiply_add(a, b[v], sums[r][v]); });
+    });
+  }
+
+  const int64_t rest = block.n % kLanes<T>;
+  const Matrix<const T> addend = block.addend;
+  const Matrix<T> out = block.out;
+  if (addend.data != nullptr && addend.column == 0) {
+    each_sum([&](Vector<T>& sum, int r, int) { sum += addend.data[r * addend.row]; });
+  } else if (addend.data != nullptr) {
+    each_sum([&](Vector<T>& sum, int r, int v) {
+      const T* from = addend.data + r * addend.row + v * kLanes<T>;
+      sum += v == vectors - 1 && rest != 0 ? load_first(from, rest) : load(from);
+    });
+  }
+  each_sum([&](Vector<T>& sum, int r, int v) {
+    T* to = out.data + r * out.row + v * kLanes<T>;
+    v == vectors - 1 && rest != 0 ? store_first(to, sum, rest) : store(to, sum);
+  });
+}
+
+template <class T, int rows, int vectors>
+constexpr Multiply<T> block_if_it_fits() {
+  if constexpr (vectors <= widest_block(rows)) return multiply_block<T, rows, vectors>;
+  return nullptr;
+}
+
+template <class T, int rows>
+constexpr std::array<Multiply<T>, 4> kBlocksOfRows = {
+    block_if_it_fits<T, rows, 1>(), block_if_it_fits<T, rows, 2>(), block_if_it_fits<T, rows, 4>(),
+    block_if_it_fits<T, rows, 8>()};
+
+// By rows - 1 and log2(vectors).
+template <class T>
+constexpr std::array<std::array<Multiply<T>, 4>, kMostRows> kBlocks = {
+    kBlocksOfRows<T, 1>, kBlocksOfRows<T, 2>, kBlocksOfRows<T, 3>,
+    kBlocksOfRows<T, 4>, kBlocksOfRows<T, 5>, kBlocksOfRows<T, 6>};
+
+// A block of one or two rows has too few sums to keep the multipliers busy, so none is left over.
+int64_t next_rows(int64_t remaining) {
+  if (remaining <= kMostRows) return remaining;
+  return remaining < kMostRows + 4 ? (remaining + 1) / 2 : kMostRows;
+}
+
+// Copies k x n elements into rows of `width`, padded with zeros.
+template <class T>
+[[gnu::flatten]] void pack_panel(T* panel, int64_t width, Matrix<const T> from, int64_t k,
+                                 int64_t n) {
+  for (int64_t j = 0; j < n; j += kLanes<T>) {
+    const int64_t lanes = std::min(kLanes<T>, n - j);
+    const T* source = from.data + j * from.column;
+    int64_t p = 0;
+    if (from.column == 1) {
+      for (; p < k; ++p) store(panel + p * width + j, load_first(source + p * from.row, lanes));
+    }
+    for (; from.row == 1 && p + kLanes<T> <= k; p += kLanes<T>) {
+      Vector<T> square[kLanes<T>];
+      unroll<kLanes<T>>(
+          [&](int c) { square[c] = c < lanes ? load(source + c * from.column + p) : Vector<T>{}; });
+      transpose<T>(square);
+      unroll<kLanes<T>>([&](int r) { store(panel + (p + r) * width + j, square[r]); });
+    }
+    for (; p < k; ++p) {
+      T* to = panel + p * width + j;
+      store(to, Vector<T>{});
+      for (int64_t c = 0; c < lanes; ++c) to[c] = source[p * from.row + c * from.column];
+    }
+  }
+}
+
+// Copies each block of rows, column by column, to `packed + i * k` where i is its first row.
+template <class T>
+void pack_left(T* packed, Matrix<const T> from, int64_t m, int64_t k) {
+  constexpr int64_t kStrip = 8;  // Columns whose cache lines are read to the end together
+  for (int64_t first = 0; first < k; first += kStrip) {
+    const int64_t last = std::min(first + kStrip, k);
+    for (int64_t i = 0, rows = 0; i < m; i += rows) {
+      rows = next_rows(m - i);
+      for (int64_t p = first; p < last; ++p) {
+        T* to = packed + i * k + p * rows;
+        const T* source = from.data + i * from.row + p * from.column;
+        if (rows == kMostRows && from.row == 1) {
+          std::memcpy(to, source, kMostRows * sizeof(T));
+        } else {
+          for (int64_t r = 0; r < rows; ++r) to[r] = source[r * from.row];
+        }
+      }
+    }
+  }
+}
+
+// Work whose left operand fits the L2 cache, and whose panels fit kPanelBytes.
+template <class T>
+void multiply_cached(const Multiplication<T>& work, int widest) {
+  constexpr auto kBytes = static_cast<int64_t>(sizeof(T));
+  alignas(kCacheLine) T panel[kPanelBytes / kBytes];
+  // Far-apart lines evict each other, so operands that are used many times are packed.
+  const bool packs_right = work.m > 4 * kMostRows && work.k * work.right.row * kBytes > kPanelBytes;
+  T* packed_left = nullptr;
+  if (work.n > 2 * kLanes<T> * widest && work.k * work.left.column * kBytes > kPanelBytes) {
+    packed_left = reinterpret_cast<T*>(workspace(work.m * work.k * kBytes));
+    pack_left(packed_left, work.left, work.m, work.k);
+  }
+
+  Multiplication<T> block = work;
+  for (int64_t j = 0; j < work.n; j += block.n) {
+    const auto vectors = std::bit_floor(
+        static_cast<unsigned>(std::min<int64_t>(widest, divide_up(work.n - j, kLanes<T>))));
+    const int64_t width = vectors * kLanes<T>;
+    block.n = std::min(width, work.n - j);
+    block.right = work.right.from(0, j);
+    if (packs_right || block.n < width || work.right.column != 1) {
+      pack_panel(panel, width, block.right, work.k, block.n);
+      block.right = {panel, width, 1};
+    }
+    for (int64_t i = 0; i < work.m; i += block.m) {
+      block.m = next_rows(work.m - i);
+      block.left = packed_left == nullptr ? work.left.from(i, 0)
+                                          : Matrix<const T>{packed_left + i * work.k, 1, block.m};
+      block.addend = work.addend.from(i, j);
+      block.out = work.out.from(i, j);
+      kBlocks<T>[block.m - 1][std::countr_zero(vectors)](block);
+    }
+  }
+}
+
+// The size of equal parts, none larger than `most`.
+int64_t even_part(int64_t size, int64_t most) {
+  return size <= most ? size : divide_up(size, divide_up(size, most));
+}
+
+template <class T>
+void multiply_all(const Multiplication<T>& work) {
+  static constexpr int kWidest[] = {widest_block(1), widest_block(2), widest_block(3),
+                                    widest_block(4), widest_block(5), widest_block(6)};
+  const int widest = kWidest[std::min<int64_t>(work.m, kMostRows) - 1];
+  const int64_t most_depth = kPanelBytes / kVectorBytes >> std::countr_zero<unsigned>(widest);
+  constexpr int64_t kLeftElements = kLeftBytes / sizeof(T);
+  if (work.k <= most_depth && work.m * work.k <= kLeftElements) {
+    multiply_cached(work, widest);
+    return;
+  }
+  const int64_t depth = std::min(work.k, round_up(even_part(work.k, most_depth), kLanes<T>));
+  const int64_t height = even_part(work.m, kLeftElements / depth);
+  for (int64_t i = 0; i < work.m; i += height) {
+    const Matrix<T> out = work.out.from(i, 0);
+    Matrix<const T> addend = work.addend.from(i, 0);
+    for (int64_t p = 0; p < work.k; p += depth) {
+      multiply_cached<T>({std::min(height, work.m - i), work.n, std::min(depth, work.k - p),
+                          work.left.from(i, p), work.right.from(p, 0), addend, out},
+                         widest);
+      addend = {out.data, out.row, 1};
+    }
+  }
+}
+
+}  // namespace
+}  // namespace CPU_CAPABILITY
+
+template <Isa, class T>
+void multiply_by_panels(const Multiplication<T>& work) {
+  CPU_CAPABILITY::multiply_all(work);
+}
+
+template void multiply_by_panels<CPU_CAPABILITY::kIsa>(const Multiplication<float>&);
+template void multiply_by_panels<CPU_CAPABILITY::kIsa>(const Multiplication<double>&);
+
+}  // namespace anf::kernels::cpu

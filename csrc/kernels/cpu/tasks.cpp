@@ -1,0 +1,36 @@
+#include "kernels/cpu/tasks.h"
+
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+#include <vector>
+
+namespace anf::kernels::cpu {
+
+int64_t useful_tasks(double cycles, int64_t parts) {
+  // A shorter task gains less than it costs to wake a core and to move the data to its cache.
+  constexpr double kLeastCycles = 40'000;
+  return static_cast<int64_t>(std::clamp(cycles / kLeastCycles, 1.0, static_cast<double>(parts)));
+}
+
+int64_t task_count(int64_t useful) {
+  return useful == 1 ? 1 : std::min<int64_t>(useful, at::get_num_threads());
+}
+
+void run_tasks(int64_t tasks, c10::function_ref<void(int64_t)> task) {
+  at::parallel_for(0, tasks, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) task(i);
+  });
+}
+
+char* workspace(int64_t bytes) {
+  struct alignas(kCacheLine) Line {
+    char bytes[kCacheLine];
+  };
+  thread_local std::vector<Line> lines;
+  const auto needed = static_cast<size_t>(divide_up(bytes, kCacheLine));
+  if (lines.size() < needed) lines = std::vector<Line>(needed);
+  return reinterpret_cast<char*>(lines.data());
+}
+
+}  // namespace anf::kernels::cpu
