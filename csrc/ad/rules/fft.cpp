@@ -1,0 +1,7 @@
+#include "ad/rules/rules.h"
+
+namespace anf::rules {
+
+void define_fft(Registry&) {}
+
+}  // namespace anf::rules

@@ -1,0 +1,7 @@
+#include "ad/rules/rules.h"
+
+namespace anf::rules {
+
+void define_pooling(Registry&) {}
+
+}  // namespace anf::rules

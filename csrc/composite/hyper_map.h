@@ -1,0 +1,21 @@
+// HyperMap(f)((a, (b, c)), (x, (y, z))) = (f(a, x), (f(b, y), f(c, z)))
+#pragma once
+
+#include "composite/meta_graph.h"
+
+namespace anf {
+
+// A symbolic zero stands for any structure. Other unequal structures are a TypeError.
+class HyperMap : public MetaGraph {
+ public:
+  // Without a leaf function, the first argument is the function.
+  explicit HyperMap(std::shared_ptr<const MetaGraph> leaf = nullptr) : leaf_(std::move(leaf)) {}
+
+  Node* emit(const Builder& builder, NodeSpan arguments) const override;
+  std::string name() const override { return leaf_ ? "hyper_map." + leaf_->name() : "hyper_map"; }
+
+ private:
+  std::shared_ptr<const MetaGraph> leaf_;
+};
+
+}  // namespace anf

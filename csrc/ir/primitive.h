@@ -1,0 +1,64 @@
+// What a call can name besides a graph. `ops` creates these, and they live as long as the process.
+#pragma once
+
+#include "ir/value.h"
+
+namespace anf {
+
+// Zero absorbs: an Aten, Number, Size or Callback call with a zero operand gives zero. Rules are
+// linear in their sensitivity, so this is all that it takes to skip a bprop at run time.
+enum class Op : uint8_t {
+  Aten,         // An operator of PyTorch's dispatcher.
+  Number,       // num.add(a, b) and so on, as Python computes them.
+  Size,         // size(x, dim)
+  Tuple,        // tuple(a, b, ...)
+  GetItem,      // getitem(tuple, i)
+  Switch,       // switch(c, a, b) = a if c else b
+  SwitchLayer,  // switch_layer(i, tuple) = tuple[i], for an i known only at run time
+  Place,        // place(i, x, n) = a tuple of n zeros, but for x at i
+  Partial,      // partial(f, a...) = b... -> f(a..., b...)
+  After,        // after(x, y) = x, once y has been computed
+  EnvSet,       // env_set(env, key, x). The empty env is zero.
+  EnvGet,       // env_get(env, key), or zero
+  Accumulate,   // accumulate(a, b) = a + b, for sensitivities of one type
+  Materialize,  // materialize(d, dense) = d, or `dense` if d is zero
+  Attach,       // attach(x, history) = x, with its gradient going to `history`
+  WithRule,     // with_rule(rule, values, inputs, saved) = values, differentiated by `rule`
+  Grad,         // grad(ys, xs, douts), as torch.autograd.grad
+  J,            // J(f, args, weights) = (f(args...), dout -> (dargs, dweights))
+  Callback,     // callback(function, args...) calls out of the VM
+  Fail,         // fail(message, d) raises, unless d is zero
+};
+
+struct Argument {
+  std::string name;
+  std::optional<Value> default_value;
+  bool is_tensor = false;  // Or an optional one, or a list of them.
+  bool is_written = false;
+};
+
+struct Primitive {
+  Op op = Op::Aten;
+  std::string name;   // "mul.Tensor"
+  std::string label;  // "mul": the shortest name that finds it.
+  std::vector<Argument> arguments;
+  bool is_variadic = false;
+  // Takes a token after its arguments, and is never merged, recomputed or reordered.
+  bool has_effect = false;
+  bool is_random = false;
+  bool is_view = false;  // The result shares the first argument's memory.
+  bool writes = false;
+  // For the functional form of an operator that writes: that operator, which is run on copies.
+  const Primitive* in_place = nullptr;
+  int results = 1;  // More than one make a tuple.
+
+  // The position of a named argument, or -1.
+  int position(std::string_view argument) const {
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (arguments[i].name == argument) return static_cast<int>(i);
+    }
+    return -1;
+  }
+};
+
+}  // namespace anf

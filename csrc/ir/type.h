@@ -1,0 +1,97 @@
+// What is known about a value before it is computed. Types form a lattice from Never up to Any.
+#pragma once
+
+#include "ir/value.h"
+
+namespace anf {
+
+using Shape = std::vector<int64_t>;
+inline constexpr int64_t kUnknown = -1;
+
+Shape contiguous_strides(const Shape& sizes);
+
+struct TensorType {
+  DType dtype = DType::Float;
+  Device device = c10::kCPU;
+  Shape sizes;  // Any of them may be kUnknown.
+  // What ATen is expected to produce. Whoever reads raw memory checks them first.
+  std::optional<Shape> strides;
+
+  // Contiguous if every size is known.
+  static TensorType dense(DType dtype, Device device, Shape sizes);
+
+  int64_t rank() const { return std::ssize(sizes); }
+  bool is_static() const;
+  int64_t numel() const;  // Or kUnknown.
+  bool is_contiguous() const;
+  // Whether the elements fill a block of memory exactly once, in any order of dimensions.
+  bool is_dense() const;
+  // Equal, apart from the strides of dimensions that hold one element.
+  bool same_layout(const TensorType& other) const;
+  bool operator==(const TensorType&) const = default;
+};
+
+enum class Kind : uint8_t {
+  Never,  // No value arrives here, or none has been found yet.
+  None,
+  Zero,
+  Token,
+  Bool,
+  Int,
+  Float,
+  Complex,
+  Tensor,
+  Tuple,
+  Function,
+  Env,
+  Attribute,  // A string, dtype, device or Object.
+  Any,
+};
+
+// Immutable, and cheap to copy.
+class Type {
+ public:
+  Type(Kind kind = Kind::Any);
+  Type(TensorType tensor);
+  static Type of(const Value& constant);
+  static Type tuple(std::vector<Type> elements);
+  // A function that isn't a graph yet, such as the bprop of a gradient that awaits expansion.
+  static Type returning(Type result);
+
+  Kind kind() const;
+  bool is(Kind other) const { return kind() == other; }
+  bool is_number() const { return kind() >= Kind::Bool && kind() <= Kind::Complex; }
+  // The value, if it is known. A graph is not one: it may capture variables.
+  const Value* constant() const;
+  std::optional<int64_t> integer() const;
+  const TensorType* tensor() const;
+  // Of a tuple. For returning(), the one result.
+  const std::vector<Type>& elements() const;
+  // The graphs that a function may be. Only inference keeps these up to date.
+  const std::vector<Graph*>& graphs() const;
+
+  // A gradient that may turn out to be absent at run time.
+  bool maybe_zero() const;
+  Type or_zero() const;
+  Type not_zero() const;
+
+  bool can_have_gradient() const;
+  bool holds_function() const;
+  // The type of this type's gradient.
+  Type sensitivity() const;
+
+  // The most precise type that covers both.
+  Type join(const Type& other) const;
+
+  bool operator==(const Type& other) const;
+  size_t hash() const;
+  std::string str() const;
+
+ private:
+  struct Data;
+  explicit Type(Data data);
+
+  std::shared_ptr<const Data> data_;
+};
+
+}  // namespace anf

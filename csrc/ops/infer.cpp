@@ -1,0 +1,175 @@
+#include "ops/infer.h"
+
+#include <algorithm>
+
+#include "ops/host.h"
+#include "ops/number.h"
+#include "ops/primitives.h"
+#include "ops/shapes.h"
+
+namespace anf {
+namespace {
+
+// Looks into lists, since a zero among the tensors of `cat` absorbs as any other does.
+template <typename Predicate>
+bool any_operand(Types operands, Predicate predicate) {
+  return std::ranges::any_of(operands, [&](const Type& type) {
+    return predicate(type) ||
+           (type.is(Kind::Tuple) && std::ranges::any_of(type.elements(), predicate));
+  });
+}
+
+// Fills the gaps in what was inferred from what the front end saw.
+Type refine(const Type& inferred, const Type& declared) {
+  if (inferred.is(Kind::Any)) return declared;
+  if (inferred.is(Kind::Tuple) && inferred.elements().size() == declared.elements().size()) {
+    std::vector<Type> elements = inferred.elements();
+    for (size_t i = 0; i < elements.size(); ++i) {
+      elements[i] = refine(elements[i], declared.elements()[i]);
+    }
+    return Type::tuple(std::move(elements));
+  }
+  const TensorType* mine = inferred.tensor();
+  const TensorType* seen = declared.tensor();
+  if (!mine || !seen || mine->is_static() || mine->rank() != seen->rank()) return inferred;
+  Shape sizes = mine->sizes;
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    if (sizes[d] == kUnknown) sizes[d] = seen->sizes[d];
+  }
+  return TensorType::dense(mine->dtype, mine->device, std::move(sizes));
+}
+
+Type infer_aten(const Primitive& primitive, Types operands, Host* host) {
+  if (primitive.results == 0) return Kind::None;
+  const Primitive& run = primitive.in_place ? *primitive.in_place : primitive;
+  if (run.writes && primitive.results == 1 && run.arguments[0].is_written) return operands[0];
+  if (auto type = infer_pointwise(primitive, operands)) return *type;
+  if (auto type = infer_shape(primitive, operands)) return *type;
+  if (auto views = infer_views(primitive, operands)) {
+    if (!is_split(primitive)) return views->front().type;
+    std::vector<Type> pieces;
+    for (View& view : *views) pieces.emplace_back(std::move(view.type));
+    return Type::tuple(std::move(pieces));
+  }
+  const auto is_unknown = [](const Type& type) { return type.is(Kind::Any); };
+  if (!host || any_operand(operands, is_unknown)) return Kind::Any;
+  Type result = host->infer(run, operands);
+  if (!primitive.in_place || result.is(Kind::Any)) return result;
+
+  std::vector<Type> results = run.results == 1 ? std::vector{result} : result.elements();
+  std::vector<Type> written;
+  for (size_t i = 0; i < run.arguments.size(); ++i) {
+    if (run.arguments[i].is_written) written.push_back(operands[i]);
+  }
+  results.resize(primitive.results - written.size());
+  results.insert(results.end(), written.begin(), written.end());
+  return results.size() == 1 ? results[0] : Type::tuple(std::move(results));
+}
+
+Type infer_size(const Type& self, const Type& dim) {
+  const TensorType* tensor = self.tensor();
+  const auto d = tensor ? wrap_dim(dim, tensor->rank()) : std::nullopt;
+  return d && tensor->sizes[*d] != kUnknown ? Type::of(tensor->sizes[*d]) : Kind::Int;
+}
+
+Type infer_element(const Type& tuple, const Type& index) {
+  if (tuple.is(Kind::Zero)) return tuple;
+  if (!tuple.is(Kind::Tuple)) return Kind::Any;
+  Type result = Kind::Never;
+  if (const auto i = wrap_dim(index, std::ssize(tuple.elements()))) {
+    result = tuple.elements()[*i];
+  } else {
+    for (const Type& element : tuple.elements()) result = result.join(element);
+  }
+  return tuple.maybe_zero() ? result.or_zero() : result;
+}
+
+Type infer_sum(const Type& a, const Type& b) {
+  if (a.is(Kind::Zero) || b.is(Kind::Zero)) return a.is(Kind::Zero) ? b : a;
+  static const Primitive* add = primitive("add.Tensor");
+  const std::vector both = {a.not_zero(), b.not_zero()};
+  Type sum = both[0].join(both[1]);
+  if (a.tensor() && b.tensor()) sum = infer_pointwise(*add, both).value_or(sum);
+  return a.maybe_zero() && b.maybe_zero() ? sum.or_zero() : sum;
+}
+
+Type infer_absorbing(const Primitive& primitive, Types operands, const Type& declared, Host* host) {
+  if (any_operand(operands, [](const Type& type) { return type.is(Kind::Zero); }))
+    return Kind::Zero;
+  Type result = declared;
+  if (primitive.op == Op::Aten) {
+    result =
+        refine(infer_aten(primitive, operands.first(primitive.arguments.size()), host), declared);
+  } else if (primitive.op == Op::Number) {
+    result = infer_number(number_function(primitive.name), operands);
+  } else if (primitive.op == Op::Size) {
+    result = infer_size(operands[0], operands[1]);
+  }
+  // A known size needs no tensor, even one that may be absent.
+  const bool may_absorb =
+      !result.constant() && any_operand(operands, std::mem_fn(&Type::maybe_zero));
+  return may_absorb ? result.or_zero() : result;
+}
+
+}  // namespace
+
+std::vector<Type> types_of(NodeSpan nodes) {
+  std::vector<Type> types;
+  types.reserve(nodes.size());
+  for (Node* node : nodes) types.push_back(node->current()->type);
+  return types;
+}
+
+Type infer(const Primitive& primitive, Types x, const Type& declared, Host* host) {
+  if (std::ranges::any_of(x, [](const Type& type) { return type.is(Kind::Never); })) {
+    return Kind::Never;
+  }
+  if (absorbs_zero(primitive)) return infer_absorbing(primitive, x, declared, host);
+  switch (primitive.op) {
+    case Op::Tuple:
+      return Type::tuple({x.begin(), x.end()});
+    case Op::GetItem:
+      return infer_element(x[0], x[1]);
+    case Op::SwitchLayer:
+      return infer_element(x[1], x[0]);
+    case Op::Switch: {
+      const auto known = x[0].constant() ? x[0].constant()->number() : std::nullopt;
+      const Type chosen = known ? x[*known != 0 ? 1 : 2] : x[1].join(x[2]);
+      return x[0].maybe_zero() ? chosen.or_zero() : chosen;
+    }
+    case Op::Place:
+      return Type::tuple(std::vector<Type>(x[2].integer().value_or(0), x[1].or_zero()));
+    case Op::After:
+    case Op::Attach:
+      return x[0];
+    case Op::WithRule:
+      return x[1];
+    case Op::EnvSet:
+      return Kind::Env;
+    case Op::EnvGet:
+      return x[0].is(Kind::Zero) ? x[0] : declared;
+    case Op::Accumulate:
+      return infer_sum(x[0], x[1]);
+    case Op::Materialize:
+      return x[0].maybe_zero() ? x[0].not_zero().join(x[1]) : x[0];
+    case Op::Grad:
+      return x[1].sensitivity().not_zero();
+    case Op::Partial:
+    case Op::J:
+      return Kind::Never;  // These depend on other graphs. See opt/infer_types.h.
+    default:
+      return declared;
+  }
+}
+
+Type infer(const Node* call) {
+  return infer(*call->primitive(), types_of(call->operands()), call->declared,
+               call->graph->module->host().get());
+}
+
+NodeSpan arguments_of(const Node* call) {
+  const bool has_token = call->primitive() && call->primitive()->has_effect;
+  return call->operands().first(call->operands().size() - (has_token ? 1 : 0));
+}
+
+}  // namespace anf

@@ -1,0 +1,26 @@
+// Python's arithmetic on bools, ints and floats, for constant folding and for the VM.
+#pragma once
+
+#include <span>
+
+#include "ir/type.h"
+
+namespace anf {
+
+class ZeroDivisionError : public std::domain_error {
+  using std::domain_error::domain_error;
+};
+
+struct NumberFunction {
+  const char* name;
+  size_t arity;
+  // Throws ZeroDivisionError, std::domain_error, or std::overflow_error past 64 bits.
+  Value (*evaluate)(std::span<const Value> operands);
+};
+
+std::span<const NumberFunction> number_functions();
+const NumberFunction& number_function(std::string_view name);
+
+Type infer_number(const NumberFunction& function, std::span<const Type> operands);
+
+}  // namespace anf
