@@ -1,0 +1,14 @@
+import pytest
+import torch
+
+
+def pytest_configure(config):
+    # A fallback gives eager's answer, so one that nobody asked for must not pass as a success.
+    config.addinivalue_line("filterwarnings", "error::torch_anf.FallbackWarning")
+    config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:torch")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    torch.compiler.reset()

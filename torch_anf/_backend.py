@@ -1,0 +1,59 @@
+"""The entry point of torch.compile(backend="anf")."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from torch_anf import _torch
+from torch_anf._backward_graph import restore_grad_modes
+from torch_anf._compiler import Flat, Job, compile_program, logged
+from torch_anf._fallback import Location, Reporter, Unsupported, caller_location
+from torch_anf._interpreter import Session
+
+
+class _Backend:
+    __name__ = "anf"
+
+    def __init__(self) -> None:
+        # Shared by all graphs, so that a line that Dynamo compiles again does not warn again.
+        self._lenient = Reporter(strict=False)
+
+    def reset(self) -> None:
+        """Called by torch.compiler.reset()."""
+        self._lenient.forget()
+
+    def __call__(
+        self,
+        gm: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        options: Mapping[str, Any] | None = None,
+    ) -> Flat:
+        options = dict(options or {})
+        reporter = Reporter(strict=True) if options.pop("strict", False) else self._lenient
+        if options:
+            raise TypeError(f"the anf backend has no option {min(options)!r}, only 'strict'")
+        file, line, name = _torch.traced_function() or (*caller_location(), "graph")
+        job = Job(name, Location(file, line), reporter, gm)
+
+        def program(session: Session) -> Any:
+            placeholders = gm.graph.find_nodes(op="placeholder")
+            fakes = [
+                session.recorder.add_input(node.name, given, node.meta.get("example_value", given))
+                for node, given in zip(placeholders, example_inputs, strict=True)
+            ]
+            results = session.run(gm, *fakes)
+            if not isinstance(results, list | tuple):
+                raise Unsupported("a graph whose results are not a tuple")
+            return results
+
+        with logged(name, "a guard failed" if _torch.is_recompilation() else "first call"):
+            restore_grad_modes(gm)
+            try:
+                return compile_program(job, program, _torch.traced_shapes(), trusts_functions=True)
+            except Unsupported as refusal:
+                reporter.report(str(refusal), refusal.location or job.location)
+                return gm
+
+
+backend = _Backend()

@@ -1,0 +1,103 @@
+"""From a recording to a callable: the steps that every front end shares."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from torch_anf import _C, _torch
+from torch_anf._fallback import Location, Reporter, Unsupported
+from torch_anf._gradients import InnerGradient
+from torch_anf._host import Host, no_rule
+from torch_anf._interpreter import Session
+from torch_anf._recorder import Recorder
+
+log = logging.getLogger("torch_anf")
+
+# Takes flat tensors and numbers, and returns a tuple of them.
+Flat = Callable[..., Any]
+
+_recording = threading.RLock()  # Dispatch modes keep part of their state in globals.
+
+
+class RecordingError(Unsupported):
+    """PyTorch raised on the fakes: either it cannot follow the program, or the program is wrong."""
+
+
+@dataclass
+class Job:
+    """One program to compile."""
+
+    name: str
+    location: Location  # Stands in where a call has no line of its own.
+    reporter: Reporter
+    eager: Flat  # The same program, run by PyTorch.
+
+
+@contextlib.contextmanager
+def logged(name: str, cause: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    log.info("compiled %s (%s) in %.0f ms", name, cause, 1e3 * (time.perf_counter() - start))
+
+
+def compile_program(
+    job: Job,
+    program: Callable[[Session], Sequence[Any]],
+    shapes: _torch.ShapeEnv,
+    trusts_functions: bool,
+) -> Flat:
+    """Records `program`, which adds its inputs and returns flat results. Raises Unsupported."""
+    recorder = Recorder(job.name, job.location)
+    with _recording, _torch.faking(shapes), Session(recorder, trusts_functions) as session:
+        try:
+            with recorder:
+                results = program(session)
+            recorder.finish(results)
+            requires_grad = [_requires_grad(recorder, result) for result in results]
+        except Unsupported as refusal:
+            refusal.location = refusal.location or recorder.location
+            raise
+        except Exception as error:
+            summary = str(error).strip().partition("\n")[0]
+            failure = RecordingError(f"a call that fails on fake tensors ({summary})")
+            failure.location = recorder.location
+            raise failure from error
+    for op, location in recorder.without_rule:
+        job.reporter.report(no_rule(op), location)
+
+    host = Host(job.eager, job.reporter, job.location)
+    inputs = enumerate(zip(recorder.inputs, recorder.root.parameters))
+    function = _C.Function(
+        recorder.root.build(_C.Program()),
+        host=host,
+        constants=recorder.constants,
+        fixed=[i for i, given in inputs if recorder.symbols.decides_a_shape(*given)],
+        requires_grad=requires_grad,
+    )
+    inner = session.gradients.with_respect_to_inputs
+    return _guarded(function, host, inner) if inner else function
+
+
+def _requires_grad(recorder: Recorder, result: Any) -> bool | None:
+    if not isinstance(result, Tensor):
+        return None
+    if result.requires_grad and result.is_leaf and not recorder.is_input(result):
+        raise Unsupported("a result that is a new leaf which requires a gradient")
+    return result.requires_grad
+
+
+def _guarded(function: Flat, host: Host, gradients: list[InnerGradient]) -> Flat:
+    def call(*args: Any) -> Any:
+        for gradient in gradients:
+            if not gradient.is_complete(args):
+                reason = "autograd.grad for an input that has a hook or that another depends on"
+                return host.fall_back(reason, *gradient.location, args)
+        return function(*args)
+
+    return call

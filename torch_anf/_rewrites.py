@@ -1,0 +1,111 @@
+"""Operators that the IR does not take as they are, and what is recorded in their place."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torch_anf._fallback import Unsupported
+from torch_anf._operators import Operator, operator_named, tensors_in
+from torch_anf._torch import FakeTensor, is_view
+
+if TYPE_CHECKING:
+    from torch_anf._recorder import Recorder
+
+Rewrite = Callable[["Recorder", Operator, Sequence[Any]], Any]
+
+
+def _refuse(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
+    raise Unsupported(f"the operator {op.name}")
+
+
+def _literal(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
+    """torch.tensor(...) is a copy of a constant."""
+    if isinstance(args[0], FakeTensor):
+        return recorder.call(operator_named("clone"), args)
+    recorder.bind(result := op(*args), recorder.constant(args[0]))
+    return result
+
+
+def _batch_norm(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
+    """Uses the operators whose schemas admit that they write the running statistics."""
+    x, weight, bias, mean, variance, training, momentum, eps = args
+    if mean is None and variance is None:
+        name, rest = "_native_batch_norm_legit.no_stats", [training]
+    elif mean is None or variance is None:
+        raise Unsupported("batch norm with only one running statistic")
+    elif training:
+        name, rest = "_native_batch_norm_legit", [mean, variance, training]
+    else:
+        name, rest = "_native_batch_norm_legit_no_training", [mean, variance]
+    results = recorder.call(operator_named(name), [x, weight, bias, *rest, momentum, eps])
+    if op.name == "cudnn_batch_norm":
+        return *results, recorder.call(operator_named("new_empty"), [x, [0], torch.uint8])
+    return results
+
+
+def _resize(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
+    """Resizing an empty intermediate makes a new tensor."""
+    tensor, size = args[0], args[1] if op.name == "resize_" else args[1].shape
+    if any(arg is not None for arg in args[2:]):
+        return _refuse(recorder, op, args)
+    if tensor.shape != tuple(size):
+        if tensor.numel() or recorder.is_input(tensor) or is_view(tensor):
+            raise Unsupported("resizing an input or a tensor that has elements")
+        blank = recorder.call(operator_named("new_empty"), [tensor, size])
+        recorder.bind(tensor.resize_(size), recorder.operand(blank))
+    return tensor
+
+
+def _change_metadata(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
+    """After x.t_(), x stands for t(x)."""
+    if op.functional is None or not op.functional.is_view or recorder.is_input(args[0]):
+        raise Unsupported(f"{op.name}, which changes a tensor's metadata in place")
+    if args[0].requires_grad and not torch.is_grad_enabled():
+        raise Unsupported(f"{op.name} under no_grad on a tensor that requires a gradient")
+    value = recorder.operand(recorder.call(op.functional, args))
+    recorder.bind(result := op(*args), value)
+    return result
+
+
+def _write_out(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
+    """f(x, out=y) is y.copy_(f(x))."""
+    if op.functional is None or op.is_random or len(op.written) != len(op.outs):
+        return _refuse(recorder, op, args)
+    outs = [args[i] for i in op.outs]
+    results = recorder.call(op.functional, [a for i, a in enumerate(args) if i not in op.outs])
+    for out, result in zip(tensors_in(outs), tensors_in(results), strict=True):
+        if out.dtype != result.dtype:  # Some operators would compute in the dtype of `out`.
+            raise Unsupported(f"{op.name} with an `out` of another dtype")
+        recorder.call(operator_named("resize_"), [out, result.shape])
+        recorder.call(operator_named("copy_"), [out, result])
+    if not op.has_results:
+        return None
+    return outs[0] if len(outs) == 1 else tuple(outs)
+
+
+_BY_NAME: dict[str, Rewrite] = {
+    "lift_fresh": _literal,
+    "lift_fresh_copy": _literal,
+    "native_batch_norm": _batch_norm,
+    "cudnn_batch_norm": _batch_norm,
+    "miopen_batch_norm": _batch_norm,
+    "resize_": _resize,
+    "resize_as_": _resize,
+    # Their schemas hide a write, or they read where a tensor lies in its storage.
+    "batch_norm_update_stats": _refuse,
+    "batch_norm_gather_stats": _refuse,
+    "batch_norm_gather_stats_with_counts": _refuse,
+    "record_stream": _refuse,
+    "is_set_to": _refuse,
+}
+
+
+@functools.cache
+def rewrite_for(op: Operator) -> Rewrite | None:
+    if op.name in _BY_NAME:
+        return _BY_NAME[op.name]
+    if op.changes_metadata or op.name.startswith("set_."):
+        return _change_metadata
+    return _write_out if op.outs and not op.is_custom else None

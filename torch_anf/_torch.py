@@ -1,0 +1,249 @@
+"""Every private or version-dependent name of torch that the package uses."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._C import DispatchKey
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx._pytree import tree_flatten_spec
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, rebind_unbacked
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
+
+__all__ = [
+    "FakeTensor",
+    "HigherOrderOperator",
+    "OpOverload",
+    "OpOverloadPacket",
+    "ShapeEnv",
+    "TorchDispatchMode",
+    "decomposition_table",
+    "rebind_unbacked",
+    "tree_flatten",
+    "tree_leaves",
+    "tree_map",
+    "tree_unflatten",
+]
+
+aten = torch.ops.aten
+Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
+
+# What Dynamo puts in its graphs
+
+set_grad_enabled = torch._C._set_grad_enabled
+enter_autocast = torch.amp.autocast_mode._enter_autocast
+exit_autocast = torch.amp.autocast_mode._exit_autocast
+
+# The calls that the interpreter carries out itself, by name since their modules vary by version.
+MARKERS = {
+    "_set_grad_enabled": "set_grad_mode",
+    "_enter_inference_mode": "enter_inference_mode",
+    "_exit_inference_mode": "set_grad_mode",
+    "_enter_autocast": "enter_autocast",
+    "_exit_autocast": "exit_autocast",
+    "_sdpa_kernel": "choose_attention",
+    "_get_data_attr": "detach",
+    "_grad_increment_nesting": "enter_transform",
+    "_grad_decrement_nesting": "exit_transform",
+    "_wrap_for_grad": "wrap",
+    "_unwrap_for_grad": "unwrap",
+    "_set_tensor_requires_grad": "watch",
+    "_autograd_grad": "transform_grad",
+    "_saved_tensors_hooks_disable": "ignore",
+    "_saved_tensors_hooks_enable": "ignore",
+    "set_inplace_requires_grad_allowed": "ignore",
+    "_log_api_usage_once": "ignore",
+    "_record_function_enter_new": "ignore",
+    "_record_function_exit": "ignore",
+    "_record_function_exit._RecordFunction": "ignore",
+    "_record_function_enter_new.default": "ignore",
+    "autograd_function_apply": "apply_function",
+    "register_hook": "register_hook",
+    "tag_activation_checkpoint": "checkpoint",
+}
+# The other transforms keep their state in these, where the recorder cannot see it.
+TRANSFORM_MODULES = ("torch._functorch", "torch._C._functorch", "torch.autograd.forward_ad")
+HARMLESS = {torch._check, torch._assert, torch._check_is_size, torch.is_grad_enabled}
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def is_tensor_function(target: Any) -> bool:
+    """Whether all that a torch function does is to call operators."""
+    name = getattr(target, "__name__", "")
+    homes = (torch._C._VariableFunctions, torch._C._nn, torch.nn.functional, torch.Tensor)
+    return any(getattr(home, name, None) is target for home in homes)
+
+
+def choose_attention(*args: Any) -> None:
+    torch.nn.attention._sdpa_kernel(*args)
+
+
+def keep_attention_choice() -> contextlib.AbstractContextManager[Any]:
+    return torch.nn.attention.sdpa_kernel(torch.nn.attention._cur_sdpa_kernel_backends())
+
+
+def traced_shapes() -> ShapeEnv:
+    """The symbols of the graph that Dynamo is compiling. Guards added to it become Dynamo's."""
+    context = torch._guards.TracingContext.try_get()
+    return (context and context.fake_mode and context.fake_mode.shape_env) or ShapeEnv()
+
+
+def traced_function() -> tuple[str, int, str] | None:
+    """The file, first line and name of the function that Dynamo is compiling."""
+    context = torch._guards.TracingContext.try_get()
+    if context is None or not context.traced_code:
+        return None
+    code = context.traced_code[0]
+    return code.co_filename, code.co_firstlineno, code.co_name
+
+
+def is_recompilation() -> bool:
+    compile_id = torch._guards.CompileContext.current_compile_id()
+    return bool(compile_id and compile_id.frame_compile_id)
+
+
+def placeholder_values(module: fx.GraphModule, arguments: Sequence[Any]) -> Sequence[Any]:
+    """What the placeholders hold when `forward` gets these arguments, one for each parameter."""
+    layout = getattr(module.graph._codegen, "pytree_info", None)
+    return arguments if layout is None else tree_flatten_spec(list(arguments), layout.in_spec)
+
+
+def has_global_module_hooks() -> bool:
+    return bool(torch.nn.modules.module._has_any_global_hook())
+
+
+# Tensors and operators
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def unknown_int(shapes: ShapeEnv, is_size: bool) -> torch.SymInt:
+    number = shapes.create_unbacked_symint()
+    if is_size:
+        torch._check(number >= 0)
+    return number
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def is_transformed(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def copy_lazy_bits(source: Tensor, target: Tensor) -> None:
+    torch._C._set_conj(target, source.is_conj())
+    torch._C._set_neg(target, source.is_neg())
+
+
+def copy_float_symbol(source: Tensor, target: Any) -> None:
+    """Dynamo passes a float that varies as a 0-d tensor, whose item() is a symbol it can guard."""
+    number = getattr(source, "item_memo", None)
+    if isinstance(number, torch.SymFloat) and number.node.has_hint():
+        target.item_memo = number
+
+
+def is_user_function(grad_fn: Any) -> bool:
+    """Whether a node is an autograd.Function's, other than those that torch.library generates."""
+    python = isinstance(grad_fn, torch.autograd.function.BackwardCFunction)
+    return python and not type(grad_fn).__name__.startswith("GeneratedBackwardFor")
+
+
+def ambient_modes() -> tuple[Any, ...]:
+    """The settings that decide which operators a torch function calls."""
+    autocast = [
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        for device in ("cpu", "cuda")
+    ]
+    device = torch._C._len_torch_function_stack() and torch.get_default_device()
+    attention = torch._C._get_flash_sdp_enabled(), torch._C._get_mem_efficient_sdp_enabled()
+    return torch.is_grad_enabled(), torch.get_default_dtype(), device, *autocast, *attention
+
+
+# Dispatcher state
+
+
+def no_autocast() -> contextlib.AbstractContextManager[Any]:
+    return torch._C._DisableAutocast()
+
+
+@contextlib.contextmanager
+def faking(shapes: ShapeEnv) -> Iterator[None]:
+    """Runs on fake tensors alone, out of sight of the user's modes and saved-tensor hooks."""
+    grad_enabled, cache_enabled = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_disable_current_modes())
+        # Inference mode would skip the step that breaks composite operators up.
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(grad_enabled))
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
+        hide_hooks = torch._C._autograd._saved_tensors_hooks_set_tracing
+        stack.callback(hide_hooks, hide_hooks(True))
+        stack.callback(torch.set_autocast_cache_enabled, cache_enabled)
+        torch.set_autocast_cache_enabled(False)
+        stack.enter_context(shapes.ignore_fresh_unbacked_symbols())
+        mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
+        mode.allow_scalar_outputs = True  # Passing a 0-d tensor as a Scalar calls item().
+        stack.enter_context(mode)
+        yield
+
+
+@contextlib.contextmanager
+def autograd_dispatch() -> Iterator[None]:
+    """Turns autograd back on inside a dispatch mode."""
+    exclude = torch._C._SetExcludeDispatchKeyGuard
+    with (
+        exclude(DispatchKey.AutogradFunctionality, False),
+        exclude(DispatchKey.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+# The Python dispatcher would replace these with other operators than eager runs. Its dropout draws
+# in another layout, and copies where eager returns its argument.
+_KEPT_AS_IN_EAGER = (
+    aten.dropout.default,
+    aten.native_batch_norm.default,
+    *(
+        getattr(aten, f"{kind}{rank}d").default
+        for kind in ("upsample_nearest", "_upsample_nearest_exact")
+        for rank in (1, 2, 3)
+    ),
+    aten.upsample_bilinear2d.default,
+    aten.upsample_bicubic2d.default,
+)
+
+
+@contextlib.contextmanager
+def symbolic_dispatch() -> Iterator[None]:
+    """Lets composite operators take symbolic sizes, which many of their C++ versions refuse."""
+
+    def install(op: OpOverload, kernels: dict[DispatchKey, Callable[..., Any]]) -> None:
+        op.py_kernels = kernels
+        op._dispatch_cache.clear()
+
+    with contextlib.ExitStack() as stack:
+        for op in _KEPT_AS_IN_EAGER:
+            stack.callback(install, op, op.py_kernels)
+            install(op, {key: f for key, f in op.py_kernels.items() if key == DispatchKey.Meta})
+        stack.enter_context(enable_python_dispatcher())
+        yield
