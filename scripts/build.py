@@ -25,7 +25,10 @@ GOOGLETEST = "googletest/googletest"  # Below BUILD, where scripts/get_googletes
 INSTRUCTION_SETS = {"DEFAULT": ""}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["AVX2"] = "-mavx2 -mfma -mf16c"
-    INSTRUCTION_SETS["AVX512"] = "-mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c"
+    INSTRUCTION_SETS["AVX512"] = (
+        "-mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c"
+        " -Wno-uninitialized -Wno-maybe-uninitialized"  # GCC 12 warns about its own intrinsics.
+    )
 
 
 def torch_folder() -> Path:

@@ -6,6 +6,8 @@
 namespace anf::kernels::testing {
 namespace {
 
+using KernelMath = KernelTest;
+
 at::Tensor apply(Math math, Element element, std::vector<at::Tensor> operands) {
   const int64_t count = operands[0].numel();
   const auto arity = static_cast<int>(operands.size());
@@ -36,7 +38,7 @@ void expect_same_values(const at::Tensor& actual, const at::Tensor& expected, El
   EXPECT_TRUE(actual.eq(0).equal(expected.eq(0)));
 }
 
-TEST(KernelMath, UnaryStepsMatchATenOnSpecialValues) {
+TEST_F(KernelMath, UnaryStepsMatchATenOnSpecialValues) {
   using T = at::Tensor;
   const std::vector<std::pair<Math, T (T::*)() const>> steps = {
       {Math::Neg, &T::neg},     {Math::Abs, &T::abs},     {Math::Sign, &T::sign},
@@ -58,7 +60,7 @@ TEST(KernelMath, UnaryStepsMatchATenOnSpecialValues) {
   }
 }
 
-TEST(KernelMath, BinaryStepsMatchATenOnSpecialValues) {
+TEST_F(KernelMath, BinaryStepsMatchATenOnSpecialValues) {
   for (const Element element : {Element::F32, Element::F64}) {
     const at::Tensor values = special_values(element);
     const at::Tensor a = values.repeat(values.numel());
@@ -75,7 +77,7 @@ TEST(KernelMath, BinaryStepsMatchATenOnSpecialValues) {
   }
 }
 
-TEST(KernelMath, BitsDoNotDependOnPositionOrNeighbours) {
+TEST_F(KernelMath, BitsDoNotDependOnPositionOrNeighbours) {
   Random random(0);
   for (const Element element : {Element::F32, Element::F64}) {
     const at::Tensor x = random.tensor({200}, element).mul(150);
@@ -100,7 +102,7 @@ double worst_ulp(Math math, const std::function<long double(long double)>& exact
   for (double& value : values) {
     const double u = random.uniform();
     value = random.pick({std::exp2(lowest + u * (std::log2(limit) - lowest)), u * limit, u * 2});
-    value *= random.pick({1, -1});
+    if (math != Math::Log) value *= random.pick({1, -1});
   }
   const at::Tensor x = tensor_of(values, element);
   const at::Tensor y = apply(math, element, {x});
@@ -124,15 +126,16 @@ void expect_small_errors(double largest_exponent) {
   EXPECT_LE(worst_ulp<T>(Math::Sigmoid, [](X x) { return 1 / (1 + std::exp(-x)); }, 87), 3);
   EXPECT_LE(worst_ulp<T>(Math::Tanh, [](X x) { return std::tanh(x); }, 25), 3);
   EXPECT_LE(worst_ulp<T>(Math::Erf, [](X x) { return std::erf(x); }, 6), 2);
+  EXPECT_LE(worst_ulp<T>(Math::Log, [](X x) { return std::log(x); }, 3e38), 2);
   for (const double limit : {10.0, 2e4, 2e9}) {
     EXPECT_LE(worst_ulp<T>(Math::Sin, [](X x) { return std::sin(x); }, limit), 2);
     EXPECT_LE(worst_ulp<T>(Math::Cos, [](X x) { return std::cos(x); }, limit), 2);
   }
 }
 
-TEST(KernelMath, FloatFunctionsAreWithinAFewUlp) { expect_small_errors<float>(88.7); }
+TEST_F(KernelMath, FloatFunctionsAreWithinAFewUlp) { expect_small_errors<float>(88.7); }
 
-TEST(KernelMath, DoubleFunctionsAreWithinAFewUlp) { expect_small_errors<double>(709.7); }
+TEST_F(KernelMath, DoubleFunctionsAreWithinAFewUlp) { expect_small_errors<double>(709.7); }
 
 }  // namespace
 }  // namespace anf::kernels::testing

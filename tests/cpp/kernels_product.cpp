@@ -5,6 +5,8 @@
 namespace anf::kernels::testing {
 namespace {
 
+using KernelProduct = KernelTest;
+
 using Prepare = std::unique_ptr<const Kernel> (*)(const Product&);
 
 at::Tensor random_operand(Random& random, const Sizes& shape, Element element, int broadcast_odds) {
@@ -19,7 +21,7 @@ std::array<int64_t, 3> strides_of(const at::Tensor& t) {
   return {t.stride(0), t.stride(1), t.stride(2)};
 }
 
-void check_product(Random& random, Product p, Prepare prepare) {
+void check_product(Random& random, Product p, Prepare prepare, int threads) {
   const at::Tensor left = random_operand(random, {p.batch, p.m, p.k}, p.element, 15);
   const at::Tensor right = random_operand(random, {p.batch, p.k, p.n}, p.element, 15);
   const at::Tensor guarded = random.tensor({p.batch * p.m * p.n + 16}, p.element);
@@ -37,7 +39,7 @@ void check_product(Random& random, Product p, Prepare prepare) {
   } else {
     out.fill_(kNaN);
   }
-  run(*prepare(p), {left, right, addend, out});
+  run(*prepare(p), {left, right, addend, out}, threads);
   EXPECT_TRUE(is_close(out, expected, 100 * epsilon_of(p.element) * static_cast<double>(p.k)))
       << "k is " << p.k;
   EXPECT_TRUE(guarded.slice(0, -16).equal(guard));
@@ -58,20 +60,19 @@ void check_random_products(int cases, int64_t least, int64_t most, int threads, 
       const int64_t memory = p.batch * std::max({p.m * p.n, p.m * p.k, p.k * p.n});
       if (least <= work && work <= most && memory < 300'000) break;
     }
-    const Threads limit(1 + seed % threads);
-    check_product(random, p, prepare);
+    check_product(random, p, prepare, 1 + seed % threads);
   }
 }
 
-TEST(KernelProduct, SmallProductsMatchATen) {
+TEST_F(KernelProduct, SmallProductsMatchATen) {
   check_random_products(1500, 1, 50'000, 1, cpu::prepare);
 }
 
-TEST(KernelProduct, ThreadedProductsMatchATen) {
+TEST_F(KernelProduct, ThreadedProductsMatchATen) {
   check_random_products(120, 200'000, 30'000'000, 4, cpu::prepare);
 }
 
-TEST(KernelProduct, BlasProductsMatchATen) {
+TEST_F(KernelProduct, BlasProductsMatchATen) {
   check_random_products(200, 1, 200'000, 1, cpu::prepare_blas);
 }
 

@@ -4,6 +4,8 @@
 namespace anf::kernels::testing {
 namespace {
 
+using KernelRegion = KernelTest;
+
 // A random region, with its operands and ATen's value of each step. The steps are exactly rounded,
 // so everything but a sum must match to the bit.
 class Case {
@@ -16,8 +18,8 @@ class Case {
     for (int i = random.below(4); i >= 0; --i) add_output();
   }
 
-  void check() const {
-    run(*cpu::prepare(region_), operands_);
+  void check(int threads) const {
+    run(*cpu::prepare(region_), operands_, threads);
     for (size_t i = 0; i < region_.outputs.size(); ++i) {
       const Output& output = region_.outputs[i];
       const at::Tensor& actual = operands_[region_.inputs.size() + i];
@@ -129,19 +131,31 @@ void check_random_regions(int cases, int64_t least, int64_t most, int threads) {
   for (int seed = 0; seed < cases && !::testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Random random(seed);
-    const Threads limit(1 + seed % threads);
-    Case(random, random_shape(random, least, most)).check();
+    Case(random, random_shape(random, least, most)).check(1 + seed % threads);
   }
 }
 
-TEST(KernelRegion, SmallRegionsMatchATen) { check_random_regions(1000, 1, 600, 1); }
+TEST_F(KernelRegion, SmallRegionsMatchATen) { check_random_regions(1000, 1, 600, 1); }
 
-TEST(KernelRegion, TiledRegionsMatchATen) { check_random_regions(600, 500, 20'000, 1); }
+TEST_F(KernelRegion, TiledRegionsMatchATen) { check_random_regions(600, 500, 20'000, 1); }
 
-TEST(KernelRegion, ThreadedRegionsMatchATen) { check_random_regions(60, 60'000, 200'000, 3); }
+TEST_F(KernelRegion, ThreadedRegionsMatchATen) { check_random_regions(60, 60'000, 200'000, 3); }
 
-TEST(KernelRegion, LongSumsStayAccurateAndRepeatable) {
-  const Threads limit(3);
+// These have prefetches, or accumulators so large that the loops are reordered.
+TEST_F(KernelRegion, LargeRegionsMatchATen) {
+  int seed = 0;
+  for (const Sizes& shape :
+       {Sizes{3, 9001}, Sizes{2, 3, 9001}, Sizes{2, 9001, 3}, Sizes{3, 5, 2100}}) {
+    for (int i = 0; i < 20; ++i) {
+      Random random(++seed);
+      Case(random, shape).check(1 + seed % 3);
+    }
+  }
+  Random random(seed);
+  Case(random, {1100, 1024}).check(2);
+}
+
+TEST_F(KernelRegion, LongSumsStayAccurateAndRepeatable) {
   for (const int64_t columns : {1, 2, 32, 1000}) {
     const int64_t rows = 4'000'000 / columns;
     const Region region{Element::F32,
@@ -152,15 +166,15 @@ TEST(KernelRegion, LongSumsStayAccurateAndRepeatable) {
     const at::Tensor x = at::empty({rows, columns}, at::kFloat).fill_(0.1);
     const at::Tensor first = x.new_empty({columns});
     const at::Tensor second = x.new_empty({columns});
-    run(*cpu::prepare(region), {x, first});
-    run(*cpu::prepare(region), {x, second});
+    run(*cpu::prepare(region), {x, first}, 3);
+    run(*cpu::prepare(region), {x, second}, 3);
     const double exact = static_cast<double>(rows) * 0.1F;
     EXPECT_TRUE(is_close(first, tensor_of({exact}, Element::F64).expand(columns), 4e-7 * exact));
     EXPECT_TRUE(first.equal(second));
   }
 }
 
-TEST(KernelRegion, ManyOperandsAndLiveValuesFit) {
+TEST_F(KernelRegion, ManyOperandsAndLiveValuesFit) {
   constexpr int kInputs = 100;
   Random random(0);
   Region region{Element::F32, {301}};

@@ -9,6 +9,8 @@
 namespace anf::kernels::testing {
 namespace {
 
+using KernelRows = KernelTest;
+
 constexpr double kEpsilon = 1e-5;
 
 at::Tensor wide(const at::Tensor& t) { return t.defined() ? t.to(at::kDouble) : t; }
@@ -23,7 +25,8 @@ void check(Random& random, RowMath math, std::vector<at::Tensor> operands,
     operands.push_back(e.defined() ? first.new_full(e.sizes(), kNaN) : e);
   }
   if (expected[0].defined() && random.one_in(2)) operands[inputs] = first;
-  run(*cpu::prepare(Rows{math, element, first.size(0), first.size(1), kEpsilon}), operands);
+  run(*cpu::prepare(Rows{math, element, first.size(0), first.size(1), kEpsilon}), operands,
+      first.numel() > 20'000 ? random.pick({1, 2, 3}) : 1);
   for (size_t i = 0; i < expected.size(); ++i) {
     if (!expected[i].defined()) continue;
     const double size = 1 + expected[i].nan_to_num(0, 0, 0).abs().max().item<double>();
@@ -60,11 +63,10 @@ void check_layer_norm(Random& random, const at::Tensor& x, const at::Tensor& dy,
         4 * ulp);
 }
 
-TEST(KernelRows, RandomRowsMatchATen) {
+TEST_F(KernelRows, RandomRowsMatchATen) {
   for (int seed = 0; seed < 120 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
     Random random(seed);
-    const Threads limit(seed % 8 == 0 ? 3 : 1);
     const Element element = random.real();
     const int64_t columns = random.pick({1, 3, 10, 16, 1 + random.below(150), 768, 50257});
     const int64_t rows = 1 + random.below(1 + (seed % 4 == 0 ? 120'000 : 2000) / columns);
@@ -75,7 +77,7 @@ TEST(KernelRows, RandomRowsMatchATen) {
   }
 }
 
-TEST(KernelRows, SoftmaxTreatsInfinitiesAndNaNAsATenDoes) {
+TEST_F(KernelRows, SoftmaxTreatsInfinitiesAndNaNAsATenDoes) {
   Random random(0);
   for (const Element element : {Element::F32, Element::F64}) {
     for (const int64_t columns : {1, 5, 16, 77}) {
@@ -89,7 +91,7 @@ TEST(KernelRows, SoftmaxTreatsInfinitiesAndNaNAsATenDoes) {
   }
 }
 
-TEST(KernelRows, LayerNormSurvivesALargeOffset) {
+TEST_F(KernelRows, LayerNormSurvivesALargeOffset) {
   Random random(0);
   const at::Tensor x = random.tensor({4, 1000}, Element::F32).add(1e4);
   const auto [y, mean, rstd] = at::native_layer_norm(wide(x), {1000}, {}, {}, kEpsilon);

@@ -76,23 +76,24 @@ class Random {
   std::mt19937_64 engine_;
 };
 
-class Threads {
- public:
-  explicit Threads(int count) { at::set_num_threads(count); }
-  Threads(const Threads&) = delete;
-  Threads& operator=(const Threads&) = delete;
-  ~Threads() { at::set_num_threads(before_); }
+// ATen's reference results take one thread, since threads are slow on a busy machine.
+class KernelTest : public ::testing::Test {
+ protected:
+  void SetUp() override { at::set_num_threads(1); }
+  void TearDown() override { at::set_num_threads(threads_before_); }
 
  private:
-  int before_ = at::get_num_threads();
+  int threads_before_ = at::get_num_threads();
 };
 
 // An undefined tensor stands for a null pointer.
-inline void run(const Kernel& kernel, const std::vector<at::Tensor>& operands) {
+inline void run(const Kernel& kernel, const std::vector<at::Tensor>& operands, int threads = 1) {
   std::vector<void*> pointers;
   pointers.reserve(operands.size());
   for (const at::Tensor& t : operands) pointers.push_back(t.defined() ? t.data_ptr() : nullptr);
+  if (threads > 1) at::set_num_threads(threads);
   kernel.run(pointers.data());
+  if (threads > 1) at::set_num_threads(1);
 }
 
 // NaN matches NaN. `bound` limits the absolute difference, and is broadcast.

@@ -17,7 +17,8 @@ struct Address {
 struct Layout {
   int64_t length = 1, stride = 0;
   std::vector<int64_t> starts;
-  double scale = 1;  // Multiplies what is scattered.
+  bool transposed = false;  // Each run starts one element after the one before.
+  double scale = 1;         // Multiplies what is scattered.
 };
 
 struct Instruction;

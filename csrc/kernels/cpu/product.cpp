@@ -15,18 +15,15 @@ int64_t lanes_of(const Product& p) {
   return vector_bytes(routines().isa) / element_bytes(p.element);
 }
 
-double multiply_adds(const Product& p) {
-  return static_cast<double>(p.batch * p.m * p.n) * static_cast<double>(p.k);
-}
-
-// MKL is at its best on Intel's processors, and the baseline routines have no wide vectors.
+// MKL is at its best on Intel's processors. On AMD's it wins only when every size is large. The
+// baseline routines have no wide vectors, so they win only where the cost of a call dominates.
 bool prefers_blas(const Product& p) {
-  const double each = multiply_adds(p) / static_cast<double>(p.batch);
-  if (routines().isa == Isa::Default) return each > 1 << 14;
+  const double multiplications = static_cast<double>(p.m * p.n) * static_cast<double>(p.k);
+  if (routines().isa == Isa::Default) return multiplications > 1 << 13;
 #ifdef __x86_64__
-  if (__builtin_cpu_is("amd")) return false;
+  if (__builtin_cpu_is("amd")) return std::min({p.m, p.n, p.k}) >= 512;
 #endif
-  return each > 1 << 21;
+  return multiplications > 1 << 21;
 }
 
 // A column of results is computed as a row, so that vectors run along it: out' = right' @ left'.

@@ -14,8 +14,9 @@ namespace anf::kernels::cpu {
 namespace {
 
 constexpr int64_t kStackBytes = int64_t{32} * 1024;
-constexpr size_t kMostBases = 64;  // For a region of one tile
-constexpr size_t kMostLoops = 64;  // Each at least doubles the size of the space.
+constexpr int64_t kCacheBytes = int64_t{24} * 1024;  // What a tile may use of the L1 cache
+constexpr size_t kMostBases = 64;                    // For a region of one tile
+constexpr size_t kMostLoops = 64;                    // Each at least doubles the size of the space.
 
 void execute(const Code& code, char* const* bases) {
   for (const Instruction& instruction : code) instruction.routine(instruction, bases);
@@ -218,13 +219,27 @@ class TiledKernel final : public Kernel {
   int64_t useful_tasks_ = 1;
 };
 
+// Roughly the bytes that one tile touches.
+int64_t footprint(const Region& region, const Tiling& tiling, const TileProgram& program) {
+  int64_t elements = 0;
+  for (size_t operand = 0; operand < tiling.tile[0].strides.size(); ++operand) {
+    elements += element_count(kept_by(operand, tiling.tile));
+  }
+  return program.slot_bytes + elements * element_bytes(region.compute);
+}
+
 }  // namespace
 
 std::unique_ptr<const Kernel> prepare(const Region& region) {
   const int64_t lanes = vector_bytes(routines().isa) / element_bytes(region.compute);
-  const Tiling tiling = tile_region(region, lanes);
-  TileProgram program = compile_tiles(region, tiling, lanes);
   const size_t operands = region.inputs.size() + region.outputs.size();
+  Tiling tiling;
+  TileProgram program;
+  for (const int64_t tile_bytes : {8192, 4096, 2048}) {
+    tiling = tile_region(region, tile_bytes, lanes);
+    program = compile_tiles(region, tiling, lanes);
+    if (footprint(region, tiling, program) <= kCacheBytes) break;
+  }
   if (tiling.loops.empty() && program.slot_bytes <= kStackBytes &&
       kOperandBase + operands <= kMostBases) {
     return std::make_unique<OneTileKernel>(std::move(program), operands);

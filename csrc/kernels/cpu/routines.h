@@ -33,6 +33,7 @@ enum class Move : uint8_t {
   Scatter,     // A tile -> stored elements
   Fold,        // A tile -> its sums, which may be overrun by less than a vector
   Accumulate,  // A tile is added to doubles
+  Prefetch,    // `count` bytes -> the cache
 };
 
 template <class T>

@@ -35,7 +35,7 @@ class RowKernel final : public Kernel {
 
  private:
   static constexpr int kFirstSum = 6;  // The pointers end with dweight and dbias.
-  static constexpr int64_t kBlockRows = 128;
+  static constexpr int64_t kBlockRows = 64;
 
   [[nodiscard]] int64_t first_row(int64_t task, int64_t tasks) const {
     return rows_.rows * task / tasks;

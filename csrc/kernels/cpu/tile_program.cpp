@@ -276,13 +276,45 @@ class Emitter {
   Code code_, scatters_;
 };
 
+// The hardware prefetches an operand only while an instruction reads it, so memory would be idle
+// for the rest of a long body. This spreads requests for the next tile among the instructions.
+Code with_prefetches(const Region& region, const Tiling& tiling, Code body) {
+  constexpr int64_t kCachedElements = 1 << 20;
+  constexpr int64_t kBurst = 8 * kCacheLine;
+  if (element_count(tiling.loops) * element_count(tiling.tile) <= kCachedElements) return body;
+  const Routine prefetch = routines().move(region.compute, Move::Prefetch, region.compute);
+  const size_t inputs = region.inputs.size();
+  Code requests;
+  for (size_t operand = 0; operand < inputs + region.outputs.size(); ++operand) {
+    const Access& access =
+        operand < inputs ? region.inputs[operand] : region.outputs[operand - inputs].access;
+    const int64_t bytes = element_count(tiling.tile) * element_bytes(access.element);
+    if (!is_dense(layout_of(operand, tiling.tile)) ||
+        tiling.loops.back().strides[operand] != element_count(tiling.tile) ||
+        kept_by(operand, tiling.loops).size() < tiling.loops.size()) {
+      continue;
+    }
+    for (int64_t offset = bytes; offset < 2 * bytes; offset += kBurst) {
+      const Address next{operand_address(operand).base, static_cast<int32_t>(offset)};
+      requests.push_back({prefetch, {}, {next}, std::min(kBurst, 2 * bytes - offset)});
+    }
+  }
+  if (requests.size() > 3 * body.size()) return body;
+  Code code;
+  for (size_t i = 0, request = 0; i < body.size(); ++i) {
+    while (request < requests.size() * (i + 1) / body.size()) code.push_back(requests[request++]);
+    code.push_back(body[i]);
+  }
+  return code;
+}
+
 }  // namespace
 
 TileProgram compile_tiles(const Region& region, const Tiling& tiling, int64_t lanes) {
   TileProgram program;
   Emitter emitter(region, tiling, lanes, program);
   program.setup = emitter.setup();
-  program.body[0] = Emitter(emitter).body(tiling.tile[0].size);
+  program.body[0] = with_prefetches(region, tiling, Emitter(emitter).body(tiling.tile[0].size));
   program.finish[0] = emitter.finish(false);
   if (tiling.last_size != tiling.tile[0].size) {
     program.body[1] = Emitter(emitter).body(tiling.last_size);

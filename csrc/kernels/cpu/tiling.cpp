@@ -10,7 +10,6 @@
 namespace anf::kernels::cpu {
 namespace {
 
-constexpr int64_t kTileBytes = 2048;
 constexpr int64_t kCachedSums = 8192;  // A larger accumulator is worth reordering the loops for.
 
 std::vector<Dimension> dimensions_of(const Region& region) {
@@ -54,6 +53,30 @@ std::vector<Dimension> coalesce(const std::vector<Dimension>& dimensions) {
     merged.push_back(std::move(inner));
   }
   return merged;
+}
+
+// An operand that is dense along an outer dimension would use one element of each cache line in a
+// tile. So that dimension moves inward, next to a narrow strip of the innermost one.
+void block_transposes(std::vector<Dimension>& dimensions) {
+  Dimension strip = dimensions.back();
+  const auto is_transposed = [&](const Dimension& outer) {
+    for (size_t i = 0; i < strip.strides.size(); ++i) {
+      if (outer.size >= 8 && outer.strides[i] == 1 && strip.strides[i] >= 8) return true;
+    }
+    return false;
+  };
+  const auto dense = std::ranges::find_if(dimensions, is_transposed);
+  if (dense == dimensions.end()) return;
+  int64_t width = std::min<int64_t>(strip.size, 48);
+  while (strip.size % width != 0) --width;
+  if (width < 8) return;
+  std::rotate(dense, dense + 1, dimensions.end());
+  const auto strips = dimensions.end() - 2;
+  strips->size /= width;
+  for (int64_t& stride : strips->strides) stride *= width;
+  if (strips->size == 1) dimensions.erase(strips);
+  strip.size = width;
+  dimensions.push_back(std::move(strip));
 }
 
 // Moves inner loops into the tile: whole while they fit, and then a part of one more.
@@ -106,15 +129,20 @@ void form_groups(Tiling& tiling) {
 
 }  // namespace
 
-Tiling tile_region(const Region& region, int64_t lanes) {
+Tiling tile_region(const Region& region, int64_t tile_bytes, int64_t lanes) {
   const size_t operands = region.inputs.size() + region.outputs.size();
   std::vector<Dimension> dimensions = dimensions_of(region);
-  if (dimensions.empty()) dimensions.push_back({1, std::vector<int64_t>(operands, 1)});
+  if (dimensions.empty()) {
+    dimensions.push_back({1, std::vector<int64_t>(region.inputs.size(), 0)});
+    dimensions[0].strides.resize(operands, 1);
+  }
   sort_by_strides(dimensions);
 
   Tiling tiling;
   tiling.loops = coalesce(dimensions);
-  fill_tile(tiling, kTileBytes / element_bytes(region.compute), lanes);
+  const int64_t capacity = tile_bytes / element_bytes(region.compute);
+  if (element_count(tiling.loops) > capacity) block_transposes(tiling.loops);
+  fill_tile(tiling, capacity, lanes);
   for (size_t output = region.inputs.size(); output < operands; ++output) {
     if (kept_by(output, tiling.loops).size() < tiling.loops.size()) {
       tiling.accumulated.push_back(output);
@@ -155,6 +183,8 @@ Layout layout_of(size_t operand, std::span<const Dimension> dimensions) {
       }
     }
   }
+  const auto is_gap = [](int64_t a, int64_t b) { return b != a + 1; };
+  layout.transposed = std::ranges::adjacent_find(layout.starts, is_gap) == layout.starts.end();
   return layout;
 }
 

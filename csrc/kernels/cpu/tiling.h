@@ -32,7 +32,7 @@ struct Tiling {
   size_t group_loops = 0;
 };
 
-Tiling tile_region(const Region& region, int64_t lanes);
+Tiling tile_region(const Region& region, int64_t tile_bytes, int64_t lanes);
 
 int64_t element_count(std::span<const Dimension> dimensions);
 

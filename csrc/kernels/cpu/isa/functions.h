@@ -22,6 +22,8 @@ struct Constants<float> {
   // (sin(r) - r) / r^3 and (cos(r) - 1 + r^2 / 2) / r^4, in r^2, for |r| <= pi / 4
   static constexpr float kSin[] = {-0.00019585872F, 0.008332739F, -0.16666664F};
   static constexpr float kCos[] = {2.454592e-05F, -0.0013888293F, 0.041666664F};
+  // (2 atanh(s) - 2 s) / s^3, in s^2, for |s| <= 3 - sqrt(8)
+  static constexpr float kLog[] = {0.295841F, 0.39988688F, 0.66666687F};
   // erf(x) / x - 1, in x^2, for |x| <= 1
   static constexpr float kErf[] = {7.875875e-05F, -0.00080168643F, 0.0051890872F, -0.026854211F,
                                    0.11283594F,   -0.37612626F,    0.12837917F};
@@ -55,6 +57,9 @@ struct Constants<double> {
   static constexpr double kCos[] = {-1.1381928798322259e-11, 2.087613646297672e-09,
                                     -2.7557317224493937e-07, 2.480158729867426e-05,
                                     -0.0013888888888887337,  0.041666666666666664};
+  static constexpr double kLog[] = {0.14621885923046002, 0.15331280911137393, 0.18182902409658547,
+                                    0.22222210952099322, 0.2857142862709691,  0.3999999999989703,
+                                    0.666666666666667};
   static constexpr double kLog2[] = {0x1.62e42feep-1, 1.9082149292705877e-10};
   static constexpr double kHalfPi[] = {0x1.921fb54442d18p+0, 0x1.1a62633145c07p-54,
                                        -0x1.f1976b7ed8fbcp-110};
@@ -85,7 +90,7 @@ V abs(V x) {
 }
 
 template <class V, class T, int count>
-[[gnu::always_inline]] inline V polynomial(V x, const T (&coefficients)[count]) {
+V polynomial(V x, const T (&coefficients)[count]) {
   V sum = splat(coefficients[0]);
   unroll<count - 1>([&](int i) { sum = multiply_add(sum, x, splat(coefficients[i + 1])); });
   return sum;
@@ -105,7 +110,7 @@ struct Exponential {
 };
 
 template <class V, class T = Lane<V>>
-[[gnu::always_inline]] inline Exponential<V> split_exp(V x) {
+Exponential<V> split_exp(V x) {
   const V rounded = multiply_add(x, splat(std::numbers::log2e_v<T>), splat(kRounder<T>));
   const V n = rounded - kRounder<T>;
   V r = x;
@@ -114,7 +119,7 @@ template <class V, class T = Lane<V>>
 }
 
 template <class V, class T = Lane<V>>
-[[gnu::always_inline]] inline V exp(V x) {
+V exp(V x) {
   using C = Constants<T>;
   const auto [n, fraction] =
       split_exp(at_most(at_least(x, splat(C::kExpZero)), splat(C::kExpInfinite)));
@@ -125,9 +130,31 @@ template <class V, class T = Lane<V>>
   return multiply_add(fraction, first, first) * second;
 }
 
+// With x = 2^n (1 + f) and s = f / (2 + f): log(x) = n log(2) + 2 atanh(s), and 2 s = f - s f.
+template <class V, class T = Lane<V>>
+V log(V x) {
+  using C = Constants<T>;
+  using Limits = std::numeric_limits<T>;
+  const Bits<V> is_denormal = x < Limits::min();
+  const Bits<V> bits = to_bits(is_denormal ? x * (1 / Limits::epsilon()) : x);
+  const Bits<V> exponent =
+      (bits - to_bits(splat(std::numbers::sqrt2_v<T> / 2))) >> kFractionBits<T>;
+  const V f = from_bits<V>(bits - (exponent << kFractionBits<T>)) - 1;
+  const V n =
+      from_bits<V>(exponent - (is_denormal & kFractionBits<T>)+to_bits(splat(kRounder<T>))) -
+      kRounder<T>;
+  const V s = f / (2 + f);
+  const V square = s * s;
+  const V small =
+      multiply_add(s, multiply_add(polynomial(square, C::kLog), square, -f), n * C::kLog2[1]);
+  const V y = multiply_add(n, splat(C::kLog2[0]), f + small);
+  const V if_not_positive = x == 0 ? splat(-Limits::infinity()) : splat(Limits::quiet_NaN());
+  return x > 0 ? (x == Limits::infinity() ? x : y) : if_not_positive;
+}
+
 // 1 / (1 + exp(-x)), which is 0 once the exponential overflows, as in ATen.
 template <class V, class T = Lane<V>>
-[[gnu::always_inline]] inline V sigmoid(V x) {
+V sigmoid(V x) {
   using C = Constants<T>;
   const auto [n, fraction] =
       split_exp(at_most(at_least(-x, splat(-2 * C::kTanhOne)), splat(C::kExpInfinite)));
@@ -137,7 +164,7 @@ template <class V, class T = Lane<V>>
 
 // e / (e + 2) with e = expm1(2 |x|), in which nothing cancels for small x.
 template <class V, class T = Lane<V>>
-[[gnu::always_inline]] inline V tanh(V x) {
+V tanh(V x) {
   const V size = at_most(abs(x), splat(Constants<T>::kTanhOne));
   const auto [n, fraction] = split_exp(size + size);
   const V scale = power_of_two<V>(n);
@@ -145,7 +172,7 @@ template <class V, class T = Lane<V>>
   return flip_sign(e / (e + 2), sign_bit(x));
 }
 
-[[gnu::always_inline]] inline Floats erf(Floats x) {
+inline Floats erf(Floats x) {
   using C = Constants<float>;
   const Floats size = at_most(abs(x), splat(4.0F));
   const Floats near = multiply_add(polynomial(size * size, C::kErf), size, size);
@@ -157,7 +184,7 @@ template <class V, class T = Lane<V>>
 
 // For |x| <= kLargestAngle. It needs a fused multiply_add.
 template <bool is_cosine, class V, class T = Lane<V>>
-[[gnu::always_inline]] inline V sine_or_cosine(V x) {
+V sine_or_cosine(V x) {
   using C = Constants<T>;
   V r = abs(x);
   const V rounded = multiply_add(r, splat(2 * std::numbers::inv_pi_v<T>), splat(kRounder<T>));

@@ -1,8 +1,10 @@
 // The routines that carry tiles from and to operands, and that sum them.
+#include <algorithm>
 #include <span>
 
 #include "kernels/cpu/instruction.h"
-#include "kernels/cpu/isa/simd.h"
+#include "kernels/cpu/isa/shuffles.h"
+#include "kernels/cpu/tasks.h"
 
 namespace anf::kernels::cpu {
 namespace CPU_CAPABILITY {
@@ -21,6 +23,24 @@ void splat_element(const Instruction& instruction, char* const* bases) {
         splat(convert<T>(*locate<Stored>(instruction.in[0], bases))));
 }
 
+// For at least a vector of runs, each at least a vector long. The last squares overlap.
+template <class T>
+[[gnu::flatten]] void gather_transposed(T* out, const T* in, const Layout& layout) {
+  const int64_t runs = std::ssize(layout.starts);
+  const int64_t length = layout.length;
+  const int64_t stride = layout.stride;
+  for (int64_t next_j = 0; next_j < length; next_j += kLanes<T>) {
+    for (int64_t next_i = 0; next_i < runs; next_i += kLanes<T>) {
+      const int64_t i = std::min(next_i, runs - kLanes<T>);
+      const int64_t j = std::min(next_j, length - kLanes<T>);
+      Vector<T> square[kLanes<T>];
+      unroll<kLanes<T>>([&](int c) { square[c] = load(in + (j + c) * stride + i); });
+      transpose<T>(square);
+      unroll<kLanes<T>>([&](int r) { store(out + (i + r) * length + j, square[r]); });
+    }
+  }
+}
+
 template <class T, class Stored>
 void gather(const Instruction& instruction, char* const* bases) {
   T* __restrict out = locate<T>(instruction.out, bases);
@@ -35,6 +55,14 @@ void gather(const Instruction& instruction, char* const* bases) {
   };
   // Arithmetic runs on to the end of the last vector, and stale denormals there would slow it.
   store(out + (instruction.count & -kLanes<T>), Vector<T>{});
+  if constexpr (std::is_same_v<T, Stored>) {
+    const Layout& layout = *instruction.layout;
+    if (layout.transposed && stride > 1 &&
+        std::min(length, std::ssize(layout.starts)) >= kLanes<T>) {
+      gather_transposed(out, in, layout);
+      return;
+    }
+  }
   if (stride == 0 && length <= kLanes<T>) {
     each_run([&](const Stored* run) { store(out, splat(convert<T>(*run))); });
   } else if (stride == 0) {
@@ -93,7 +121,7 @@ void scatter(const Instruction& instruction, char* const* bases) {
   }
 }
 
-// Eight terms at a time are added as a tree, for accuracy and to hide the latency of addition.
+// Terms are added in eights and then in sixty-fours, for accuracy and to hide latency.
 template <class T, class Term>
 Vector<T> sum_terms(int64_t count, Term term) {
   const auto four = [&](int64_t i) {
@@ -101,7 +129,12 @@ Vector<T> sum_terms(int64_t count, Term term) {
   };
   Vector<T> sum{};
   int64_t i = 0;
-  for (; i + 8 <= count; i += 8) sum += four(i) + four(i + 4);
+  while (i + 8 <= count) {
+    Vector<T> part{};
+    for (const int64_t end = std::min(count, i + 64); i + 8 <= end; i += 8)
+      part += four(i) + four(i + 4);
+    sum += part;
+  }
   for (; i < count; ++i) sum += term(i);
   return sum;
 }
@@ -119,7 +152,19 @@ template <class T>
 void fold_rows(T* out, const T* in, int64_t rows, int64_t summed) {
   const int64_t vectors = summed / kLanes<T>;
   const int64_t rest = summed % kLanes<T>;
-  for (int64_t row = 0; row < rows; ++row, in += summed) {
+  int64_t row = 0;
+  // Many short rows are summed side by side, and share the work of summing across lanes.
+  for (; vectors <= 16 && row + kLanes<T> <= rows; row += kLanes<T>, in += kLanes<T> * summed) {
+    Vector<T> sums[kLanes<T>];
+    unroll<kLanes<T>>([&](int r) {
+      sums[r] = rest == 0 ? Vector<T>{} : load_first(in + (r + 1) * summed - rest, rest);
+    });
+    for (int64_t i = 0; i < vectors; ++i) {
+      unroll<kLanes<T>>([&](int r) { sums[r] += load(in + r * summed + i * kLanes<T>); });
+    }
+    store(out + row, sum_each<T, kLanes<T>>(sums));
+  }
+  for (; row < rows; ++row, in += summed) {
     Vector<T> sum = sum_terms<T>(vectors, [&](int64_t i) { return load(in + i * kLanes<T>); });
     if (rest != 0) sum += load_first(in + summed - rest, rest);
     out[row] = sum_lanes(sum);
@@ -129,6 +174,14 @@ void fold_rows(T* out, const T* in, int64_t rows, int64_t summed) {
 template <class T>
 void fold_columns(T* out, const T* in, int64_t summed, int64_t inner) {
   int64_t j = 0;
+  // For a few long rows, four vectors share the cost of the loop over rows.
+  for (; summed <= 16 && j + 4 * kLanes<T> <= inner; j += 4 * kLanes<T>) {
+    Vector<T> sums[4] = {};
+    for (int64_t i = 0; i < summed; ++i) {
+      unroll<4>([&](int v) { sums[v] += load(in + i * inner + j + v * kLanes<T>); });
+    }
+    unroll<4>([&](int v) { store(out + j + v * kLanes<T>, sums[v]); });
+  }
   for (; j + kLanes<T> <= inner; j += kLanes<T>) {
     store(out + j, sum_terms<T>(summed, [&](int64_t i) { return load(in + i * inner + j); }));
   }
@@ -165,6 +218,11 @@ void accumulate(const Instruction& instruction, char* const* bases) {
   for (int64_t i = 0; i < instruction.count; ++i) sums[i] += in[i];
 }
 
+void prefetch(const Instruction& instruction, char* const* bases) {
+  const char* from = locate<char>(instruction.in[0], bases);
+  for (int64_t i = 0; i < instruction.count; i += kCacheLine) __builtin_prefetch(from + i, 0, 2);
+}
+
 template <class T, class Stored>
 Routine routine_for(Move move) {
   switch (move) {
@@ -178,6 +236,8 @@ Routine routine_for(Move move) {
       return fold<T>;
     case Move::Accumulate:
       return accumulate<T>;
+    case Move::Prefetch:
+      return prefetch;
   }
   return nullptr;
 }

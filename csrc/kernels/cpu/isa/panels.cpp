@@ -23,7 +23,7 @@ constexpr int widest_block(int64_t rows) {
 
 // The panel is `vectors` wide, and the block's n reaches into the last of them.
 template <class T, int rows, int vectors>
-[[gnu::flatten]] void multiply_block(const Multiplication<T>& block) {
+void multiply_block(const Multiplication<T>& block) {
   Vector<T> sums[rows][vectors];
   const auto each_sum = [&](auto f) {
     unroll<rows>([&](int r) { unroll<vectors>([&](int v) { f(sums[r][v], r, v); }); });
@@ -31,7 +31,6 @@ template <class T, int rows, int vectors>
   each_sum([](Vector<T>& sum, int, int) { sum = Vector<T>{}; });
   const T* left = block.left.data;
   const T* right = block.right.data;
-#pragma GCC unroll 2
   for (int64_t p = block.k; p > 0; --p, left += block.left.column, right += block.right.row) {
     Vector<T> b[vectors];
     unroll<vectors>([&](int v) { b[v] = load(right + v * kLanes<T>); });
@@ -58,20 +57,51 @@ template <class T, int rows, int vectors>
   });
 }
 
+template <int vectors, class T>
+void prefetch_row(const T* row) {
+  constexpr int64_t kLine = kCacheLine / sizeof(T);
+  for (int64_t j = 0; j < vectors * kLanes<T>; j += kLine) __builtin_prefetch(row + j, 0, 2);
+  __builtin_prefetch(row + vectors * kLanes<T> - 1, 0, 2);
+}
+
+// Runs m / rows blocks, whose left operands are `left_step` elements apart. Meanwhile it prefetches
+// the k rows of `next`, unless that is null.
 template <class T, int rows, int vectors>
-constexpr Multiply<T> block_if_it_fits() {
-  if constexpr (vectors <= widest_block(rows)) return multiply_block<T, rows, vectors>;
+[[gnu::flatten]] void multiply_blocks(const Multiplication<T>& work, int64_t left_step,
+                                      Matrix<const T> next) {
+  Multiplication<T> block = work;
+  const int64_t lines = next.data == nullptr ? 0 : divide_up(work.k * rows, work.m);
+  int64_t line = 0;
+  for (int64_t i = 0; i < work.m; i += rows, block.left.data += left_step) {
+    block.addend = work.addend.from(i, 0);
+    block.out.data = work.out.data + i * work.out.row;
+    if (next.data != nullptr) {
+      unroll<rows>([&](int r) { prefetch_row<vectors>(block.out.data + r * block.out.row); });
+      for (const int64_t end = std::min(work.k, line + lines); line < end; ++line) {
+        prefetch_row<vectors>(next.data + line * next.row);
+      }
+    }
+    multiply_block<T, rows, vectors>(block);
+  }
+}
+
+template <class T>
+using Blocks = void (*)(const Multiplication<T>&, int64_t, Matrix<const T>);
+
+template <class T, int rows, int vectors>
+constexpr Blocks<T> blocks_if_they_fit() {
+  if constexpr (vectors <= widest_block(rows)) return multiply_blocks<T, rows, vectors>;
   return nullptr;
 }
 
 template <class T, int rows>
-constexpr std::array<Multiply<T>, 4> kBlocksOfRows = {
-    block_if_it_fits<T, rows, 1>(), block_if_it_fits<T, rows, 2>(), block_if_it_fits<T, rows, 4>(),
-    block_if_it_fits<T, rows, 8>()};
+constexpr std::array<Blocks<T>, 4> kBlocksOfRows = {
+    blocks_if_they_fit<T, rows, 1>(), blocks_if_they_fit<T, rows, 2>(),
+    blocks_if_they_fit<T, rows, 4>(), blocks_if_they_fit<T, rows, 8>()};
 
 // By rows - 1 and log2(vectors).
 template <class T>
-constexpr std::array<std::array<Multiply<T>, 4>, kMostRows> kBlocks = {
+constexpr std::array<std::array<Blocks<T>, 4>, kMostRows> kBlocks = {
     kBlocksOfRows<T, 1>, kBlocksOfRows<T, 2>, kBlocksOfRows<T, 3>,
     kBlocksOfRows<T, 4>, kBlocksOfRows<T, 5>, kBlocksOfRows<T, 6>};
 
@@ -152,13 +182,18 @@ void multiply_cached(const Multiplication<T>& work, int widest) {
       pack_panel(panel, width, block.right, work.k, block.n);
       block.right = {panel, width, 1};
     }
+    const bool has_next = packs_right && work.right.column == 1 && j + 2 * width <= work.n;
+    const Matrix<const T> next = has_next ? work.right.from(0, j + width) : Matrix<const T>{};
     for (int64_t i = 0; i < work.m; i += block.m) {
-      block.m = next_rows(work.m - i);
+      const int64_t rows = next_rows(work.m - i);
+      block.m = work.m - i < kMostRows + 4 ? rows : (work.m - i - 4) / kMostRows * kMostRows;
       block.left = packed_left == nullptr ? work.left.from(i, 0)
-                                          : Matrix<const T>{packed_left + i * work.k, 1, block.m};
+                                          : Matrix<const T>{packed_left + i * work.k, 1, rows};
       block.addend = work.addend.from(i, j);
       block.out = work.out.from(i, j);
-      kBlocks<T>[block.m - 1][std::countr_zero(vectors)](block);
+      const int64_t left_step = rows * (packed_left == nullptr ? work.left.row : work.k);
+      kBlocks<T>[rows - 1][std::countr_zero(vectors)](block, left_step,
+                                                      i == 0 ? next : Matrix<const T>{});
     }
   }
 }
@@ -173,13 +208,18 @@ void multiply_all(const Multiplication<T>& work) {
   static constexpr int kWidest[] = {widest_block(1), widest_block(2), widest_block(3),
                                     widest_block(4), widest_block(5), widest_block(6)};
   const int widest = kWidest[std::min<int64_t>(work.m, kMostRows) - 1];
-  const int64_t most_depth = kPanelBytes / kVectorBytes >> std::countr_zero<unsigned>(widest);
+  // A large right operand that is used once is read as a few streams, which the hardware
+  // prefetches.
+  const bool streams = work.m <= 2 && work.right.column == 1 && work.n * sizeof(T) >= 2048;
+  const int64_t most_depth =
+      streams ? 8 : kPanelBytes / kVectorBytes >> std::countr_zero<unsigned>(widest);
   constexpr int64_t kLeftElements = kLeftBytes / sizeof(T);
   if (work.k <= most_depth && work.m * work.k <= kLeftElements) {
     multiply_cached(work, widest);
     return;
   }
-  const int64_t depth = std::min(work.k, round_up(even_part(work.k, most_depth), kLanes<T>));
+  const int64_t depth =
+      std::min({work.k, most_depth, round_up(even_part(work.k, most_depth), kLanes<T>)});
   const int64_t height = even_part(work.m, kLeftElements / depth);
   for (int64_t i = 0; i < work.m; i += height) {
     const Matrix<T> out = work.out.from(i, 0);

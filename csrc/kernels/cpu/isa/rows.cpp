@@ -99,17 +99,17 @@ class RowBlock {
 
   void log_softmax() const {
     T top[kMostRows];
-    T total[kMostRows];
+    T total[std::max(kMostRows, kLanes<T>)];
     each_row([&](int64_t r) { top[r] = row_maximum(row(0, r), columns_); });
     each_row([&](int64_t r) {
       total[r] = sum(
           [x = row(0, r), shift = top[r]](auto at) { return exp(at.pad(at.read(x) - shift, 0)); });
     });
-    each_row([&](int64_t r) { total[r] = std::log(total[r]); });
+    for_each_place<T>(0, count_, [&](auto at) { at.write(total, log(at.read(total))); });
     each_row([&](int64_t r) {
       // Two subtractions, since a large maximum would swallow the logarithm.
-      fill(row(1, r), [x = row(0, r), shift = top[r], log = total[r]](auto at) {
-        return at.read(x) - shift - log;
+      fill(row(1, r), [x = row(0, r), shift = top[r], log_total = total[r]](auto at) {
+        return at.read(x) - shift - log_total;
       });
     });
   }
@@ -173,17 +173,24 @@ class RowBlock {
       return
           [dy = row(0, r), weight = whole(4)](auto at) { return weigh(at, at.read(dy), weight); };
     };
-    add_rows(whole(6), [&](auto at, int64_t r) { return at.read(row(0, r)) * normalised(r)(at); });
-    add_rows(whole(7), [&](auto at, int64_t r) { return at.read(row(0, r)); });
-    if (whole(5) == nullptr) return;
-
     T mean_g[kMostRows];
     T mean_gz[kMostRows];
     const auto n = static_cast<T>(columns_);
     each_row([&](int64_t r) {
-      mean_g[r] = sum(weighted(r)) / n;
-      mean_gz[r] = sum([g = weighted(r), z = normalised(r)](auto at) { return g(at) * z(at); }) / n;
+      V lanes_g{};
+      const T sum_gz = sum([&lanes_g, dy = row(0, r), z = normalised(r), weight = whole(4),
+                            dweight = whole(6), dbias = whole(7)](auto at) {
+        const V d = at.read(dy);
+        const V dz = d * z(at);
+        if (dweight != nullptr) at.write(dweight, at.read(dweight) + dz);
+        if (dbias != nullptr) at.write(dbias, at.read(dbias) + d);
+        lanes_g += weigh(at, d, weight);
+        return weigh(at, dz, weight);
+      });
+      mean_g[r] = sum_lanes(lanes_g) / n;
+      mean_gz[r] = sum_gz / n;
     });
+    if (whole(5) == nullptr) return;
     each_row([&](int64_t r) {
       fill(row(5, r), [g = weighted(r), z = normalised(r), a = mean_g[r], b = mean_gz[r],
                        s = rstd[r]](auto at) { return (g(at) - a - z(at) * b) * s; });
@@ -217,16 +224,6 @@ class RowBlock {
   template <class Term>
   void fill(T* out, Term term) const {
     for_each_place<T>(0, columns_, [&](auto at) { at.write(out, term(at)); });
-  }
-
-  template <class Term>
-  void add_rows(T* sums, Term term) const {
-    if (sums == nullptr) return;
-    fill(sums, [&](auto at) {
-      V block{};
-      each_row([&](int64_t r) { block += term(at, r); });
-      return at.read(sums) + block;
-    });
   }
 
   void* const* pointers_;

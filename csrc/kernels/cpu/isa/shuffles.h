@@ -9,7 +9,7 @@ namespace anf::kernels::cpu::CPU_CAPABILITY {
 
 // In runs of `run` lanes: a = a0 a1 a2 a3 and b = b0 b1 b2 b3 become a0 b0 a2 b2 and a1 b1 a3 b3.
 template <int run, class V>
-[[gnu::always_inline]] inline void exchange(V& a, V& b) {
+void exchange(V& a, V& b) {
   constexpr int kCount = kLanes<Lane<V>>;
   [&]<int... i>(std::integer_sequence<int, i...>) {
     const V even = __builtin_shufflevector(a, b, ((i & run) == 0 ? i : kCount + i - run)...);
@@ -20,7 +20,7 @@ template <int run, class V>
 
 // Transposes a square of vectors.
 template <class T, int run = kLanes<T> / 2>
-[[gnu::always_inline]] inline void transpose(Vector<T>* rows) {
+void transpose(Vector<T>* rows) {
   unroll<kLanes<T>>([&](int i) {
     if ((i & run) == 0) exchange<run>(rows[i], rows[i | run]);
   });
@@ -29,7 +29,7 @@ template <class T, int run = kLanes<T> / 2>
 
 // Lane i of the result is the sum of rows[i], for i < count. It overwrites the rows.
 template <class T, int count, int run = 1>
-[[gnu::always_inline]] inline Vector<T> sum_each(Vector<T>* rows) {
+Vector<T> sum_each(Vector<T>* rows) {
   if constexpr (run == kLanes<T>) {
     return rows[0];
   } else {

@@ -90,11 +90,10 @@ Bits<Vector<T>> first_lanes(int64_t count) {
 #if defined(CPU_CAPABILITY_AVX512)
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
-// The forms without a mask draw false warnings from GCC 12.
-inline Floats at_least(Floats x, Floats bound) { return _mm512_maskz_max_ps(0xFFFF, bound, x); }
-inline Doubles at_least(Doubles x, Doubles bound) { return _mm512_maskz_max_pd(0xFF, bound, x); }
-inline Floats at_most(Floats x, Floats bound) { return _mm512_maskz_min_ps(0xFFFF, bound, x); }
-inline Doubles at_most(Doubles x, Doubles bound) { return _mm512_maskz_min_pd(0xFF, bound, x); }
+inline Floats at_least(Floats x, Floats bound) { return _mm512_max_ps(bound, x); }
+inline Doubles at_least(Doubles x, Doubles bound) { return _mm512_max_pd(bound, x); }
+inline Floats at_most(Floats x, Floats bound) { return _mm512_min_ps(bound, x); }
+inline Doubles at_most(Doubles x, Doubles bound) { return _mm512_min_pd(bound, x); }
 inline Floats load_first(const float* from, int64_t count) {
   return _mm512_maskz_loadu_ps((1U << count) - 1, from);
 }
@@ -135,27 +134,27 @@ Vector<T> load_first(const T* from, int64_t count) {
 }
 #endif
 
-template <class V>
-auto halves(V x) {
-  struct Halves {
-    Vector<Lane<V>, sizeof(V) / 2> low, high;
-  };
-  return __builtin_bit_cast(Halves, x);
+template <int which, class V>
+auto half(V x) {
+  constexpr int kHalf = sizeof(V) / sizeof(Lane<V>) / 2;
+  return [x]<int... i>(std::integer_sequence<int, i...>) {
+    return __builtin_shufflevector(x, x, (which * kHalf + i)...);
+  }(std::make_integer_sequence<int, kHalf>{});
 }
 
 // Writes `count` elements, fewer than x has. Masked stores are slow on AMD's processors.
 template <class T, class V>
-[[gnu::always_inline]] inline void store_first(T* to, V x, int64_t count) {
+void store_first(T* to, V x, int64_t count) {
   constexpr int64_t kHalf = sizeof(V) / sizeof(T) / 2;
   if constexpr (kHalf == 1) {
     if (count != 0) *to = x[0];
   } else {
-    const auto [low, high] = halves(x);
+    const auto low = half<0>(x);
     if (count < kHalf) {
       store_first(to, low, count);
     } else {
       std::memcpy(to, &low, sizeof low);
-      store_first(to + kHalf, high, count - kHalf);
+      store_first(to + kHalf, half<1>(x), count - kHalf);
     }
   }
 }
@@ -166,8 +165,7 @@ Lane<V> reduce_lanes(V x, Combine combine) {
   if constexpr (sizeof(V) == 2 * sizeof(Lane<V>)) {
     return combine(x[0], x[1]);
   } else {
-    const auto [low, high] = halves(x);
-    return reduce_lanes(combine(low, high), combine);
+    return reduce_lanes(combine(half<0>(x), half<1>(x)), combine);
   }
 }
 
@@ -178,9 +176,10 @@ Lane<V> sum_lanes(V x) {
 
 // Calls f(0) ... f(count - 1) with no loop, so that arrays indexed by them stay in registers.
 template <int count, class F>
-[[gnu::always_inline]] inline void unroll(F f) {
-#pragma GCC unroll 16
-  for (int i = 0; i < count; ++i) f(i);
+void unroll(F f) {
+  [&]<int... i>(std::integer_sequence<int, i...>) {
+    (f(i), ...);
+  }(std::make_integer_sequence<int, count>{});
 }
 
 }  // namespace anf::kernels::cpu::CPU_CAPABILITY

@@ -20,7 +20,7 @@ T exact_sine_or_cosine(T x) {
 
 // Large angles go to the C library one by one, so that no result depends on its neighbours.
 template <class T, bool is_cosine>
-void sine_or_cosine_tile(const Instruction& instruction, char* const* bases) {
+[[gnu::flatten]] void sine_or_cosine_tile(const Instruction& instruction, char* const* bases) {
   using V = Vector<T>;
   constexpr T kLargest = Constants<T>::kLargestAngle;
   constexpr auto kSmall = [](V x) { return sine_or_cosine<is_cosine>(x); };
@@ -53,6 +53,8 @@ Routine routine_for(Element compute, Math math, UniformMask uniform) {
       return unary<T>([](V x) { return 1 / x; });
     case Math::Exp:
       return unary<T>([](V x) { return exp(x); });
+    case Math::Log:
+      return unary<T>([](V x) { return log(x); });
     case Math::Tanh:
       return unary<T>([](V x) { return tanh(x); });
     case Math::Sigmoid:
