@@ -190,6 +190,14 @@ void define_rounding(Registry& rules) {
           {"self", "other"});
   rules.define("frac").wrt("self", pass_through);
 
+  // The gradient passes straight through, wherever the second result says that nothing saturated.
+  rules
+      .define({"fake_quantize_per_tensor_affine_cachemask",
+               "fake_quantize_per_channel_affine_cachemask",
+               "_fake_quantize_per_tensor_affine_cachemask_tensor_qparams"})
+      .constant_in({"scale", "zero_point", "fake_quant_enabled"})
+      .wrt("self", [](Bprop& g) { return g.dout[0] * g.out[1]; });
+
   flat_in(rules.define("nextafter"), {"other"}).wrt("self", [](Bprop& g) {
     return where(ne(g["self"], g["other"]), g.dout, 0);
   });

@@ -4,10 +4,6 @@
 namespace anf::rules {
 namespace {
 
-void require_dense(Bprop& g, std::string_view flag) {
-  if (g[flag].boolean()) throw NotCovered("its gradient is sparse");
-}
-
 void define_subscripts(Registry& rules) {
   rules.define({"index.Tensor", "_unsafe_index.Tensor"}).wrt("self", [](Bprop& g) {
     return zeros_like(g["self"]).call("index_put", {g["indices"], g.dout, true});
@@ -84,7 +80,7 @@ std::vector<Expr> reduced_gradients(Bprop& g, const Indexer& indexer) {
 
 void define_gathers(Registry& rules) {
   rules.define("gather").wrt("self", [](Bprop& g) {
-    require_dense(g, "sparse_grad");
+    if (g["sparse_grad"].boolean()) throw NotCovered("its gradient is sparse");
     return kElements.add(g, zeros_like(g["self"]), g.dout);
   });
   rules.define({"scatter.src", "scatter.value"})
@@ -128,27 +124,6 @@ void define_masks(Registry& rules) {
   rules.define("masked_scatter_backward").wrt("grad_output", [](Bprop& g) {
     return zeros_like(g["grad_output"]).call("masked_scatter", {g["mask"], g.dout});
   });
-}
-
-Expr embedding_backward_gradient(Bprop& g) {
-  const Expr indices = g["indices"];
-  Expr rows = g.dout.call("embedding", {indices});
-  if (g["scale_grad_by_freq"].boolean()) {
-    const Expr counts = zeros(List{g["num_weights"]}, g.out)
-                            .call("index_put", {List{indices}, full(List(), 1, g.out), true});
-    rows = rows / unsqueeze(counts, 1).call("embedding", {indices});
-  }
-  if (g["padding_idx"].equals(-1)) return rows;
-  return where(unsqueeze(eq(indices, g["padding_idx"]), -1), 0, rows);
-}
-
-void define_embeddings(Registry& rules) {
-  rules.define("embedding").wrt("weight", [](Bprop& g) {
-    require_dense(g, "sparse");
-    return g.dout.call("embedding_dense_backward", {g["indices"], g["weight"].size(0),
-                                                    g["padding_idx"], g["scale_grad_by_freq"]});
-  });
-  rules.define("embedding_dense_backward").wrt("grad_output", embedding_backward_gradient);
 }
 
 }  // namespace

@@ -57,6 +57,4 @@ class Reduction {
   std::vector<int64_t> dims_;
 };
 
-void define_norms(Registry& rules);
-
 }  // namespace anf::rules

@@ -4,6 +4,12 @@
 #include "ad/rules/rules.h"
 
 namespace anf::rules {
+
+// Parts of the reductions, the views and indexing that have files of their own.
+void define_norms(Registry& rules);
+void define_strided(Registry& rules);
+void define_embeddings(Registry& rules);
+
 inline namespace terms {
 
 inline Expr pass_through(Bprop& g) { return g.dout; }

@@ -194,6 +194,7 @@ void define_views(Registry& rules) {
   define_orders(rules);
   define_parts(rules);
   define_pieces(rules);
+  define_strided(rules);
 }
 
 }  // namespace anf::rules
