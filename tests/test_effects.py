@@ -7,7 +7,6 @@ from support import assert_parity, backend, data, leaf
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-
 PROGRAMS = {}
 
 

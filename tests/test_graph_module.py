@@ -111,6 +111,21 @@ def test_make_fx_graph_with_trees_and_constants():
     assert_parity(module, *makers, build=strict)
 
 
+def test_symbolic_make_fx_graph():
+    module = make_fx(lambda x: x.sin().view(-1) / x.shape[0], tracing_mode="symbolic")(data(2, 3))
+    assert_parity(module, lambda: leaf(2, 3), lambda: leaf(5, 4), build=strict)
+
+
+def test_change_to_a_dict_argument_reaches_the_caller():
+    def f(batch):
+        batch.update({"y": batch["x"] * 2})
+        return batch["x"].sin()
+
+    batch = {"x": data(3)}
+    assert fallbacks(lambda: torch_anf.compile(fx.symbolic_trace(f))(batch))
+    assert_close(batch["y"], batch["x"] * 2)
+
+
 def test_recurrent_leaf_module():
     class Recurrent(nn.Module):
         def __init__(self):

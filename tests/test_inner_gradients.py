@@ -87,6 +87,19 @@ def test_autograd_grad_at_a_graph_break(f):
     assert_parity(f, square_leaves, build=lenient)
 
 
+def test_backward_in_the_graph(traced_autograd):
+    def step(x, w):
+        (x @ w).sin().sum().backward()
+
+    found = []
+    for f in (step, backend(step)):
+        torch.manual_seed(0)
+        x, w = square_leaves()
+        f(x, w), f(x, w)
+        found.append((x.grad, w.grad))
+    assert_close(*found)
+
+
 def test_history_outside_the_graph_is_never_missed(traced_autograd):
     def f(x, w):
         return grad((x * w).sin().sum(), x, create_graph=True)[0]

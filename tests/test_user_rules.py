@@ -5,6 +5,7 @@ import torch
 from support import assert_parity, backend, data, fallbacks, leaf, lenient
 from torch import Tensor
 from torch.autograd import Function
+from torch.utils.checkpoint import checkpoint
 
 
 class SavesInputs(Function):
@@ -92,6 +93,31 @@ class Nested(Function):
         return g * ctx.saved_tensors[0]
 
 
+class Recomputes(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, g):
+        with torch.enable_grad():
+            y = ctx.saved_tensors[0].cos()
+        return g * y * ctx.saved_tensors[0]
+
+
+with torch.no_grad():
+
+    class DefinedUnderNoGrad(Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * x
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * g
+
+
 def under_no_grad(x, w):
     with torch.no_grad():
         y = SavesOutput.apply(x)
@@ -105,6 +131,9 @@ FUNCTIONS = {
     "intermediate": lambda x, w: SavesIntermediate.apply(x).t().square(),
     "many results": lambda x, w: ManyResults.apply(x, w),
     "own no_grad": lambda x, w: OwnNoGrad.apply(x).sin(),
+    "own enable_grad": lambda x, w: Recomputes.apply(x).sin(),
+    "defined under no_grad": lambda x, w: DefinedUnderNoGrad.apply(x).sin(),
+    "checkpointed": lambda x, w: checkpoint(SavesOutput.apply, x * w, use_reentrant=False).sin(),
     "nested": lambda x, w: Nested.apply(x).sin(),
     "written afterwards": lambda x, w: SavesInputs.apply(x, w, 1.0).mul_(w).relu_(),
     "under no_grad": under_no_grad,
@@ -189,6 +218,12 @@ def two_hooks(x, w):
     return h.sin()
 
 
+def hook_on_a_result(x, w):
+    h = x * w
+    h.register_hook(lambda g: g * 2)
+    return h, h.sin()
+
+
 def hook_on_an_input(x, w):
     x.register_hook(lambda g: g * 2)
     return x * w
@@ -220,6 +255,7 @@ def hides_a_hook(x):
 AWKWARD = {
     "hook reads a later write": hook_reads_a_later_write,
     "write after a hook": write_after_a_hook,
+    "hook on a result": hook_on_a_result,
     "two hooks": two_hooks,
     "hook on an input": hook_on_an_input,
     "backward writes": lambda x, w: Counts.apply(x, torch.zeros(())) * w,

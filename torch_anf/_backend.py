@@ -9,7 +9,7 @@ from torch_anf import _torch
 from torch_anf._backward_graph import restore_grad_modes
 from torch_anf._compiler import Flat, Job, compile_program, logged
 from torch_anf._fallback import Location, Reporter, Unsupported, caller_location
-from torch_anf._interpreter import Session
+from torch_anf._interpreter import Runner
 
 
 class _Backend:
@@ -36,13 +36,13 @@ class _Backend:
         file, line, name = _torch.traced_function() or (*caller_location(), "graph")
         job = Job(name, Location(file, line), reporter, gm)
 
-        def program(session: Session) -> Any:
+        def program(runner: Runner) -> Any:
             placeholders = gm.graph.find_nodes(op="placeholder")
             fakes = [
-                session.recorder.add_input(node.name, given, node.meta.get("example_value", given))
+                runner.recorder.add_input(node.name, given, node.meta.get("example_value", given))
                 for node, given in zip(placeholders, example_inputs, strict=True)
             ]
-            results = session.run(gm, *fakes)
+            results = runner.run(gm, *fakes)
             if not isinstance(results, list | tuple):
                 raise Unsupported("a graph whose results are not a tuple")
             return results

@@ -16,7 +16,7 @@ from torch import fx
 from torch_anf import _torch
 from torch_anf._fallback import Location, frames
 
-_NO_GRAD = ("no_grad", "inference_mode", "set_grad_enabled(False)")
+_NO_GRAD = ("no_grad()", "no_grad", "inference_mode()", "set_grad_enabled(False)")
 
 
 def restore_grad_modes(module: fx.GraphModule) -> None:
@@ -64,25 +64,25 @@ def _is_once_wrapper(location: Location, function: str) -> bool:
 
 
 def _lacks_grad(location: Location) -> bool:
-    text = "".join(linecache.getlines(location.file))
-    return any(location.line in lines for lines in _no_grad_lines(text))
+    return location.line in _no_grad_lines("".join(linecache.getlines(location.file)))
 
 
 @functools.lru_cache(maxsize=32)
-def _no_grad_lines(source: str) -> list[range]:
+def _no_grad_lines(source: str) -> set[int]:
     """The lines of the blocks and decorated functions that turn grad mode off."""
     try:
         tree = ast.parse(source)
-    except SyntaxError:  # A notebook cell, or a file edited since its import.
-        return []
-    found = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.With):
-            contexts = [item.context_expr for item in node.items]
-        elif isinstance(node, ast.FunctionDef):
-            contexts = node.decorator_list
-        else:
-            continue
-        if any(name in ast.unparse(context) for context in contexts for name in _NO_GRAD):
-            found.append(range(node.body[0].lineno, (node.end_lineno or 0) + 1))
-    return found
+    except SyntaxError:  # A file that was edited since its import.
+        return set()
+    lines: set[int] = set()
+    for node in ast.walk(tree):  # A block comes before those inside it.
+        if isinstance(node, ast.With | ast.FunctionDef):
+            body = set(range(node.body[0].lineno, (node.end_lineno or 0) + 1))
+            if isinstance(node, ast.With):
+                contexts = [item.context_expr for item in node.items]
+            else:
+                contexts = node.decorator_list
+                lines -= body  # A function does not run where it is defined.
+            if any(ast.unparse(context).endswith(_NO_GRAD) for context in contexts):
+                lines |= body
+    return lines

@@ -14,7 +14,7 @@ from torch_anf import _C, _torch
 from torch_anf._fallback import Location, Reporter, Unsupported
 from torch_anf._gradients import InnerGradient
 from torch_anf._host import Host, no_rule
-from torch_anf._interpreter import Session
+from torch_anf._interpreter import Runner
 from torch_anf._recorder import Recorder
 
 log = logging.getLogger("torch_anf")
@@ -48,16 +48,16 @@ def logged(name: str, cause: str) -> Iterator[None]:
 
 def compile_program(
     job: Job,
-    program: Callable[[Session], Sequence[Any]],
+    program: Callable[[Runner], Sequence[Any]],
     shapes: _torch.ShapeEnv,
     trusts_functions: bool,
 ) -> Flat:
     """Records `program`, which adds its inputs and returns flat results. Raises Unsupported."""
     recorder = Recorder(job.name, job.location)
-    with _recording, _torch.faking(shapes), Session(recorder, trusts_functions) as session:
+    with _recording, _torch.faking(shapes), Runner(recorder, trusts_functions) as runner:
         try:
             with recorder:
-                results = program(session)
+                results = program(runner)
             recorder.finish(results)
             requires_grad = [_requires_grad(recorder, result) for result in results]
         except Unsupported as refusal:
@@ -80,7 +80,7 @@ def compile_program(
         fixed=[i for i, given in inputs if recorder.symbols.decides_a_shape(*given)],
         requires_grad=requires_grad,
     )
-    inner = session.gradients.with_respect_to_inputs
+    inner = runner.gradients.with_respect_to_inputs
     return _guarded(function, host, inner) if inner else function
 
 
@@ -89,6 +89,8 @@ def _requires_grad(recorder: Recorder, result: Any) -> bool | None:
         return None
     if result.requires_grad and result.is_leaf and not recorder.is_input(result):
         raise Unsupported("a result that is a new leaf which requires a gradient")
+    if _torch.has_hooks(result):  # The caller's own hooks and gradients would come before it.
+        raise Unsupported("a hook on a tensor that leaves the graph")
     return result.requires_grad
 
 

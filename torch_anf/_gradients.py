@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torch_anf import _torch
 from torch_anf._fallback import Location, Unsupported
-from torch_anf._operators import tensors_in, type_of
+from torch_anf._operators import type_of
 from torch_anf._recorder import Recorder
 from torch_anf._trace import map_operands
 
@@ -83,7 +83,7 @@ class Gradients:
         given = _GRAD_SIGNATURE.bind(*args, **kwargs).arguments
         if given.get("is_grads_batched") or isinstance(given["inputs"], dict):
             raise Unsupported("autograd.grad with is_grads_batched or a dict of inputs")
-        ys, xs = tensors_in(given["outputs"]), tensors_in(given["inputs"])
+        ys, xs = _torch.tree_leaves(given["outputs"]), _torch.tree_leaves(given["inputs"])
         douts = given.get("grad_outputs")
         douts = [None] * len(ys) if douts is None else _torch.tree_leaves(douts)
         create_graph, zeros = given.get("create_graph", False), given.get("materialize_grads")

@@ -11,11 +11,14 @@ from torch import Tensor, fx
 from torch_anf import _rules, _torch
 from torch_anf._fallback import Unsupported, user_location
 from torch_anf._gradients import Gradients
+from torch_anf._module_state import is_constant
 from torch_anf._operators import type_of
 from torch_anf._recorder import Recorder
 
 # Methods and attributes that read or change what is no part of a tensor's value.
 _OUTSIDE_THE_IR = {
+    "_base",
+    "_version",
     "backward",
     "data_ptr",
     "grad",
@@ -63,7 +66,7 @@ def _is_transparent(node: fx.Node, trusts_functions: bool) -> bool:
     return trusts_functions or home in ("_operator", "operator", "math")
 
 
-class Session:
+class Runner:
     """What the interpreters of a graph and of the graphs inside it share."""
 
     def __init__(self, recorder: Recorder, trusts_functions: bool) -> None:
@@ -93,7 +96,7 @@ class Session:
             "checkpoint": self._checkpoint,
         }
 
-    def __enter__(self) -> "Session":
+    def __enter__(self) -> "Runner":
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -154,11 +157,11 @@ class Session:
 
 
 class _Interpreter(fx.Interpreter):
-    def __init__(self, session: Session, owner: torch.nn.Module, graph: fx.Graph) -> None:
+    def __init__(self, runner: Runner, owner: torch.nn.Module, graph: fx.Graph) -> None:
         super().__init__(owner, garbage_collect_values=False, graph=graph)
         self.extra_traceback = False
-        self._session = session
-        self._recorder = session.recorder
+        self._runner = runner
+        self._recorder = runner.recorder
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         return super().run(*args, enable_io_processing=False, **kwargs)
@@ -168,12 +171,15 @@ class _Interpreter(fx.Interpreter):
         if node.op == "output":
             return args[0]
         if node.op == "get_attr":
-            return self.fetch_attr(str(node.target))
-        self._session.locate(node)
-        self._session.follow_symbols()
+            value = self.fetch_attr(str(node.target))
+            if not isinstance(value, Tensor | fx.GraphModule) and not is_constant(value):
+                raise Unsupported(f"the attribute {node.target}, a {type(value).__name__}")
+            return value
+        self._runner.locate(node)
+        self._runner.follow_symbols()
         first = args[0] if args and isinstance(args[0], _torch.FakeTensor) else None
         required_grad = first is not None and first.requires_grad
-        if marker := self._session.marker(node):
+        if marker := self._runner.marker(node):
             result = marker(*args, **kwargs)
         else:
             with self._recorder.step():

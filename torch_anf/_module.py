@@ -1,5 +1,6 @@
 """torch_anf.compile for modules."""
 
+import contextlib
 import copy
 import inspect
 from collections import OrderedDict
@@ -12,7 +13,7 @@ from torch import Tensor, fx, nn
 from torch_anf import _torch
 from torch_anf._compiler import Job, RecordingError, compile_program, logged
 from torch_anf._fallback import Location, Reporter, Unsupported, caller_location
-from torch_anf._interpreter import Session
+from torch_anf._interpreter import Runner
 from torch_anf._module_state import describe_constant, describe_tensor, read_state, with_tensors
 
 CACHE_SIZE = 64
@@ -78,16 +79,15 @@ class CompiledModule(nn.Module):
             for leaf in leaves
         ]
         key = layout, *described, state_key, _torch.ambient_modes()
-        # Taking the entry out and putting it back keeps the least recently used one first.
-        if (entry := self._cache.pop(key, None)) is None:
+        if (entry := self._cache.get(key)) is None:
             cause = "new types, attributes or modes" if self._cache else "first call"
             with logged(type(module).__name__, cause):
-                entry = _Call(module, leaves, layout).compile(
-                    tensors, self._reporter, self._location
-                )
-        self._cache[key] = entry
-        if len(self._cache) > CACHE_SIZE:
-            self._cache.popitem(last=False)
+                call = _Call(module, leaves, layout)
+                entry = self._cache[key] = call.compile(tensors, self._reporter, self._location)
+            if len(self._cache) > CACHE_SIZE:
+                self._cache.popitem(last=False)
+        with contextlib.suppress(KeyError):  # Another thread may have dropped it.
+            self._cache.move_to_end(key)
         if isinstance(entry, Unsupported):
             raise entry.with_traceback(None)
         return entry, tensors
@@ -97,6 +97,11 @@ def _is_computed(leaf: Any) -> bool:
     return isinstance(leaf, Tensor | _torch.Symbolic)
 
 
+def _identities(tree: Any) -> tuple[list[int], Any]:
+    leaves, layout = _torch.tree_flatten(tree)
+    return [id(leaf) for leaf in leaves], layout
+
+
 class _Template:
     """A tree whose tensors and symbolic numbers can be replaced."""
 
@@ -104,6 +109,7 @@ class _Template:
         self._layout = layout
         self._slots = [i for i, leaf in enumerate(leaves) if _is_computed(leaf)]
         self._leaves = [None if _is_computed(leaf) else leaf for leaf in leaves]
+        describe_constant(self._leaves)  # Refuses an object that may hide tensors.
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -139,13 +145,16 @@ class _Call:
     def compile(
         self, tensors: Sequence[Tensor], reporter: Reporter, location: Location
     ) -> Compiled | Unsupported:
-        def program(session: Session) -> list[Any]:
-            add_input = session.recorder.add_input
+        def program(runner: Runner) -> list[Any]:
+            add_input = runner.recorder.add_input
             module, args, kwargs = self._bind([add_input("x", t, t) for t in tensors])
+            before = _identities((args, kwargs))
             bound = inspect.signature(module.forward).bind(*args, **kwargs)
             bound.apply_defaults()
             values = _torch.placeholder_values(module, list(bound.arguments.values()))
-            result = module.graph.process_outputs(_as_returned(session.run(module, *values)))
+            result = module.graph.process_outputs(_as_returned(runner.run(module, *values)))
+            if _identities((args, kwargs)) != before:
+                raise Unsupported("a change to a list or dict that is an argument")
             self._results = _Template(*_torch.tree_flatten(result))
             return self._results.take(result)
 

@@ -12,7 +12,6 @@ from torch_anf._fallback import Unsupported
 Module = TypeVar("Module", bound=nn.Module)
 
 _TABLES = ("_parameters", "_buffers")
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"meta"}
 _IMMUTABLE = (int, str, bytes, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -22,6 +21,12 @@ def describe_tensor(tensor: Tensor) -> Hashable:
     kind = type(tensor), _torch.is_transformed(tensor), tensor.is_conj(), tensor.is_neg()
     history = tensor.requires_grad, tensor.is_leaf
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, history, kind
+
+
+def is_constant(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(is_constant, value))
+    return value is None or isinstance(value, (*_IMMUTABLE, float, complex))
 
 
 def describe_constant(value: Any) -> tuple[Any, ...]:
@@ -36,7 +41,7 @@ def describe_constant(value: Any) -> tuple[Any, ...]:
         return slice, describe_constant((value.start, value.stop, value.step))
     if value is Ellipsis or (callable(value) and _torch.is_tensor_function(value)):
         return (value,)
-    raise Unsupported(f"an argument or attribute of type {type(value).__name__}")
+    raise Unsupported(f"a value of type {type(value).__name__}")
 
 
 def _attributes(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Any]]:
@@ -45,18 +50,20 @@ def _attributes(module: nn.Module) -> Iterator[tuple[dict[str, Any], str, Any]]:
     for table in _TABLES:
         for name, value in fields[table].items():
             yield fields[table], name, value
+    # Tracers leave objects of their own on a graph module, and a graph may read none of them.
+    is_graph = isinstance(module, fx.GraphModule)
     for name, value in fields.items():
-        is_public = name[0] != "_" and name not in _BOOKKEEPING
-        if is_public or isinstance(value, Tensor):
+        is_read = is_constant(value) if is_graph else not name.startswith("_")
+        if is_read or isinstance(value, Tensor) or name == "forward":
             yield fields, name, value
 
 
 def read_state(root: fx.GraphModule) -> tuple[list[Tensor], Hashable]:
     """A module's tensors as they are now, and a key for everything else about it."""
     tensors: list[Tensor] = []
-    key: list[Any] = [type(root).forward]
+    key: list[Any] = []
     for path, module in root.named_modules(remove_duplicate=False):
-        key += path, type(module)
+        key += path, type(module), type(module).forward
         if module is not root:
             _check_submodule(path, module)
         for _, name, value in _attributes(module):
