@@ -13,6 +13,7 @@ from torch_anf._torch import OpOverload, schema
 if TYPE_CHECKING:
     from torch_anf._C import TypeSpec
 
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split.Tensor", "unsafe_split_with_sizes")
 _NUMBERS: dict[type, type[complex]] = {
     torch.SymInt: int,
     torch.SymFloat: float,
@@ -32,7 +33,9 @@ class Operator:
         self.has_results = bool(signature.returns)
         self.written = [i for i, a in enumerate(self.arguments) if a.is_write]
         self.outs = [i for i, a in enumerate(self.arguments) if a.is_out]
-        self.is_view = any(r.alias_info and not r.alias_info.is_write for r in signature.returns)
+        self.is_view = self.name in _UNDECLARED_VIEWS or any(
+            result.alias_info and not result.alias_info.is_write for result in signature.returns
+        )
         self.is_custom = overload.namespace not in ("aten", "prim")
         self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
         self.reads_data = torch.Tag.data_dependent_output in overload.tags
