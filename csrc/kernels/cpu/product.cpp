@@ -19,11 +19,11 @@ int64_t lanes_of(const Product& p) {
 // baseline routines have no wide vectors, so they win only where the cost of a call dominates.
 bool prefers_blas(const Product& p) {
   const double multiplications = static_cast<double>(p.m * p.n) * static_cast<double>(p.k);
-  if (routines().isa == Isa::Default) return multiplications > 1 << 13;
+  if (routines().isa == Isa::Default) return multiplications > 0x1p13;
 #ifdef __x86_64__
   if (__builtin_cpu_is("amd")) return std::min({p.m, p.n, p.k}) >= 512;
 #endif
-  return multiplications > 1 << 21;
+  return multiplications > 0x1p21;
 }
 
 // A column of results is computed as a row, so that vectors run along it: out' = right' @ left'.

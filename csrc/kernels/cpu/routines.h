@@ -11,7 +11,7 @@ namespace anf::kernels::cpu {
 
 enum class Isa : uint8_t { Default, Avx2, Avx512 };
 
-constexpr int64_t vector_bytes(Isa isa) { return int64_t{16} << static_cast<int>(isa); }
+constexpr int64_t vector_bytes(Isa isa) { return 16U << static_cast<unsigned>(isa); }
 
 constexpr int64_t element_bytes(Element element) {
   if (element == Element::Bool) return 1;

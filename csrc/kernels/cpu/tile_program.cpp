@@ -279,7 +279,7 @@ class Emitter {
 // The hardware prefetches an operand only while an instruction reads it, so memory would be idle
 // for the rest of a long body. This spreads requests for the next tile among the instructions.
 Code with_prefetches(const Region& region, const Tiling& tiling, Code body) {
-  constexpr int64_t kCachedElements = 1 << 20;
+  constexpr int64_t kCachedElements = int64_t{1024} * 1024;
   constexpr int64_t kBurst = 8 * kCacheLine;
   if (element_count(tiling.loops) * element_count(tiling.tile) <= kCachedElements) return body;
   const Routine prefetch = routines().move(region.compute, Move::Prefetch, region.compute);

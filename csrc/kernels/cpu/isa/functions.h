@@ -72,7 +72,7 @@ constexpr int kFractionBits = std::numeric_limits<T>::digits - 1;
 
 // Adding this rounds to an integer, and leaves that integer in the low bits.
 template <class T>
-constexpr T kRounder = T{3} * (int64_t{1} << (kFractionBits<T> - 1));
+constexpr T kRounder = T{1.5} / std::numeric_limits<T>::epsilon();
 
 template <class V>
 Bits<V> sign_bit(V x) {

@@ -42,11 +42,11 @@ void map_operands(T* out, int64_t count, Operands... operands) {
   for (; i < count; i += kLanes<T>) store(out + i, F{}(operands[i]...));
 }
 
-template <class T, class F, UniformMask uniform, int... operand>
+template <class T, class F, UniformMask uniform, unsigned... operand>
 [[gnu::flatten]] void map(const Instruction& instruction, char* const* bases) {
   map_operands<F>(
       locate<T>(instruction.out, bases), instruction.count,
-      Operand<T, (uniform >> operand & 1) != 0>(locate<T>(instruction.in[operand], bases))...);
+      Operand<T, (uniform >> operand & 1U) != 0>(locate<T>(instruction.in[operand], bases))...);
 }
 
 template <class T, class F>

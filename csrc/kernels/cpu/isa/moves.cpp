@@ -54,7 +54,7 @@ void gather(const Instruction& instruction, char* const* bases) {
     }
   };
   // Arithmetic runs on to the end of the last vector, and stale denormals there would slow it.
-  store(out + (instruction.count & -kLanes<T>), Vector<T>{});
+  store(out + instruction.count / kLanes<T> * kLanes<T>, Vector<T>{});
   if constexpr (std::is_same_v<T, Stored>) {
     const Layout& layout = *instruction.layout;
     if (layout.transposed && stride > 1 &&

@@ -211,8 +211,7 @@ void multiply_all(const Multiplication<T>& work) {
   // A large right operand that is used once is read as a few streams, which the hardware
   // prefetches.
   const bool streams = work.m <= 2 && work.right.column == 1 && work.n * sizeof(T) >= 2048;
-  const int64_t most_depth =
-      streams ? 8 : kPanelBytes / kVectorBytes >> std::countr_zero<unsigned>(widest);
+  const int64_t most_depth = streams ? 8 : kPanelBytes / kVectorBytes / widest;
   constexpr int64_t kLeftElements = kLeftBytes / sizeof(T);
   if (work.k <= most_depth && work.m * work.k <= kLeftElements) {
     multiply_cached(work, widest);

@@ -12,8 +12,8 @@ template <int run, class V>
 void exchange(V& a, V& b) {
   constexpr int kCount = kLanes<Lane<V>>;
   [&]<int... i>(std::integer_sequence<int, i...>) {
-    const V even = __builtin_shufflevector(a, b, ((i & run) == 0 ? i : kCount + i - run)...);
-    b = __builtin_shufflevector(a, b, ((i & run) == 0 ? i + run : kCount + i)...);
+    const V even = __builtin_shufflevector(a, b, (i / run % 2 == 0 ? i : kCount + i - run)...);
+    b = __builtin_shufflevector(a, b, (i / run % 2 == 0 ? i + run : kCount + i)...);
     a = even;
   }(std::make_integer_sequence<int, kCount>{});
 }
@@ -22,7 +22,7 @@ void exchange(V& a, V& b) {
 template <class T, int run = kLanes<T> / 2>
 void transpose(Vector<T>* rows) {
   unroll<kLanes<T>>([&](int i) {
-    if ((i & run) == 0) exchange<run>(rows[i], rows[i | run]);
+    if (i / run % 2 == 0) exchange<run>(rows[i], rows[i + run]);
   });
   if constexpr (run > 1) transpose<T, run / 2>(rows);
 }
@@ -33,7 +33,7 @@ Vector<T> sum_each(Vector<T>* rows) {
   if constexpr (run == kLanes<T>) {
     return rows[0];
   } else {
-    unroll<(count + 1) / 2>([&](int i) {
+    unroll<(count + 1) / 2>([&](int64_t i) {
       Vector<T> a = rows[2 * i];
       Vector<T> b = rows[count == 1 ? 0 : 2 * i + 1];
       exchange<run>(a, b);

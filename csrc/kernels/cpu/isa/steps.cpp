@@ -27,7 +27,7 @@ template <class T, bool is_cosine>
   const T* in = locate<T>(instruction.in[0], bases);
   Bits<V> large{};
   for (int64_t i = 0; i < instruction.count; i += kLanes<T>) large |= abs(load(in + i)) > kLargest;
-  if (kIsa != Isa::Default && reduce_lanes(large, [](auto a, auto b) { return a | b; }) == 0) {
+  if (kIsa != Isa::Default && reduce_lanes(large, [](auto a, auto b) { return a + b; }) == 0) {
     map<T, decltype(kSmall), 0, 0>(instruction, bases);
     return;
   }
