@@ -45,14 +45,14 @@ Node* add_sensitivities(const Builder& builder, Node* a, Node* b) {
   return add.emit(builder, Nodes{a, b});
 }
 
-Node* ones_like(const Builder& builder, Node* primal) {
-  static const HyperMap ones = make_ones();
-  return ones.emit(builder, Nodes{primal});
+const std::shared_ptr<const MetaGraph>& ones_like() {
+  static const std::shared_ptr<const MetaGraph> ones = std::make_shared<HyperMap>(make_ones());
+  return ones;
 }
 
-Node* fill_zeros(const Builder& builder, Node* sensitivity, Node* primal) {
-  static const HyperMap zeros = make_zeros();
-  return zeros.emit(builder, Nodes{sensitivity, primal});
+const std::shared_ptr<const MetaGraph>& fill_zeros() {
+  static const std::shared_ptr<const MetaGraph> zeros = std::make_shared<HyperMap>(make_zeros());
+  return zeros;
 }
 
 }  // namespace anf

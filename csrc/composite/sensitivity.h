@@ -7,10 +7,10 @@ namespace anf {
 
 Node* add_sensitivities(const Builder& builder, Node* a, Node* b);
 
-// Ones for each tensor of `primal` that can have a gradient.
-Node* ones_like(const Builder& builder, Node* primal);
+// (primal) -> ones for each tensor that can have a gradient.
+const std::shared_ptr<const MetaGraph>& ones_like();
 
-// Puts real zeros where the gradient of a tensor of `primal` is absent.
-Node* fill_zeros(const Builder& builder, Node* sensitivity, Node* primal);
+// (sensitivity, primal) -> the sensitivity, with real zeros where a tensor's gradient is absent.
+const std::shared_ptr<const MetaGraph>& fill_zeros();
 
 }  // namespace anf

@@ -96,7 +96,7 @@ Node* inline_call(const Node* call, const Manager& callee) {
     // Shared code, such as a rule's graph, has no line of its own and takes the caller's.
     if (!origin.file) origin = call->origin;
     origin.order = call->origin.order;
-    origin.recompute |= call->origin.recompute;
+    if (call->origin.recompute) origin.recompute = call->origin.recompute;
     if (call->origin.role == Role::Backward) origin.role = Role::Backward;
   }
   for (Graph* graph : callee.scope()) {

@@ -21,7 +21,8 @@ struct Origin {
   const std::string* file = nullptr;  // Interned.
   int line = 0;
   Role role = Role::Forward;
-  bool recompute = false;  // The user would rather compute this again than save it.
+  // Not 0 in a region that the user would rather compute again than save. Each has its own number.
+  int recompute = 0;
   // Its place in the order that eager would run in. Schedules follow this, which gives them
   // eager's peak memory.
   int64_t order = 0;

@@ -130,12 +130,4 @@ std::vector<Graph*> Manager::scope() const {
   return scope;
 }
 
-void renumber(Graph* root) {
-  const Manager manager(root);
-  for (const Graph* graph : manager.graphs()) {
-    int64_t order = 0;
-    for (Node* call : manager.calls(graph)) call->origin.order = ++order;
-  }
-}
-
 }  // namespace anf

@@ -56,7 +56,4 @@ class Manager {
   std::unordered_map<const Node*, std::vector<Use>> uses_;
 };
 
-// Makes each call's `order` its position in its graph's schedule, counted from 1.
-void renumber(Graph* root);
-
 }  // namespace anf

@@ -27,9 +27,7 @@ Node* Builder::call(const Primitive* primitive, Nodes operands, const Type& decl
       return operands[0]->operand(index);
   }
   Type type = infer(*primitive, types_of(operands), declared, graph->module->host().get());
-  if (type.constant() && !primitive->has_effect && primitive->op != Op::After) {
-    return constant(*type.constant());
-  }
+  if (is_foldable(*primitive, type)) return constant(*type.constant());
   operands.insert(operands.begin(), constant(primitive));
   Node* node = graph->add_call(std::move(operands), origin);
   node->type = std::move(type);

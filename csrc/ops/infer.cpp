@@ -153,10 +153,10 @@ Type infer(const Primitive& primitive, Types x, const Type& declared, Host* host
     case Op::Materialize:
       return x[0].maybe_zero() ? x[0].not_zero().join(x[1]) : x[0];
     case Op::Grad:
-      return x[1].sensitivity().not_zero();
+      return gradient_types(x[1]);
     case Op::Partial:
     case Op::J:
-      return Kind::Never;  // These depend on other graphs. See opt/infer_types.h.
+      return Kind::Never;  // These depend on other graphs. See opt/infer_types.cpp.
     default:
       return declared;
   }
@@ -165,6 +165,12 @@ Type infer(const Primitive& primitive, Types x, const Type& declared, Host* host
 Type infer(const Node* call) {
   return infer(*call->primitive(), types_of(call->operands()), call->declared,
                call->graph->module->host().get());
+}
+
+Type gradient_types(const Type& tuple) {
+  std::vector<Type> parts;
+  for (const Type& element : tuple.elements()) parts.push_back(element.sensitivity());
+  return Type::tuple(std::move(parts));
 }
 
 NodeSpan arguments_of(const Node* call) {

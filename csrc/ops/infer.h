@@ -13,6 +13,15 @@ Type infer(const Primitive& primitive, std::span<const Type> operands, const Typ
 
 Type infer(const Node* call);
 
+// The sensitivities of a tuple's elements, as a tuple that is always there.
+Type gradient_types(const Type& tuple);
+
+// Whether a call with this result can be replaced by its value.
+inline bool is_foldable(const Primitive& primitive, const Type& result) {
+  if (result.is(Kind::Zero) && primitive.op == Op::Aten) return true;  // It would be skipped.
+  return result.constant() && !primitive.has_effect && primitive.op != Op::After;
+}
+
 // The node's operands without its token.
 NodeSpan arguments_of(const Node* call);
 

@@ -73,7 +73,8 @@ Result resized(const Primitive&, Types x) {
 // A changed copy of the first operand.
 Result updated(const Primitive&, Types x) {
   const TensorType* self = x[0].tensor();
-  return self && (self->is_contiguous() || !self->is_static()) ? Result(*self) : std::nullopt;
+  if (!self) return std::nullopt;
+  return self->is_dense() ? *self : TensorType::dense(self->dtype, self->device, self->sizes);
 }
 
 }  // namespace

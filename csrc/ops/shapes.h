@@ -20,6 +20,9 @@ std::optional<Shape> sizes_in(const Type& list);
 
 std::optional<Shape> broadcast(const Shape& a, const Shape& b);
 
+// The real floating dtype that an element-wise call computes in.
+std::optional<DType> promoted_dtype(Types operands);
+
 std::optional<Type> infer_pointwise(const Primitive& primitive, Types operands);
 
 // For a sum or a mean, which of the operand's dimensions are reduced.

@@ -68,19 +68,6 @@ const Gives* find_pointwise(std::string_view name) {
   return found == table.end() ? nullptr : &found->second;
 }
 
-// Tensors with dimensions outrank those without, unless only the latter are floats.
-std::optional<DType> promote(const std::vector<const TensorType*>& tensors) {
-  for (const bool has_dims : {true, false}) {
-    std::optional<DType> dtype;
-    for (const TensorType* tensor : tensors) {
-      if (!c10::isFloatingType(tensor->dtype) || (tensor->rank() > 0) != has_dims) continue;
-      dtype = c10::promoteTypes(dtype.value_or(tensor->dtype), tensor->dtype);
-    }
-    if (dtype) return dtype;
-  }
-  return std::nullopt;
-}
-
 // The result is dense, with its dimensions ordered as in the first operand that tells them apart.
 std::optional<Shape> result_strides(const Shape& sizes,
                                     const std::vector<const TensorType*>& tensors) {
@@ -122,6 +109,21 @@ std::optional<Shape> result_strides(const Shape& sizes,
 
 }  // namespace
 
+// Tensors with dimensions outrank those without, unless only the latter are floats.
+std::optional<DType> promoted_dtype(Types operands) {
+  for (const bool has_dims : {true, false}) {
+    std::optional<DType> dtype;
+    for (const Type& operand : operands) {
+      const TensorType* tensor = operand.tensor();
+      if (!tensor || !c10::isFloatingType(tensor->dtype) || (tensor->rank() > 0) != has_dims)
+        continue;
+      dtype = c10::promoteTypes(dtype.value_or(tensor->dtype), tensor->dtype);
+    }
+    if (dtype) return dtype;
+  }
+  return std::nullopt;
+}
+
 // Covers calls that compute in a real floating dtype.
 std::optional<Type> infer_pointwise(const Primitive& primitive, Types operands) {
   const Gives* gives = find_pointwise(primitive.name);
@@ -138,7 +140,7 @@ std::optional<Type> infer_pointwise(const Primitive& primitive, Types operands) 
     if (!tensor->device.is_cpu()) device = tensor->device;
     tensors.push_back(tensor);
   }
-  const std::optional<DType> dtype = promote(tensors);
+  const std::optional<DType> dtype = promoted_dtype(operands);
   if (!dtype) return std::nullopt;
   TensorType result{*gives == Gives::Bool ? DType::Bool : *dtype, device, *sizes};
   if (result.is_static()) result.strides = result_strides(result.sizes, tensors);

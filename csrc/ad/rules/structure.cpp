@@ -3,6 +3,7 @@
 #include "ad/fit.h"
 #include "ad/rules/rules.h"
 #include "composite/sensitivity.h"
+#include "ir/clone.h"
 
 namespace anf::rules {
 namespace {
@@ -43,10 +44,12 @@ Nodes env_set(Bprop& g) {
 // gradient comes back through the rule.
 Nodes with_rule(Bprop& g) {
   const Builder& builder = g.out.builder();
-  Graph* rule = g["rule"].type().graphs().at(0);
+  // A copy, since the optimiser will edit it, and it may belong to another module.
+  Graph* rule = clone(g["rule"].type().graphs().at(0), *builder.graph->module);
   Nodes operands = builder.items(g["saved"].node());
   for (Node* value : builder.items(g.out.node())) operands.push_back(value);
-  for (Node* dout : builder.items(fill_zeros(builder, g.dout.node(), g.out.node()))) {
+  for (Node* dout :
+       builder.items(fill_zeros()->emit(builder, Nodes{g.dout.node(), g.out.node()}))) {
     operands.push_back(dout);
   }
   Node* gradients = builder.apply(builder.constant(rule), std::move(operands), rule->output->type);

@@ -1,0 +1,94 @@
+#include "ad/expand.h"
+
+#include <algorithm>
+
+#include "ad/fit.h"
+#include "ad/k_transform.h"
+#include "ad/pullback.h"
+#include "composite/sensitivity.h"
+#include "ir/manager.h"
+#include "ops/infer.h"
+
+namespace anf {
+namespace {
+
+bool is_request(const Node* call) { return call->calls(Op::J) || call->calls(Op::Grad); }
+
+bool has_request(Graph* function) {
+  const Manager manager(function);
+  return std::ranges::any_of(manager.graphs(), [&](const Graph* graph) {
+    return std::ranges::any_of(manager.calls(graph), is_request);
+  });
+}
+
+// J(f, args, weights) => (out, dout -> (Tail(all), all[0][weights])), where all = bprop(dout)
+Node* expand_j(KTransform& k, const Node* call) {
+  const Builder builder(call->graph, call->origin);
+  const Nodes weights = builder.items(call->operand(2));
+  Graph* transformed = k.transform(call->operand(0)->as_graph(), weights);
+  const Type out = call->type.elements()[0];
+  Node* pair = builder.apply(builder.constant(transformed), builder.items(call->operand(1)),
+                             Type::tuple({out, Kind::Function}));
+
+  const Builder back(call->graph->module->add_graph("pullback"), call->origin);
+  std::vector<Type> slots = call->operand(1)->type.elements();
+  slots.insert(slots.begin(), Kind::Function);
+  Nodes all = back.items(back.apply(builder.item(pair, 1),
+                                    {back.graph->add_parameter("dout", out.sensitivity())},
+                                    gradient_types(Type::tuple(std::move(slots)))));
+  Nodes dweights;
+  for (const Node* weight : weights) dweights.push_back(k.read_env(back, all[0], weight));
+  back.graph->output = back.tuple({back.tuple({all.begin() + 1, all.end()}), back.tuple(dweights)});
+  return builder.tuple({builder.item(pair, 0), builder.constant(back.graph)});
+}
+
+// grad(ys, xs, douts) differentiates the slice of its graph from xs to ys.
+Node* expand_grad(const Node* call, NodeSpan earlier) {
+  const Builder builder(call->graph, call->origin);
+  const Nodes ys = builder.items(call->operand(0));
+  const Nodes douts = builder.items(call->operand(2));
+  std::vector<Seed> seeds;
+  for (size_t i = 0; i < ys.size(); ++i) {
+    Node* dout = douts.at(i)->type.is(Kind::None)
+                     ? ones_like()->emit(builder, Nodes{ys[i]})
+                     : fit({builder, douts[i]}, {builder, ys[i]}).node();
+    seeds.push_back({ys[i], dout});
+  }
+  return builder.tuple(pull_back(builder, earlier, seeds, builder.items(call->operand(1))));
+}
+
+}  // namespace
+
+bool expand_gradients(Graph* root) {
+  const Manager manager(root);
+  KTransform k(*root->module);
+  std::vector<std::pair<Node*, Node*>> expansions;
+  const Node* stuck = nullptr;
+  for (const Graph* graph : manager.graphs()) {
+    const NodeSpan calls = manager.calls(graph);
+    std::unordered_set<const Node*> waiting;  // On a `grad` of this round.
+    for (size_t position = 0; position < calls.size(); ++position) {
+      Node* call = calls[position];
+      const bool waits =
+          std::ranges::any_of(call->inputs, [&](Node* n) { return waiting.contains(n); });
+      if (waits || call->calls(Op::Grad)) waiting.insert(call);
+      if (!is_request(call)) continue;
+      stuck = call;
+      if (call->calls(Op::Grad)) {
+        if (!waits) expansions.emplace_back(call, expand_grad(call, calls.first(position)));
+      } else if (Graph* function = call->operand(0)->as_graph();
+                 function && call->type.is(Kind::Tuple) && !has_request(function)) {
+        expansions.emplace_back(call, expand_j(k, call));
+      }
+    }
+  }
+  if (stuck && expansions.empty()) {
+    throw Unsupported("a gradient of a function that is chosen at run time, or needs its own",
+                      stuck->origin);
+  }
+  // Only now, so that every expansion saw the graph that the manager describes.
+  for (auto [call, replacement] : expansions) call->replacement = replacement;
+  return stuck != nullptr;
+}
+
+}  // namespace anf

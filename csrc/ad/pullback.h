@@ -1,0 +1,25 @@
+// K of straight-line code whose forward is already in a graph.
+//
+// Here K's closures would be called at once, and its forward would repeat the graph's own, so
+// neither is built: each rule is applied to the existing nodes. Tensor identity is kept.
+#pragma once
+
+#include <unordered_set>
+
+#include "ops/builder.h"
+
+namespace anf {
+
+struct Seed {
+  Node* value;
+  Node* dout;
+};
+
+// The sensitivities of `wrt`, built where `builder` stands. `calls` are the primitive calls to
+// differentiate, in the order that they run.
+Nodes pull_back(const Builder& builder, NodeSpan calls, std::span<const Seed> seeds, NodeSpan wrt);
+
+// The calls, out of `calls`, that a gradient can flow through to one of `sources`; and those too.
+std::unordered_set<const Node*> active_nodes(NodeSpan calls, NodeSpan sources);
+
+}  // namespace anf

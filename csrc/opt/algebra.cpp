@@ -1,0 +1,88 @@
+// Identities of ATen operators. Each keeps the result's bits and layout, and its gradients.
+#include <algorithm>
+
+#include "ops/aliasing.h"
+#include "ops/expr.h"
+#include "ops/shapes.h"
+#include "opt/rewrite.h"
+
+namespace anf {
+namespace {
+
+bool same_layout(const Node* a, const Node* b) {
+  return a->type.tensor() && b->type.tensor() && a->type.tensor()->same_layout(*b->type.tensor());
+}
+
+bool is_any(const Node* call, std::initializer_list<std::string_view> names) {
+  return std::ranges::find(names, call->primitive()->name) != names.end();
+}
+
+// A view that shows all of its operand, or of that view's operand, as it is  =>  that tensor
+Node* identity_view(const Builder&, const Node* call) {
+  const auto keeps_every_element = [](const Node* node) {
+    return node->primitive() && is_any(node, {"alias", "t", "transpose.int", "permute", "unsqueeze",
+                                              "squeeze.dim", "squeeze.dims", "squeeze"});
+  };
+  const auto is_reshape = [](const Node* node) {
+    return node->calls("view") || node->calls("_unsafe_view");
+  };
+  const bool is_exact = keeps_every_element(call);
+  if (!is_exact && !is_reshape(call) && !is_any(call, {"expand", "slice.Tensor"})) return nullptr;
+  Node* source = call->operand(0);
+  if (call->calls("alias")) return source;
+  // Two dimensions of a broadcast tensor can have the same size and stride, and yet be swapped:
+  // the values would agree, but their gradients would not.
+  const auto is_same = [&](const Node* other) {
+    return same_layout(call, other) && (!is_exact || other->type.tensor()->is_dense());
+  };
+  if (is_same(source)) return source;
+  const bool both_exact = is_exact && keeps_every_element(source);
+  if (source->pinned || !(both_exact || (is_reshape(call) && is_reshape(source)))) return nullptr;
+  return is_same(source->operand(0)) ? source->operand(0) : nullptr;
+}
+
+// clone(x), x * 1, x / 1, x ** 1, and casts and sums that change nothing  =>  x
+// -(-x)  =>  x
+Node* identity_copy(const Builder& builder, const Node* call) {
+  Node* source = call->operand(0);
+  if (call->calls("neg") && match(source, "neg"))
+    source = source->operand(0);
+  else if (is_any(call,
+                  {"mul.Tensor", "mul.Scalar", "div.Tensor", "div.Scalar", "pow.Tensor_Scalar"})) {
+    // Complex arithmetic turns an infinite part into NaN.
+    if (!Expr(builder, call->operand(1)).equals(1) || Expr(builder, source).is_complex())
+      return nullptr;
+  } else if (!is_any(call, {"clone", "_to_copy", "sum_to_size"})) {
+    return nullptr;
+  }
+  // The user may have made this copy so as to overwrite the original before backward.
+  const Node* owner = memory_owner(source);
+  return same_layout(call, source) && !owner->is_parameter() && !owner->pinned ? source : nullptr;
+}
+
+// zeros_like(x), x.new_ones(sizes) and so on  =>  full(sizes, value), which doesn't keep x alive
+Node* constant_fill(const Builder& builder, const Node* call) {
+  const TensorType* type = call->type.tensor();
+  if (!type || !type->is_contiguous() || call->type.maybe_zero()) return nullptr;
+  Node* value = nullptr;
+  if (is_any(call, {"zeros", "zeros_like", "new_zeros"})) value = builder.constant(0);
+  if (is_any(call, {"ones", "ones_like", "new_ones"})) value = builder.constant(1);
+  if (call->calls("scalar_tensor")) value = call->operand(0);
+  if (call->calls("full_like")) value = call->operand(1);
+  if (call->calls("new_full")) value = call->operand(2);
+  if (!value) return nullptr;
+  return builder.call("full", {builder.constant(type->sizes), value, builder.constant(type->dtype),
+                               builder.constant(None{}), builder.constant(type->device)});
+}
+
+}  // namespace
+
+Node* simplify_algebra(const Builder& builder, Node* call) {
+  if (!call->calls(Op::Aten) || call->operands().empty()) return nullptr;
+  for (const auto rule : {identity_view, identity_copy, constant_fill}) {
+    if (Node* replacement = rule(builder, call)) return replacement;
+  }
+  return nullptr;
+}
+
+}  // namespace anf

@@ -1,0 +1,304 @@
+#include "opt/functionalize.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "ir/clone.h"
+#include "ops/aliasing.h"
+#include "ops/infer.h"
+#include "opt/view_inverse.h"
+
+namespace anf {
+namespace {
+
+bool is_writer(const Node* call) { return call->primitive() && call->primitive()->writes; }
+
+// The tensors that an operand names: itself, or the elements of a list.
+Nodes tensors_in(Node* operand) {
+  if (operand->calls(Op::Tuple)) return {operand->operands().begin(), operand->operands().end()};
+  return operand->is_constant() ? Nodes() : Nodes{operand};
+}
+
+// What a tensor is a view of. The result of an in-place call is the tensor that it wrote.
+Node* parent_of(const Node* node) {
+  const bool returns_self = is_writer(node) && node->primitive()->results == 1 &&
+                            node->primitive()->arguments[0].is_written;
+  return returns_self ? node->operand(0) : aliased(node);
+}
+
+Node* base_of(Node* node) {
+  while (Node* parent = parent_of(node)) node = parent;
+  return node;
+}
+
+class Functionalizer {
+ public:
+  Functionalizer(Graph* graph, NodeSpan calls, std::span<const Placement> placements)
+      : graph_(graph), calls_(calls), placements_(placements), builder_(graph) {}
+
+  // The calls are left as they are, since they describe the views. Those that read something new
+  // are copied, and those that don't are shared.
+  std::vector<WrittenInput> run(bool returns_writes) {
+    for (const Node* call : calls_) has_as_strided_ |= call->calls("as_strided");
+    for (Node* call : calls_) {
+      builder_.origin = call->origin;
+      if (is_writer(call)) {
+        write(call);
+      } else if (!call->calls(Op::Tuple)) {
+        evaluate(call);
+      }
+    }
+    std::vector<WrittenInput> written;
+    const bool has_token = graph_->output->calls(Op::After);
+    Node* results = read(has_token ? graph_->output->operand(0) : graph_->output);
+    for (size_t i = 0; returns_writes && i < graph_->parameters.size(); ++i) {
+      Node* parameter = graph_->parameters[i];
+      if (!versions_.contains(parameter)) continue;
+      written.push_back({i, bumped_.contains(parameter)});
+    }
+    if (!written.empty()) {
+      Nodes all = builder_.items(results);
+      for (const WrittenInput& input : written)
+        all.push_back(read(graph_->parameters[input.position]));
+      results = builder_.tuple(std::move(all));
+    }
+    graph_->output =
+        has_token ? builder_.call(Op::After, {results, read(graph_->output->operand(1))}) : results;
+    return written;
+  }
+
+ private:
+  struct State {
+    Node* value;
+    Node* base;
+    int version = 0;  // Of the base, when `value` was taken.
+    // For a view with a history of its own, such as detach(x): its value after the last write.
+    Node* written = nullptr;
+  };
+
+  State& state(Node* node) { return states_.try_emplace(node, State{node, node}).first->second; }
+
+  int version(const Node* base) const {
+    const auto found = versions_.find(base);
+    return found == versions_.end() ? 0 : found->second;
+  }
+
+  Node* with_inputs(Node* call, Nodes inputs) const {
+    if (inputs == call->inputs) return call;
+    Node* copy = copy_call(call, graph_, std::move(inputs));
+    copy->origin.order = builder_.origin.order;
+    if (copy->primitive()) copy->type = infer(copy);
+    return copy;
+  }
+
+  void evaluate(Node* call) {
+    Nodes inputs;
+    for (Node* input : call->inputs) inputs.push_back(read(input));
+    // A write that is now a plain call is ordered by its data, and leaves the chain of effects.
+    if (call->calls(Op::After) && is_writer(call->operand(1)) &&
+        !call->operand(1)->primitive()->is_random) {
+      state(call).value = inputs[1];
+      return;
+    }
+    if (call->calls(Op::After) && is_writer(call->operand(1)))
+      inputs[2] = effects_.at(call->operand(1));
+    if (call->calls(Op::Grad)) {
+      Nodes targets = builder_.items(inputs[2]);
+      for (Node*& target : targets) target = history_of(target);
+      inputs[2] = builder_.tuple(std::move(targets));
+    }
+    Node* parent = call->type.is(Kind::Token) ? nullptr : aliased(call);
+    Node* base = parent ? state(parent).base : call;
+    state(call) = {with_inputs(call, std::move(inputs)), base, version(base)};
+  }
+
+  // The value that an object holds now.
+  Node* read(Node* node) {
+    if (node->is_constant() || node->graph != graph_) return node;
+    if (node->calls(Op::Tuple)) {
+      Nodes inputs;
+      for (Node* input : node->inputs) inputs.push_back(read(input));
+      return with_inputs(node, std::move(inputs));
+    }
+    Nodes stale;
+    for (Node* view = node; state(view).version != version(state(view).base);
+         view = step_up(view)) {
+      stale.push_back(view);
+    }
+    for (Node* view : std::views::reverse(stale)) {
+      state(view).value = take_again(view, state(step_up(view)).value);
+      state(view).version = version(state(view).base);
+    }
+    return state(node).value;
+  }
+
+  // As parent_of(), but it stops at a split, so that the pieces share one new split.
+  static Node* step_up(const Node* view) {
+    return view->calls(Op::GetItem) && view_call(view) ? view->operand(0) : parent_of(view);
+  }
+
+  Node* take_again(Node* view, Node* parent) {
+    if (is_writer(view)) return parent;
+    if (!view_call(view)) {
+      // The result of a user's rule. A write through it has carried its history to the parent.
+      if (state(view).written) return parent;
+      throw Unsupported("a write behind the result of a hook or an autograd.Function",
+                        builder_.origin);
+    }
+    if (state(view).written) return builder_.call(Op::Attach, {parent, state(view).written});
+    Nodes inputs = {view->callee(), parent};
+    for (Node* operand : view->operands().subspan(1)) inputs.push_back(read(operand));
+    return with_inputs(view, std::move(inputs));
+  }
+
+  void write(Node* call) {
+    const Primitive& writer = *call->primitive();
+    const Primitive* form = functional_form(writer);
+    Nodes operands;
+    for (Node* operand : form->has_effect ? call->operands() : arguments_of(call)) {
+      operands.push_back(read(operand));
+    }
+    const bool returns_self = parent_of(call) != nullptr;
+    Node* result = effects_[call] = builder_.call(
+        form, std::move(operands), form->results == 1 && returns_self ? call->declared : Type());
+    const Nodes results = form->results == 1 ? Nodes{result} : builder_.items(result);
+
+    size_t next =
+        results.size() - std::ranges::count(writer.arguments, true, &Argument::is_written);
+    if (!returns_self && std::cmp_not_equal(next, writer.results)) {
+      throw Unsupported("the operator " + writer.name + ", which returns what it writes",
+                        call->origin);
+    }
+    state(call) = returns_self ? State{call, state(call->operand(0)).base, -1}
+                               : State{next == 1 ? results[0] : result, call};
+    for (size_t i = 0; i < writer.arguments.size(); ++i) {
+      if (!writer.arguments[i].is_written) continue;
+      Node* value = results[next++];
+      const Nodes targets = tensors_in(call->operand(i));
+      for (size_t j = 0; j < targets.size(); ++j) {
+        if (targets[j]->is_constant()) continue;
+        store(targets[j], call->operand(i)->calls(Op::Tuple) ? builder_.item(value, j) : value);
+        if (writer.name.find("batch_norm") == std::string::npos)
+          bumped_.insert(state(targets[j]).base);
+      }
+    }
+  }
+
+  void store(Node* target, Node* new_value) {
+    Node* base = state(target).base;
+    if (base->graph != graph_) throw Unsupported("a write to a captured tensor", builder_.origin);
+    Expr value = cast({builder_, new_value}, Expr(builder_, target).dtype());
+    for (Node* view = target; view != base; view = parent_of(view)) {
+      const Expr parent(builder_, read(parent_of(view)));
+      if (view->calls("as_strided")) check_as_strided(parent_of(view));
+      const bool has_own_history = view->calls("detach") || (!view_call(view) && !is_writer(view));
+      read(view);  // Before it is marked as written.
+      if (has_own_history) state(view).written = value.node();
+      if (!view_call(view)) continue;
+      const bool keeps_history = history_of(value.node()) == history_of(read(view));
+      value = write_through(view, parent, value);
+      if (keeps_history && !view->calls("detach")) value = value.call("attach", {parent});
+    }
+    assign(base, value);
+    if (base->is_parameter() && !placements_.empty()) update_overlapping(base, value);
+  }
+
+  // as_strided counts from the start of the storage, which a new value doesn't share.
+  void check_as_strided(Node* parent) {
+    while (parent->calls("detach") || parent->calls("alias")) parent = parent->operand(0);
+    if (parent != state(parent).base) {
+      throw Unsupported("a write through as_strided of a view", builder_.origin);
+    }
+  }
+
+  // The new value keeps the base's layout, as the written memory would.
+  void assign(Node* base, Expr value) {
+    const TensorType& layout = Expr(builder_, base).tensor();
+    const bool is_whole =
+        !base->is_parameter() ||
+        (layout.is_dense() && (placements_.empty() || placement(base).starts_storage));
+    if (has_as_strided_ && !is_whole) {
+      throw Unsupported("as_strided beside a write to part of an argument's memory",
+                        builder_.origin);
+    }
+    if (has_as_strided_ || (layout.is_dense() && !value.tensor().same_layout(layout))) {
+      Node* old = read(base);
+      const Expr copied = Expr(builder_, old).call("detach").call("copy", {value});
+      // An unchanged history must stay visible, or a leaf would be written under autograd.
+      const bool keeps_history = history_of(value.node()) == history_of(old);
+      value = keeps_history ? copied.call("attach", {Expr(builder_, old)}) : copied;
+    }
+    state(base).value = value.node();
+    state(base).version = ++versions_[base];
+  }
+
+  const Placement& placement(const Node* parameter) const {
+    return placements_[std::ranges::find(graph_->parameters, parameter) -
+                       graph_->parameters.begin()];
+  }
+
+  void update_overlapping(Node* written, const Expr& value) {
+    const Placement& here = placement(written);
+    for (size_t i = 0; here.block >= 0 && i < placements_.size(); ++i) {
+      Node* other = graph_->parameters[i];
+      if (other == written || placements_[i].block != here.block) continue;
+      const Expr old(builder_, read(other));
+      const Expr seen = write_overlap({*written->type.tensor(), here.offset}, value,
+                                      {*other->type.tensor(), placements_[i].offset}, old);
+      const bool shares_history =
+          placements_[i].family == here.family && history_of(value.node()) != written;
+      assign(other, shares_history ? seen : seen.call("attach", {old}));
+    }
+  }
+
+  Graph* graph_;
+  NodeSpan calls_;
+  std::span<const Placement> placements_;
+  Builder builder_;
+  bool has_as_strided_ = false;
+  std::unordered_map<const Node*, State> states_;
+  std::unordered_map<const Node*, int> versions_;  // Of the bases that have been written.
+  std::unordered_set<const Node*> bumped_;
+  NodeMap effects_;  // The functional call that each write became.
+};
+
+}  // namespace
+
+std::vector<WrittenInput> functionalize(Graph* root, std::span<const Placement> placements) {
+  const Manager manager(root);
+  std::vector<WrittenInput> written;
+  for (Graph* graph : manager.graphs()) {
+    const Nodes& calls = manager.calls(graph);
+    const auto writer = std::ranges::find_if(calls, is_writer);
+    if (writer == calls.end()) continue;
+    const auto is_rule = [](const Use& use) { return use.user && use.user->calls(Op::WithRule); };
+    if (!std::ranges::all_of(calls, &Node::primitive) ||
+        !std::ranges::all_of(manager.uses(root->module->constant(graph)), is_rule)) {
+      throw Unsupported("a write among branches or loops", (*writer)->origin);
+    }
+    if (graph == root) {
+      written = Functionalizer(graph, calls, placements).run(true);
+    } else {
+      Functionalizer(graph, calls, {}).run(false);
+    }
+  }
+  return written;
+}
+
+std::vector<size_t> written_parameters(Graph* root) {
+  const Manager manager(root);
+  std::unordered_set<const Node*> bases;
+  for (const Node* call : manager.calls(root)) {
+    for (size_t i = 0; is_writer(call) && i < call->primitive()->arguments.size(); ++i) {
+      if (!call->primitive()->arguments[i].is_written) continue;
+      for (Node* target : tensors_in(call->operand(i))) bases.insert(base_of(target));
+    }
+  }
+  std::vector<size_t> positions;
+  for (size_t i = 0; i < root->parameters.size(); ++i) {
+    if (bases.contains(root->parameters[i])) positions.push_back(i);
+  }
+  return positions;
+}
+
+}  // namespace anf

@@ -1,0 +1,102 @@
+// A flow analysis: a function's type is the set of graphs that it may be, so calls through
+// closures and recursion need no special case. Types only grow, so the worklist empties.
+#include <algorithm>
+
+#include "ir/manager.h"
+#include "ops/infer.h"
+#include "opt/passes.h"
+
+namespace anf {
+namespace {
+
+class Inference {
+ public:
+  explicit Inference(Graph* root) : manager_(root) {}
+
+  void run() {
+    for (const Graph* graph : manager_.graphs()) {
+      if (graph != manager_.graphs()[0]) {
+        for (Node* parameter : graph->parameters) parameter->type = Kind::Never;
+      }
+      if (!graph->output->is_constant()) returned_by_[graph->output].push_back(graph);
+      for (Node* call : manager_.calls(graph)) {
+        call->type = Kind::Never;
+        enqueue(call);
+      }
+    }
+    while (!queue_.empty()) {
+      Node* call = queue_.front();
+      queue_.pop_front();
+      queued_.erase(call);
+      widen(call, evaluate(call));
+    }
+  }
+
+ private:
+  void enqueue(Node* call) {
+    if (queued_.insert(call).second) queue_.push_back(call);
+  }
+
+  void widen(Node* node, const Type& type) {
+    Type wider = node->type.join(type);
+    if (wider == node->type) return;
+    node->type = std::move(wider);
+    for (const Use& use : manager_.uses(node)) {
+      if (use.user) enqueue(use.user);
+    }
+    for (const Graph* graph : returned_by_[node]) {
+      for (Node* caller : callers_[graph]) enqueue(caller);
+    }
+  }
+
+  Type invoke(Node* site, const Type& function, std::span<const Type> arguments) {
+    if (function.is(Kind::Any)) return function;
+    if (!function.is(Kind::Function)) return Kind::Never;  // A meta graph, yet to be expanded.
+    Type result = function.elements().empty() ? Kind::Never : function.elements()[0];
+    for (const Graph* graph : function.graphs()) {
+      if (!manager_.contains(graph)) return Kind::Any;
+      if (graph->parameters.size() != arguments.size()) {
+        throw TypeError(graph->name + " takes " + std::to_string(graph->parameters.size()) +
+                            " arguments, but was given " + std::to_string(arguments.size()),
+                        site->origin);
+      }
+      if (std::ranges::count(callers_[graph], site) == 0) callers_[graph].push_back(site);
+      for (size_t i = 0; i < arguments.size(); ++i) widen(graph->parameters[i], arguments[i]);
+      result = result.join(graph->output->type);
+    }
+    return result;
+  }
+
+  Type evaluate(Node* call) {
+    const std::vector<Type> x = types_of(call->operands());
+    if (std::ranges::count(x, Kind::Never, &Type::kind) > 0) return Kind::Never;
+    if (!call->primitive()) return invoke(call, call->callee()->type, x);
+    if (call->calls(Op::J)) {
+      const Type out = invoke(call, x[0], x[1].elements());
+      if (out.is(Kind::Never)) return Kind::Never;
+      const Type gradients = Type::tuple({gradient_types(x[1]), gradient_types(x[2])});
+      return Type::tuple({out, Type::returning(gradients)});
+    }
+    if (call->calls(Op::WithRule)) {
+      std::vector<Type> arguments = x[3].elements();
+      for (const Type& value : x[1].elements()) arguments.push_back(value);
+      for (const Type& value : x[1].elements()) {
+        arguments.push_back(value.can_have_gradient() ? value.sensitivity().not_zero() : value);
+      }
+      invoke(call, x[0], arguments);
+    }
+    return infer(*call->primitive(), x, call->declared, call->graph->module->host().get());
+  }
+
+  Manager manager_;
+  std::deque<Node*> queue_;
+  std::unordered_set<const Node*> queued_;
+  std::unordered_map<const Node*, std::vector<const Graph*>> returned_by_;
+  std::unordered_map<const Graph*, Nodes> callers_;
+};
+
+}  // namespace
+
+void infer_types(Graph* root) { Inference(root).run(); }
+
+}  // namespace anf

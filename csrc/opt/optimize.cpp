@@ -1,0 +1,45 @@
+// The order of the passes.
+#include <array>
+
+#include "ad/expand.h"
+#include "ir/manager.h"
+#include "opt/passes.h"
+#include "opt/rewrite.h"
+
+namespace anf {
+
+void optimize(Graph* root) {
+  static constexpr std::array<Rewrite, 6> kRules = {inline_calls, fold_branches, remove_tuples,
+                                                    remove_envs,  remove_zeros,  simplify_algebra};
+  bool types_are_fresh = false;
+  while (true) {
+    const bool rewrote = rewrite(root, kRules);
+    if (merge_common(root) || rewrote) {
+      types_are_fresh = false;
+      continue;
+    }
+    // The driver keeps one graph's types up to date, but can't see through calls.
+    if (types_are_fresh || Manager(root).graphs().size() == 1) return;
+    remove_dead_parameters(root);
+    infer_types(root);
+    types_are_fresh = true;
+  }
+}
+
+void differentiate(Graph* root) {
+  do {
+    optimize(root);
+  } while (expand_gradients(root));
+}
+
+void finalize(Graph* root) {
+  static constexpr std::array<Rewrite, 3> kRules = {erase_gradient_marks, remove_tuples,
+                                                    remove_zeros};
+  const Manager manager(root);
+  for (const Graph* graph : manager.graphs()) {
+    for (Node* call : manager.calls(graph)) call->pinned = false;
+  }
+  rewrite(root, kRules);
+}
+
+}  // namespace anf

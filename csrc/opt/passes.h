@@ -1,0 +1,35 @@
+// Passes over a whole program. Those that return a bool say whether they changed it.
+#pragma once
+
+#include "ir/graph.h"
+
+namespace anf {
+
+// Gives every node a type, starting from the root's parameters. A graph has one type for each
+// parameter, which covers all of its callers.
+void infer_types(Graph* root);
+
+// A typed copy of `source` for these arguments. Calls that aren't recursive are inlined, and meta
+// graphs and `partial` are expanded. Tensor identity and the order of reads and writes are kept.
+Graph* specialize(Graph* source, std::span<const Type> arguments, Module& into);
+
+// Common subexpressions: f(a), f(a)  =>  f(a), within one graph.
+bool merge_common(Graph* root);
+
+// Drops the parameters that never reach a result. Other dead code goes by being unreachable.
+bool remove_dead_parameters(Graph* root);
+
+// Pins every tensor whose identity or memory can be observed: the root's results and what they
+// are views of, the targets of a gradient, and the operands of as_strided.
+void pin_observed(Graph* root);
+
+// Applies every rewrite and the passes above until nothing changes.
+void optimize(Graph* root);
+
+// Expands every request for a gradient, innermost first, and optimises after each order.
+void differentiate(Graph* root);
+
+// Removes the pins and marks that only differentiation needs. The last pass before lowering.
+void finalize(Graph* root);
+
+}  // namespace anf

@@ -1,0 +1,54 @@
+#include "ir/manager.h"
+#include "ops/aliasing.h"
+#include "ops/expr.h"
+#include "opt/passes.h"
+
+namespace anf {
+namespace {
+
+void pin(Node* tensor) {
+  tensor->pinned = true;
+  if (tensor->calls(Op::GetItem)) tensor->operand(0)->pinned = true;
+}
+
+void pin_memory(Node* tensor) {
+  for (; tensor && tensor->type.tensor(); tensor = aliased(tensor)) pin(tensor);
+}
+
+NodeSpan elements(const Node* tuple) {
+  return tuple->calls(Op::Tuple) ? tuple->operands() : NodeSpan();
+}
+
+// A gradient may be the very node that some other value is, so each gets a copy to stand for it.
+// The front end reads only the gradients that eager defines.
+void separate_gradients(const Manager& manager, Graph* graph) {
+  for (Node* call : manager.calls(graph)) {
+    if (!call->calls(Op::GetItem) || !call->operand(0)->calls(Op::Grad)) continue;
+    const Builder builder(graph, call->origin);
+    const Expr gradient(builder, builder.call(Op::GetItem, {call->operand(0), call->operand(1)}));
+    const Expr x(builder,
+                 builder.call(Op::GetItem, {call->operand(0)->operand(1), call->operand(1)}));
+    if (x.is_tensor()) call->replacement = materialize(gradient, x).call("clone").node();
+  }
+}
+
+}  // namespace
+
+void pin_observed(Graph* root) {
+  separate_gradients(Manager(root), root);
+  const Manager manager(root);
+  Node* output = root->output->calls(Op::After) ? root->output->operand(0) : root->output;
+  pin_memory(output);
+  for (Node* result : elements(output)) pin_memory(result);
+  for (const Graph* graph : manager.graphs()) {
+    for (const Node* call : manager.calls(graph)) {
+      if (call->calls(Op::Grad) || call->calls(Op::J)) {
+        for (Node* target : elements(call->operand(call->calls(Op::J) ? 2 : 1))) pin(target);
+      } else if (call->primitive() && call->primitive()->name.starts_with("as_strided")) {
+        pin_memory(call->operand(0));
+      }
+    }
+  }
+}
+
+}  // namespace anf

@@ -1,0 +1,54 @@
+// What the stages after optimisation need to know about a forward graph.
+#pragma once
+
+#include <unordered_set>
+
+#include "ir/manager.h"
+#include "opt/functionalize.h"
+#include "vm/lower.h"
+
+namespace anf {
+
+using NodeSet = std::unordered_set<const Node*>;
+
+struct Forward {
+  // `graph` is optimised, and returns the user's results, then the final value of each written
+  // input.
+  Forward(Graph* graph, const std::vector<bool>& requires_grad, std::vector<WrittenInput> written,
+          vm::Tier tier);
+
+  Graph* graph;
+  vm::Tier tier;
+  Nodes calls;  // In schedule order, with a read of every result of a call that has several.
+  Nodes results;
+  Node* token;
+  std::vector<WrittenInput> written;
+  Nodes finals;  // One for each written input.
+
+  NodeSet active;       // Those that eager would give requires_grad.
+  NodeSet shared;       // The owners of memory that the user can write to after the call.
+  NodeSet overwritten;  // The parameters that the call itself writes to.
+  NodeSet transient;    // Inside a region that the user asked to have recomputed.
+};
+
+// A call's operands, with each list replaced by its elements. Those that `keep` rejects are left
+// out.
+template <typename Keep>
+Nodes flat_operands(const Node* call, Keep keep) {
+  Nodes flat;
+  for (size_t i = 0; i < call->operands().size(); ++i) {
+    if (!keep(i)) continue;
+    const Node* operand = call->operand(i);
+    const bool is_list = operand->calls(Op::Tuple);
+    for (Node* node : is_list ? operand->operands() : call->operands().subspan(i, 1)) {
+      if (!node->is_constant()) flat.push_back(node);
+    }
+  }
+  return flat;
+}
+
+inline Nodes flat_operands(const Node* call) {
+  return flat_operands(call, [](size_t) { return true; });
+}
+
+}  // namespace anf

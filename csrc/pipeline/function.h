@@ -1,0 +1,76 @@
+// A graph that can be called with any arguments. It is compiled once for each signature.
+#pragma once
+
+#include "pipeline/guards.h"
+#include "vm/executable.h"
+
+namespace anf {
+
+class Function;
+
+// One form of a segment's backward. It has one of the two.
+struct Backward {
+  std::optional<vm::Executable> executable;
+  std::shared_ptr<const Function> function;  // For create_graph.
+};
+
+// A plan, ready to run.
+class Compiled {
+ public:
+  Compiled(Graph* source, const Signature& signature, const std::shared_ptr<Host>& host);
+
+  // For these douts, of which some may be undefined, and these gradients.
+  std::shared_ptr<const Backward> backward(size_t segment, c10::ArrayRef<at::Tensor> douts,
+                                           const std::vector<bool>& wanted,
+                                           bool create_graph) const;
+
+  // The text of the program after each stage.
+  std::vector<std::pair<std::string, std::string>> stages() const;
+
+  Plan plan;
+  vm::Executable forward;
+  std::vector<std::optional<vm::AtenCall>> views;  // For each of the plan's steps that calls one.
+
+ private:
+  mutable Cache<const Backward> backwards_;
+};
+
+class Function {
+ public:
+  struct Options {
+    std::vector<size_t> fixed;
+    // What the front end saw, for each result that is a tensor. A plan that disagrees is refused.
+    std::vector<std::optional<bool>> requires_grad;
+  };
+
+  // The module must not change from now on.
+  Function(std::shared_ptr<const Module> module, Graph* graph, std::shared_ptr<Host> host,
+           Options options);
+
+  // Throws Unsupported if the call must run through PyTorch instead.
+  std::shared_ptr<const Compiled> compiled_for(Arguments arguments) const;
+
+  Graph* graph() const { return graph_; }
+
+ private:
+  struct Outcome {
+    Signature signature;
+    std::shared_ptr<const Compiled> compiled;
+    std::optional<Unsupported> refusal;
+  };
+
+  std::shared_ptr<const Outcome> compile(Signature signature) const;
+  std::shared_ptr<const Compiled> shapeless_for(Arguments arguments, const Key& key) const;
+
+  std::shared_ptr<const Module> module_;
+  Graph* graph_;
+  std::shared_ptr<Host> host_;
+  Options options_;
+  Guards guards_;
+  mutable Cache<const Outcome> exact_;
+  mutable Cache<const Outcome> shapeless_;
+  mutable Cache<std::atomic<int>> sightings_;
+  mutable std::atomic<size_t> compilations_ = 0;
+};
+
+}  // namespace anf

@@ -1,0 +1,134 @@
+#include "pipeline/plan.h"
+
+#include <algorithm>
+
+#include "ir/clone.h"
+#include "ops/aliasing.h"
+#include "ops/builder.h"
+#include "opt/passes.h"
+
+namespace anf {
+namespace {
+
+using Sort = WiringStep::Sort;
+
+// The operator that takes a view again, above autograd.
+const Primitive* native_view(const Node* view) {
+  if (view->calls(Op::Attach)) return primitive("detach");
+  if (!view->calls("view") && !view->calls("_unsafe_view")) return view->primitive();
+  return primitive(view->type.tensor() && view->type.tensor()->strides ? "view" : "reshape");
+}
+
+// Gives every tensor that wiring touches a slot.
+class Slots {
+ public:
+  Slots(Plan& plan, const Forward& forward, const Wiring& wiring) : plan_(plan), forward_(forward) {
+    for (const Node* parameter : forward.graph->parameters) computed_[parameter] = plan.slots++;
+    // What the steps make is numbered first, since the count of forward's values isn't known yet.
+    for (const WiringStep& step : wiring.steps) {
+      if (step.sort != Sort::Segment) wired_[step.node] = plan.slots++;
+    }
+    for (const WiringStep& step : wiring.steps) plan.steps.push_back(translate(step));
+    for (const Segment& segment : plan.segments) {
+      std::vector<size_t>& saved = plan.saved.emplace_back();
+      for (const Segment::Saved& entry : segment.saved()) saved.push_back(computed(entry.value));
+    }
+    for (Node* result : forward.results) {
+      plan.results.push_back(wired(result));
+      const bool is_ours = result->is_call() && !wired_.contains(result);
+      plan.results_require_grad.push_back(is_ours ? std::optional(forward.active.contains(result))
+                                                  : std::nullopt);
+    }
+    find_aliases();
+  }
+
+  Nodes values;  // What forward must return.
+
+ private:
+  size_t computed(Node* node) {
+    const auto [entry, is_new] = computed_.try_emplace(node, plan_.slots);
+    if (is_new) {
+      ++plan_.slots;
+      values.push_back(node);
+    }
+    return entry->second;
+  }
+
+  size_t wired(Node* node) {
+    const auto found = wired_.find(node);
+    return found == wired_.end() ? computed(node) : found->second;
+  }
+
+  Plan::Step translate(const WiringStep& from) {
+    Plan::Step step{from.sort};
+    if (from.sort == Sort::Segment) {
+      const Segment& segment = plan_.segments[step.segment = from.index];
+      for (Node* input : segment.inputs()) step.inputs.push_back(wired(input));
+      for (size_t i = 0; i < segment.visible_outputs(); ++i)
+        step.outputs.push_back(computed(segment.outputs()[i]));
+      return step;
+    }
+    step.outputs = {wired(from.node)};
+    if (from.sort == Sort::Write) {
+      step.inputs = {forward_.written[from.index].position, computed(from.node)};
+      step.is_differentiable = from.is_differentiable;
+      step.bumps_version = forward_.written[from.index].bumps_version;
+    } else {
+      step.view = native_view(from.node);
+      for (size_t i = 0; i < step.view->arguments.size(); ++i)
+        step.inputs.push_back(wired(from.node->operand(i)));
+    }
+    return step;
+  }
+
+  void find_aliases() {
+    std::unordered_map<const Node*, size_t> owners;
+    for (const Node* parameter : forward_.graph->parameters)
+      owners[parameter] = computed_[parameter];
+    for (Node* value : values) {
+      if (!value->type.tensor()) continue;
+      const auto [owner, is_new] = owners.try_emplace(memory_owner(value), computed_[value]);
+      if (!is_new) plan_.aliases.push_back({computed_[value], owner->second});
+    }
+  }
+
+  Plan& plan_;
+  const Forward& forward_;
+  std::unordered_map<const Node*, size_t> computed_;
+  std::unordered_map<const Node*, size_t> wired_;
+};
+
+}  // namespace
+
+Plan::Plan(Graph* source, const Signature& signature, std::shared_ptr<Host> host)
+    : module(host), tier(signature.tier) {
+  Module scratch(std::move(host));
+  Graph* typed = specialize(source, signature.types, scratch);
+  std::vector<WrittenInput> written = functionalize(typed, signature.placements);
+  pin_observed(typed);
+  differentiate(typed);
+  graph = clone(typed, module);
+
+  const Forward facts(graph, signature.requires_grad, std::move(written), tier);
+  Wiring wiring(facts);
+  for (SegmentCalls& calls : wiring.segments) segments.emplace_back(facts, std::move(calls));
+  is_covered =
+      std::ranges::all_of(segments, &Segment::is_covered) &&
+      std::ranges::none_of(facts.calls, [](const Node* call) {
+        return call->type.is(Kind::Any) || call->calls(Op::Callback) || call->calls(Op::Fail);
+      });
+
+  const Builder last(graph, {.order = INT64_MAX});
+  graph->output =
+      last.call(Op::After, {last.tuple(Slots(*this, facts, wiring).values), facts.token});
+  forward = compile_bytecode(graph, tier);
+}
+
+vm::Bytecode compile_bytecode(Graph* graph, vm::Tier tier) {
+  Module scratch(graph->module->host());
+  Graph* copy = clone(graph, scratch);
+  finalize(copy);
+  return vm::lower(copy, tier);
+}
+
+}  // namespace anf

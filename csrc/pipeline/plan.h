@@ -1,0 +1,54 @@
+// A function compiled for one signature: its forward program, and how autograd is wired after it.
+#pragma once
+
+#include "pipeline/segment.h"
+
+namespace anf {
+
+struct Signature {
+  std::vector<Type> types;
+  std::vector<bool> requires_grad;
+  std::vector<Placement> placements;
+  vm::Tier tier = vm::Tier::Raw;
+};
+
+// A call works on a list of slots: the arguments, what the steps make, and what forward returns.
+struct Plan {
+  Plan(Graph* source, const Signature& signature, std::shared_ptr<Host> host);
+
+  // Slot `slot` shows the memory of slot `owner`, so they must share a version counter.
+  struct Alias {
+    size_t slot;
+    size_t owner;
+  };
+
+  struct Step {
+    WiringStep::Sort sort;
+    std::vector<size_t> inputs;
+    std::vector<size_t> outputs;
+    size_t segment = 0;
+    const Primitive* view = nullptr;  // Or getitem, for one of a list of views.
+    bool is_differentiable = false;
+    bool bumps_version = true;
+  };
+
+  Module module;  // Read-only from here on.
+  Graph* graph = nullptr;
+  vm::Tier tier;
+  vm::Bytecode forward;
+  std::vector<Segment> segments;
+  std::vector<std::vector<size_t>> saved;  // Slots, for each segment.
+  std::vector<Alias> aliases;
+  std::vector<Step> steps;
+  std::vector<size_t> results;
+  // Nothing for an argument or a view, where PyTorch decides.
+  std::vector<std::optional<bool>> results_require_grad;
+  size_t slots = 0;
+  // Every type is known and every gradient comes from a rule.
+  bool is_covered = true;
+};
+
+// Lowers a copy of the graph, which stays as it is.
+vm::Bytecode compile_bytecode(Graph* graph, vm::Tier tier);
+
+}  // namespace anf

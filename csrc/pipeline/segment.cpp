@@ -1,0 +1,151 @@
+#include "pipeline/segment.h"
+
+#include <algorithm>
+
+#include "ad/pullback.h"
+#include "ir/clone.h"
+#include "opt/passes.h"
+#include "pipeline/saving.h"
+
+namespace anf {
+namespace {
+
+bool reads_outer_size(const Node* call) {
+  return call->calls(Op::Size) && call->operand(0)->graph != call->graph &&
+         call->operand(1)->type.integer();
+}
+
+}  // namespace
+
+Segment::Segment(const Forward& forward, SegmentCalls calls)
+    : name_(forward.graph->name + "_backward"),
+      calls_(std::move(calls)),
+      visible_outputs_(calls_.outputs.size()) {
+  Module scratch(forward.graph->module->host());
+  Graph* graph = pull(usual_douts(), std::vector(inputs().size(), true), scratch);
+
+  // Sizes are read in forward, so that no tensor is kept for its size alone.
+  const Manager manager(graph);
+  for (const Node* call : manager.calls(graph)) {
+    if (reads_outer_size(call))
+      add_size(call->operand(0), call->operand(1)->type.integer().value());
+    is_covered_ &= !call->calls(Op::Callback) && !call->calls(Op::Fail);
+  }
+  // Another call may lack a dout for one of several results, and need zeros of its size.
+  for (Node* call : calls_.calls) {
+    const TensorType* type = call->calls(Op::GetItem) ? call->type.tensor() : nullptr;
+    for (int64_t d = 0; type && d < type->rank(); ++d) {
+      if (type->sizes[d] == kUnknown) add_size(call, d);
+    }
+  }
+  read_sizes_from_forward(graph);
+
+  NodeSet sizes;
+  for (auto [key, size] : sizes_) {
+    sizes.insert(size);
+    saved_.push_back({size, size});
+  }
+  const NodeSet own(calls_.calls.begin(), calls_.calls.end());
+  std::unordered_map<const Node*, std::pair<Saved::History, size_t>> edges;
+  for (size_t i = 0; i < inputs().size(); ++i) edges[inputs()[i]] = {Saved::History::Input, i};
+  for (size_t i = 0; i < outputs().size(); ++i) edges[outputs()[i]] = {Saved::History::Output, i};
+  for (auto [node, needs_copy] : choose_saved(forward, calls_, graph)) {
+    if (sizes.contains(node)) continue;
+    if (own.contains(node) && forward.active.contains(node) && !edges.contains(node)) {
+      edges[node] = {Saved::History::Output, outputs().size()};
+      calls_.outputs.push_back(node);
+    }
+    Node* value = needs_copy ? Builder(forward.graph, node->origin).call("clone", {node}) : node;
+    saved_.push_back({node, value, edges[node].first, edges[node].second});
+  }
+}
+
+std::vector<Type> Segment::usual_douts() const {
+  std::vector<Type> douts(outputs().size(), Kind::Zero);
+  for (size_t i = 0; i < visible_outputs_; ++i)
+    douts[i] = outputs()[i]->type.sensitivity().not_zero();
+  return douts;
+}
+
+Graph* Segment::pull(std::span<const Type> douts, const std::vector<bool>& wanted,
+                     Module& into) const {
+  const Builder builder(into.add_graph(name_));
+  std::vector<Seed> seeds;
+  for (size_t i = 0; i < douts.size(); ++i) {
+    if (!douts[i].is(Kind::Zero))
+      seeds.push_back({outputs()[i], builder.graph->add_parameter("dout", douts[i])});
+  }
+  Nodes wrt;
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (wanted[i]) wrt.push_back(inputs()[i]);
+  }
+  const Nodes found = pull_back(builder, calls_.calls, seeds, wrt);
+  Nodes gradients;
+  size_t next = 0;
+  for (const bool is_wanted : wanted)
+    gradients.push_back(is_wanted ? found[next++] : builder.zero());
+  builder.graph->output = builder.tuple(std::move(gradients));
+  optimize(builder.graph);
+  return builder.graph;
+}
+
+void Segment::add_size(Node* tensor, int64_t dim) {
+  Node*& size = sizes_[{tensor->id, dim}];
+  const Builder builder(tensor->graph, tensor->origin);
+  if (!size) size = builder.call(Op::Size, {tensor, builder.constant(dim)});
+}
+
+void Segment::read_sizes_from_forward(Graph* graph) const {
+  if (sizes_.empty()) return;
+  const Manager manager(graph);
+  for (Node* call : manager.calls(graph)) {
+    if (!reads_outer_size(call)) continue;
+    const auto found =
+        sizes_.find({call->operand(0)->id, call->operand(1)->type.integer().value()});
+    if (found != sizes_.end()) call->replacement = found->second;
+  }
+}
+
+// Turns the free variables into parameters, or into copies of the calls that give them.
+void Segment::close(Graph* graph) const {
+  const Nodes douts = std::exchange(graph->parameters, {});
+  NodeMap local;
+  for (const Saved& entry : saved_) {
+    local[entry.original] = graph->add_parameter(entry.original->name, entry.value->type);
+  }
+  graph->parameters.insert(graph->parameters.end(), douts.begin(), douts.end());
+
+  const Manager manager(graph);
+  Nodes todo = manager.calls(graph);
+  const auto localize = [&](Node*& node) {
+    if (node->is_constant() || node->graph == graph) return;
+    Node*& copy = local[node];
+    if (!copy) {
+      if (!node->primitive() || node->primitive()->has_effect || node->calls(Op::WithRule)) {
+        throw Error("this gradient needs a value that forward had no reason to save", node->origin);
+      }
+      copy = todo.emplace_back(copy_call(node, graph, node->inputs));
+      copy->origin.order = INT64_MAX;  // Computed only when its first reader is.
+      copy->origin.role = Role::Backward;
+    }
+    node = copy;
+  };
+  localize(graph->output);
+  while (!todo.empty()) {
+    Node* call = todo.back();
+    todo.pop_back();
+    for (Node*& input : call->inputs) localize(input = input->current());
+  }
+}
+
+Graph* Segment::backward(std::span<const Type> douts, const std::vector<bool>& wanted,
+                         Module& into) const {
+  Module scratch(into.host());
+  Graph* graph = pull(douts, wanted, scratch);
+  read_sizes_from_forward(graph);
+  close(graph);
+  optimize(graph);
+  return clone(graph, into);  // Leaves behind what the optimiser made and dropped.
+}
+
+}  // namespace anf

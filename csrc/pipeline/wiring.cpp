@@ -1,0 +1,220 @@
+#include "pipeline/wiring.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <ranges>
+
+#include "ad/registry.h"
+#include "ops/aliasing.h"
+#include "ops/infer.h"
+#include "ops/shapes.h"
+
+namespace anf {
+namespace {
+
+// Sets of results, each with a number. 0 is the empty set.
+class ResultSets {
+ public:
+  ResultSets() { intern({}); }
+
+  int single(int result) { return intern({result}); }
+  size_t size(int set) const { return sets_[set]->size(); }
+
+  int unite(int a, int b) {
+    if (a == b || a == 0 || b == 0) return std::max(a, b);
+    std::vector<int> both;
+    std::ranges::set_union(*sets_[a], *sets_[b], std::back_inserter(both));
+    return intern(std::move(both));
+  }
+
+ private:
+  int intern(std::vector<int> set) {
+    const auto [entry, is_new] =
+        numbers_.try_emplace(std::move(set), static_cast<int>(sets_.size()));
+    if (is_new) sets_.push_back(&entry->first);
+    return entry->second;
+  }
+
+  std::map<std::vector<int>, int> numbers_;
+  std::vector<const std::vector<int>*> sets_;
+};
+
+class Planner {
+ public:
+  Planner(const Forward& forward, Wiring& wiring) : forward_(forward), wiring_(wiring) {
+    for (size_t i = 0; i < forward.finals.size(); ++i) finals_[forward.finals[i]] = i;
+  }
+
+  void run() {
+    find_views();
+    find_reach();
+    group();
+    order_steps();
+  }
+
+ private:
+  bool is_active(const Node* node) const { return forward_.active.contains(node); }
+
+  // A write under no_grad leaves its input the edge that it had.
+  bool is_differentiable_write(Node* final) const {
+    const size_t position = forward_.written[finals_.at(final)].position;
+    return is_active(final) && history_of(final) != forward_.graph->parameters[position];
+  }
+
+  // What PyTorch can take this node from, as a view. A list of views counts as one.
+  Node* view_parent(const Node* node) const {
+    if (finals_.contains(node)) return nullptr;
+    if (node->calls(Op::Attach)) return is_active(node) ? nullptr : node->operand(0);
+    if (!view_call(node)) return nullptr;
+    if (node->calls("view") || node->calls("_unsafe_view")) {
+      const auto views = infer_views(*node->primitive(), types_of(node->operands()));
+      const bool copies = views && views->front().type.strides &&
+                          node->operand(1)->type.constant() && views->front().offset == kUnknown &&
+                          views->front().type.numel() > 0;
+      if (copies) return nullptr;
+    }
+    return node->operand(0);
+  }
+
+  Node* view_root(Node* node) const {
+    while (Node* parent = view_parent(node)) node = parent;
+    return node;
+  }
+
+  // A view is taken again if the user can also reach its memory some other way.
+  void find_views() {
+    std::unordered_map<const Node*, NodeSet> results_by_root;
+    for (Node* result : forward_.results) results_by_root[view_root(result)].insert(result);
+    for (Node* result : forward_.results) {
+      Node* root = view_root(result);
+      const bool is_input = root->is_parameter() || finals_.contains(root);
+      for (const Node* above = root; !is_input && above; above = aliased(above)) {
+        if (finals_.contains(above)) {
+          throw Unsupported("a result that shares a written input's memory, but not its history",
+                            result->origin);
+        }
+      }
+      if (!is_input && results_by_root[root].size() == 1) root = result;
+      for (Node* view = result; view != root; view = view_parent(view)) views_.insert(view);
+      if (!is_input) expose(root);
+    }
+    for (Node* final : forward_.finals) {
+      if (is_differentiable_write(final)) expose(final);
+    }
+  }
+
+  void expose(const Node* tensor) {
+    if (!is_active(tensor) || !exposed_.insert(tensor).second) return;
+    reach_[tensor] = sets_.single(static_cast<int>(exposed_.size()));
+  }
+
+  // A rule's saved tensors get an edge too, which its own gradient will need.
+  Nodes gradient_operands(const Node* call) const {
+    Nodes operands = flat_operands(call, [&](size_t i) {
+      return Registry::instance().carries(call, i) || (call->calls(Op::WithRule) && i == 3);
+    });
+    std::erase_if(operands, [&](const Node* operand) { return !is_active(operand); });
+    return operands;
+  }
+
+  bool is_settled(Node* node) const {
+    return finals_.contains(node) && !is_differentiable_write(node);
+  }
+
+  void find_reach() {
+    for (Node* call : std::views::reverse(forward_.calls)) {
+      const int reach = reach_[call];
+      if (reach == 0 || is_settled(call)) continue;
+      for (const Node* operand : gradient_operands(call))
+        reach_[operand] = sets_.unite(reach_[operand], reach);
+    }
+  }
+
+  void group() {
+    std::unordered_map<int, size_t> numbers;
+    for (Node* call : forward_.calls) {
+      if (views_.contains(call) || is_settled(call)) continue;
+      // The results of one call stay together.
+      if (call->calls(Op::GetItem) && segment_of_.contains(call->operand(0))) {
+        add(segment_of_[call->operand(0)], call);
+      } else if (reach_[call] != 0) {
+        const auto [entry, is_new] = numbers.try_emplace(reach_[call], wiring_.segments.size());
+        if (is_new) {
+          wiring_.segments.emplace_back();
+          known_.emplace_back();
+          set_sizes_.push_back(sets_.size(reach_[call]));
+        }
+        add(entry->second, call);
+      }
+    }
+  }
+
+  void add(size_t index, Node* call) {
+    SegmentCalls& segment = wiring_.segments[index];
+    for (Node* operand : call->operands()) {
+      if (operand->calls(Op::Tuple) && known_[index].insert(operand).second)
+        segment.calls.push_back(operand);
+    }
+    segment.calls.push_back(call);
+    segment_of_[call] = index;
+    known_[index].insert(call);
+    if (exposed_.contains(call)) make_output(call);
+    for (Node* operand : gradient_operands(call)) {
+      if (!known_[index].insert(operand).second) continue;
+      segment.inputs.push_back(operand);
+      if (segment_of_.contains(operand)) make_output(operand);
+    }
+  }
+
+  void make_output(Node* tensor) {
+    if (outputs_.insert(tensor).second)
+      wiring_.segments[segment_of_[tensor]].outputs.push_back(tensor);
+  }
+
+  // A segment reaches fewer results than any that it depends on. Views and writes follow the
+  // segment of their root.
+  void order_steps() {
+    using Sort = WiringStep::Sort;
+    constexpr size_t kNoSegment = SIZE_MAX;
+    std::unordered_map<size_t, std::vector<WiringStep>> followers;
+    const auto follow = [&](const Node* root, const WiringStep& step) {
+      const auto found = segment_of_.find(root);
+      followers[found == segment_of_.end() ? kNoSegment : found->second].push_back(step);
+    };
+    for (size_t i = 0; i < forward_.finals.size(); ++i) {
+      Node* final = forward_.finals[i];
+      follow(final, {Sort::Write, i, final, is_differentiable_write(final)});
+    }
+    for (Node* call : forward_.calls) {
+      if (views_.contains(call)) follow(view_root(call), {Sort::View, 0, call});
+    }
+    std::vector<size_t> order(wiring_.segments.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, std::greater(),
+                             [&](size_t index) { return set_sizes_[index]; });
+    wiring_.steps = followers[kNoSegment];
+    for (size_t index : order) {
+      wiring_.steps.push_back({Sort::Segment, index});
+      std::ranges::copy(followers[index], std::back_inserter(wiring_.steps));
+    }
+  }
+
+  const Forward& forward_;
+  Wiring& wiring_;
+  std::unordered_map<const Node*, size_t> finals_;
+  NodeSet views_;
+  NodeSet exposed_;
+  NodeSet outputs_;
+  ResultSets sets_;
+  std::unordered_map<const Node*, int> reach_;
+  std::unordered_map<const Node*, size_t> segment_of_;
+  std::vector<NodeSet> known_;  // For each segment, its calls and inputs.
+  std::vector<size_t> set_sizes_;
+};
+
+}  // namespace
+
+Wiring::Wiring(const Forward& forward) { Planner(forward, *this).run(); }
+
+}  // namespace anf

@@ -1,0 +1,126 @@
+#include "python/convert.h"
+
+#include <pybind11/complex.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Device.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/DynamicTypes.h>
+#include <torch/csrc/Layout.h>
+#include <torch/csrc/MemoryFormat.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "vm/values.h"
+
+namespace anf::python {
+namespace {
+
+template <typename T>
+const T& unwrap(py::handle object) {
+  return *reinterpret_cast<const T*>(object.ptr());
+}
+
+py::handle class_of(PyTypeObject& type) { return reinterpret_cast<PyObject*>(&type); }
+
+const std::array<std::pair<Kind, py::handle>, 4>& number_classes() {
+  static const std::array<std::pair<Kind, py::handle>, 4> classes = {
+      {{Kind::Bool, class_of(PyBool_Type)},
+       {Kind::Int, class_of(PyLong_Type)},
+       {Kind::Float, class_of(PyFloat_Type)},
+       {Kind::Complex, class_of(PyComplex_Type)}}};
+  return classes;
+}
+
+}  // namespace
+
+Value to_value(py::handle object) {
+  PyObject* raw = object.ptr();
+  if (object.is_none()) return None{};
+  if (PyBool_Check(raw)) return raw == Py_True;
+  if (PyLong_Check(raw)) {
+    int overflow = 0;
+    const int64_t value = PyLong_AsLongLongAndOverflow(raw, &overflow);
+    if (overflow != 0) throw Unsupported("an int of more than 64 bits");
+    return value;
+  }
+  if (PyFloat_Check(raw)) return PyFloat_AS_DOUBLE(raw);
+  if (PyComplex_Check(raw)) return object.cast<std::complex<double>>();
+  if (PyUnicode_Check(raw)) return object.cast<std::string>();
+  if (THPDtype_Check(raw)) return unwrap<THPDtype>(object).scalar_type;
+  if (THPDevice_Check(raw)) return unwrap<THPDevice>(object).device;
+  if (THPLayout_Check(raw)) return static_cast<int>(unwrap<THPLayout>(object).layout);
+  if (THPMemoryFormat_Check(raw))
+    return static_cast<int>(unwrap<THPMemoryFormat>(object).memory_format);
+  throw Unsupported(std::string("an argument of type ") + Py_TYPE(raw)->tp_name);
+}
+
+py::object from_value(const Value& value) {
+  if (const auto* dtype = value.as<DType>()) {
+    return py::reinterpret_borrow<py::object>(
+        reinterpret_cast<PyObject*>(torch::getTHPDtype(*dtype)));
+  }
+  return from_runtime(vm::to_runtime(value));
+}
+
+Type to_type(py::handle spec) {
+  if (PyList_Check(spec.ptr())) {
+    std::vector<Type> elements;
+    // A missing result of an operator is an undefined tensor, which is a zero.
+    for (const py::handle element : spec)
+      elements.push_back(element.is_none() ? Kind::Zero : to_type(element));
+    return Type::tuple(std::move(elements));
+  }
+  for (auto [kind, type] : number_classes()) {
+    if (spec.is(type)) return kind;
+  }
+  if (spec.is_none()) return Kind::Any;
+  const auto [dtype, device, sizes, strides] =
+      spec.cast<std::tuple<py::object, py::object, Shape, std::optional<Shape>>>();
+  TensorType tensor = TensorType::dense(dtype.cast<DType>(), device.cast<Device>(), sizes);
+  if (strides && tensor.is_static()) tensor.strides = strides;
+  return tensor;
+}
+
+py::object from_type(const Type& type) {
+  if (type.is(Kind::Tuple)) {
+    py::list elements;
+    for (const Type& element : type.elements()) elements.append(from_type(element));
+    return elements;
+  }
+  if (const Value* value = type.constant()) return from_value(*value);
+  for (auto [kind, number_class] : number_classes()) {
+    if (type.is(kind)) return py::reinterpret_borrow<py::object>(number_class);
+  }
+  const TensorType* tensor = type.tensor();
+  if (!tensor) throw Unsupported("an operand of type " + type.str());
+  const auto as_tuple = [](const Shape& shape) { return py::tuple(py::cast(shape)); };
+  return py::make_tuple(from_value(tensor->dtype), from_value(tensor->device),
+                        as_tuple(tensor->sizes),
+                        tensor->strides ? py::object(as_tuple(*tensor->strides)) : py::none());
+}
+
+c10::IValue to_runtime(py::handle object) {
+  if (THPVariable_CheckExact(object.ptr())) return THPVariable_Unpack(object.ptr());
+  if (!PyList_Check(object.ptr()) && !PyTuple_Check(object.ptr()))
+    return vm::to_runtime(to_value(object));
+  std::vector<c10::IValue> elements;
+  for (const py::handle element : object) elements.push_back(to_runtime(element));
+  return c10::ivalue::Tuple::create(std::move(elements));
+}
+
+py::object from_runtime(c10::IValue value) {
+  if (value.isTensor())
+    return py::reinterpret_steal<py::object>(THPVariable_Wrap(std::move(value).toTensor()));
+  if (value.isInt()) return py::int_(value.toInt());
+  if (value.isDouble()) return py::float_(value.toDouble());
+  if (value.isBool()) return py::bool_(value.toBool());
+  if (value.isComplexDouble()) return py::cast(std::complex<double>(value.toComplexDouble()));
+  if (value.isString()) return py::str(value.toStringRef());
+  if (value.isDevice()) return py::reinterpret_steal<py::object>(THPDevice_New(value.toDevice()));
+  if (!value.isTuple()) return py::none();
+  py::list elements;
+  for (const c10::IValue& element : value.toTupleRef().elements())
+    elements.append(from_runtime(element));
+  return elements;
+}
+
+}  // namespace anf::python

@@ -1,0 +1,25 @@
+// Between Python's objects and the IR's or the VM's. All need the GIL.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+#include <pybind11/pybind11.h>
+
+#include "ir/graph.h"
+
+namespace anf::python {
+
+namespace py = pybind11;
+
+// Throws Unsupported for an object that the IR has no constant for.
+Value to_value(py::handle object);
+py::object from_value(const Value& value);
+
+// Types are spelled as in torch_anf/_C.pyi. A type with a known value is given as that value.
+Type to_type(py::handle spec);
+py::object from_type(const Type& type);
+
+// Tensors, numbers, None, and lists or tuples of them. Throws Unsupported for anything else.
+c10::IValue to_runtime(py::handle object);
+py::object from_runtime(c10::IValue value);
+
+}  // namespace anf::python

@@ -1,0 +1,97 @@
+// torch_anf._C
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+
+#include "ir/print.h"
+#include "ops/number.h"
+#include "python/python_host.h"
+#include "python/recording.h"
+#include "torch/call.h"
+
+namespace anf::python {
+namespace {
+
+class PythonFunction {
+ public:
+  PythonFunction(const GraphRecorder& graph, py::object host, const py::sequence& constants,
+                 std::vector<size_t> fixed, std::vector<std::optional<bool>> requires_grad)
+      : host_(std::make_shared<PythonHost>(std::move(host))),
+        function_(graph.module(), graph.finished(), host_,
+                  {std::move(fixed), std::move(requires_grad)}) {
+    for (const py::handle constant : constants) constants_.push_back(to_runtime(constant));
+  }
+
+  py::object call(const py::args& objects) const {
+    std::vector<IValue> values;
+    std::shared_ptr<const Compiled> compiled;
+    try {
+      values = arguments(objects);
+      const torch::PyWarningHandler warnings;
+      const py::gil_scoped_release released;
+      compiled = function_.compiled_for(values);
+      values = anf::call(compiled, std::move(values));
+    } catch (const Unsupported& refusal) {
+      if (compiled) throw;  // It has begun to run.
+      const Origin& origin = refusal.origin;
+      return host_->object().attr("fall_back")(refusal.reason, origin.file ? *origin.file : "",
+                                               origin.line, objects);
+    }
+    py::tuple results(values.size());
+    for (size_t i = 0; i < values.size(); ++i) results[i] = from_runtime(std::move(values[i]));
+    return results;
+  }
+
+  py::dict stages(const py::args& objects) const {
+    py::dict texts;
+    texts["imported"] = print(function_.graph());
+    for (const auto& [stage, text] : function_.compiled_for(arguments(objects))->stages()) {
+      texts[py::str(stage)] = text;
+    }
+    return texts;
+  }
+
+ private:
+  std::vector<IValue> arguments(const py::args& objects) const {
+    std::vector<IValue> values;
+    values.reserve(objects.size() + constants_.size());
+    for (const py::handle object : objects) values.push_back(to_runtime(object));
+    values.insert(values.end(), constants_.begin(), constants_.end());
+    return values;
+  }
+
+  std::shared_ptr<PythonHost> host_;
+  Function function_;
+  std::vector<IValue> constants_;
+};
+
+void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const TypeError& error) {
+    PyErr_SetString(PyExc_TypeError, error.what());
+  } catch (const vm::RecursionError& error) {
+    PyErr_SetString(PyExc_RecursionError, error.what());
+  } catch (const ZeroDivisionError& error) {
+    PyErr_SetString(PyExc_ZeroDivisionError, error.what());
+  } catch (const c10::Error&) {
+    torch::translate_exception_to_python(thrown);
+  } catch (const python_error&) {
+    torch::translate_exception_to_python(thrown);
+  }
+}
+
+}  // namespace
+}  // namespace anf::python
+
+PYBIND11_MODULE(_C, module) {
+  using namespace anf::python;
+  py::register_local_exception_translator(translate);
+  bind_recording(module);
+  py::class_<PythonFunction>(module, "Function", py::dynamic_attr())
+      .def(py::init<const GraphRecorder&, py::object, const py::sequence&, std::vector<size_t>,
+                    std::vector<std::optional<bool>>>(),
+           py::arg("graph"), py::kw_only(), py::arg("host"), py::arg("constants") = py::tuple(),
+           py::arg("fixed") = py::tuple(), py::arg("requires_grad") = py::tuple())
+      .def("__call__", &PythonFunction::call)
+      .def("stages", &PythonFunction::stages);
+}

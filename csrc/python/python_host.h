@@ -1,0 +1,37 @@
+// The host, as a Python object. torch_anf/_C.pyi lists its methods.
+#pragma once
+
+#include "ops/host.h"
+#include "python/convert.h"
+
+namespace anf::python {
+
+// A reference that any thread may drop, with or without the GIL.
+class Held {
+ public:
+  explicit Held(py::object object) : object_(std::move(object)) {}
+  Held(const Held&) = delete;
+  Held& operator=(const Held&) = delete;
+  ~Held();
+
+  const py::object& get() const { return object_; }
+
+ private:
+  py::object object_;
+};
+
+class PythonHost : public Host {
+ public:
+  explicit PythonHost(py::object host) : host_(std::move(host)) {}
+
+  const py::object& object() const { return host_.get(); }
+  std::shared_ptr<const Callback> native(const Primitive& primitive, const Origin& origin) override;
+  void poll() override;
+
+ private:
+  Type ask(const Primitive& primitive, std::span<const Type> operands) override;
+
+  Held host_;
+};
+
+}  // namespace anf::python

@@ -1,0 +1,22 @@
+// The names in PyTorch's C++ that differ between its releases.
+#pragma once
+
+#include <torch/csrc/autograd/function.h>
+
+namespace anf {
+
+// An intrusive_ptr in recent releases, and a shared_ptr before.
+using NodePointer = decltype(torch::autograd::Edge::function);
+
+template <typename T, typename... Args>
+auto make_node(Args&&... args) {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, T>) {
+    return c10::make_intrusive<T>(std::forward<Args>(args)...);
+  } else {
+    // deleteNode, which frees a long chain without recursion, is found through the argument.
+    return std::shared_ptr<T>(new T(std::forward<Args>(args)...),
+                              [](T* node) { deleteNode(node); });
+  }
+}
+
+}  // namespace anf

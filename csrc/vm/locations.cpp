@@ -1,0 +1,33 @@
+#include "vm/locations.h"
+
+#include "ops/aliasing.h"
+#include "ops/infer.h"
+#include "ops/shapes.h"
+
+namespace anf::vm {
+
+bool is_addressable(const Type& type) {
+  const TensorType* tensor = type.tensor();
+  return tensor && !type.maybe_zero() && tensor->device.is_cpu() && tensor->strides &&
+         tensor->numel() > 0;
+}
+
+Locations::Locations(NodeSpan calls) {
+  std::unordered_map<const Node*, std::vector<View>> pieces;
+  for (Node* node : calls) {
+    const Node* call = view_call(node);
+    if (!call || !is_addressable(call->operand(0)->type)) continue;
+    if (call == node) {
+      pieces[call] =
+          infer_views(*call->primitive(), types_of(call->operands())).value_or(std::vector<View>());
+    }
+    const int64_t piece = call == node ? 0 : node->operand(1)->type.integer().value_or(-1);
+    if (!is_addressable(node->type) || piece < 0 || piece >= std::ssize(pieces[call])) continue;
+    const View& view = pieces[call][piece];
+    if (view.offset == kUnknown || !view.type.same_layout(*node->type.tensor())) continue;
+    const Location parent = of(call->operand(0));
+    views_[node] = {parent.base, parent.offset + view.offset};
+  }
+}
+
+}  // namespace anf::vm

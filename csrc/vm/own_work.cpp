@@ -1,0 +1,173 @@
+// Matrix products and functions of rows, which each have a kernel of their own.
+#include <algorithm>
+#include <variant>
+
+#include "kernels/cpu/cpu.h"
+#include "ops/infer.h"
+#include "ops/shapes.h"
+#include "vm/raw_work.h"
+
+namespace anf::vm {
+namespace {
+
+using kernels::RowMath;
+
+struct Match {
+  std::variant<kernels::Product, kernels::Rows> work;
+  std::vector<RawWork::Input> inputs;
+};
+
+const TensorType& type_of(const Node* node) { return *node->type.tensor(); }
+
+bool is_number(const Node* node, double number) {
+  return node->type.constant() && node->type.constant()->number() == number;
+}
+
+// The element type, if every tensor that the call reads is addressable and has it.
+std::optional<kernels::Element> common_element(const Node* call) {
+  std::optional<DType> dtype;
+  for (const Node* operand : call->operands()) {
+    if (operand->type.constant() && !operand->type.is(Kind::Zero)) continue;
+    if (!is_addressable(operand->type)) return std::nullopt;
+    if (dtype.value_or(type_of(operand).dtype) != type_of(operand).dtype) return std::nullopt;
+    dtype = type_of(operand).dtype;
+  }
+  if (dtype == DType::Float) return kernels::Element::F32;
+  return dtype == DType::Double ? std::optional(kernels::Element::F64) : std::nullopt;
+}
+
+// Sizes or strides as {batch, row, column}. A vector on the right of a product is one column.
+std::array<int64_t, 3> as_batch(Shape values, int64_t missing, bool is_column = false) {
+  if (is_column) values.push_back(missing);
+  values.insert(values.begin(), 3 - values.size(), missing);
+  return {values[0], values[1], values[2]};
+}
+
+std::array<int64_t, 3> batch_strides(const TensorType& type, bool is_column = false) {
+  Shape strides = type.strides.value();
+  for (size_t d = 0; d < strides.size(); ++d) strides[d] *= type.sizes[d] == 1 ? 0 : 1;
+  return as_batch(std::move(strides), 0, is_column);
+}
+
+std::optional<Match> match_product(const Node* call, kernels::Element element) {
+  const bool has_addend = call->calls("addmm");
+  const bool is_column = call->calls("mv");
+  if (!has_addend && !is_column && !call->calls("mm") && !call->calls("bmm")) return std::nullopt;
+  if (has_addend && (!is_number(call->operand(3), 1) || !is_number(call->operand(4), 1))) return {};
+  // The shape function has checked the operands against each other only if it gives a result.
+  const std::vector<Type> types = types_of(call->operands());
+  if (!is_addressable(call->type) || infer_shape(*call->primitive(), types) != call->type)
+    return {};
+
+  Node* left = call->operand(has_addend ? 1 : 0);
+  Node* right = call->operand(has_addend ? 2 : 1);
+  const auto [batch, m, n] = as_batch(type_of(call).sizes, 1, is_column);
+  kernels::Product product{element,
+                           batch,
+                           m,
+                           n,
+                           type_of(left).sizes.back(),
+                           batch_strides(type_of(left)),
+                           batch_strides(type_of(right), is_column)};
+  product.has_addend = has_addend;
+  if (has_addend) product.addend = batch_strides(type_of(call->operand(0)));
+  return Match{product, {{left}, {right}, {has_addend ? call->operand(0) : nullptr}}};
+}
+
+// Each input with the number of elements that it must have.
+std::optional<Match> checked(const kernels::Rows& rows,
+                             std::initializer_list<std::pair<Node*, int64_t>> inputs) {
+  Match match{rows};
+  for (auto [input, count] : inputs) {
+    const TensorType* type = input->type.tensor();
+    if (type && (!type->is_contiguous() || type->numel() != count)) return std::nullopt;
+    match.inputs.push_back({type ? input : nullptr});
+  }
+  return match;
+}
+
+std::optional<Match> match_rows(const Node* call, kernels::Element element) {
+  static const std::unordered_map<std::string_view, RowMath> table = {
+      {"_softmax", RowMath::Softmax},
+      {"_log_softmax", RowMath::LogSoftmax},
+      {"_softmax_backward_data", RowMath::SoftmaxBackward},
+      {"_log_softmax_backward_data", RowMath::LogSoftmaxBackward},
+      {"native_layer_norm", RowMath::LayerNorm},
+      {"native_layer_norm_backward", RowMath::LayerNormBackward},
+  };
+  const auto found = table.find(call->primitive()->name);
+  if (found == table.end() || !call->operand(0)->type.tensor()) return std::nullopt;
+  const auto named = [&](const char* name) {
+    return call->operand(call->primitive()->position(name));
+  };
+  const TensorType& first = type_of(call->operand(0));
+  const Type& result = call->type.is(Kind::Tuple) ? call->type.elements()[0] : call->type;
+  if (result.is(Kind::Any) || (result.tensor() && !result.tensor()->same_layout(first))) return {};
+
+  const int64_t count = first.numel();
+  kernels::Rows rows{found->second, element};
+  if (call->primitive()->position("dim") >= 0) {
+    if (wrap_dim(named("dim")->type, first.rank()) != first.rank() - 1) return std::nullopt;
+    rows.columns = first.sizes.back();
+  } else {
+    const Shape shape = sizes_in(named("normalized_shape")->type).value();
+    rows.columns = TensorType{.sizes = shape}.numel();
+    if (shape.size() > first.sizes.size() ||
+        !std::equal(shape.rbegin(), shape.rend(), first.sizes.rbegin()))
+      return {};
+  }
+  rows.rows = count / rows.columns;
+  switch (rows.math) {
+    case RowMath::Softmax:
+    case RowMath::LogSoftmax:
+      return checked(rows, {{named("self"), count}});
+    case RowMath::SoftmaxBackward:
+    case RowMath::LogSoftmaxBackward:
+      return checked(rows, {{named("grad_output"), count}, {named("output"), count}});
+    case RowMath::LayerNorm:
+      rows.epsilon = named("eps")->type.constant()->number().value();
+      return checked(rows, {{named("input"), count},
+                            {named("weight"), rows.columns},
+                            {named("bias"), rows.columns}});
+    case RowMath::LayerNormBackward:
+      break;
+  }
+  return checked(rows, {{named("grad_out"), count},
+                        {named("input"), count},
+                        {named("mean"), rows.rows},
+                        {named("rstd"), rows.rows},
+                        {named("weight"), rows.columns}});
+}
+
+std::optional<Match> match(const Node* call) {
+  const auto element = call->calls(Op::Aten) ? common_element(call) : std::nullopt;
+  if (!element) return std::nullopt;
+  if (auto product = match_product(call, *element)) return product;
+  return match_rows(call, *element);
+}
+
+}  // namespace
+
+bool has_own_kernel(const Node* call) { return match(call).has_value(); }
+
+RawWork own_work(const Node* call, const Nodes& outputs) {
+  Match found = match(call).value();
+  RawWork work{std::visit([](const auto& what) { return kernels::cpu::prepare(what); }, found.work),
+               std::move(found.inputs)};
+  if (!call->type.is(Kind::Tuple)) {
+    const bool is_softmax = work.inputs.size() == 1;
+    work.inputs[0].can_overwrite = is_softmax;
+    work.outputs = {{call, call->type.tensor(), is_softmax}};
+    return work;
+  }
+  // Layer norm writes all of its results. Its backward skips those that nothing reads.
+  for (const Type& result : call->type.elements()) {
+    work.outputs.push_back({nullptr, call->calls("native_layer_norm") ? result.tensor() : nullptr});
+  }
+  for (const Node* read : outputs) {
+    work.outputs[read->operand(1)->type.integer().value()] = {read, read->type.tensor()};
+  }
+  return work;
+}
+
+}  // namespace anf::vm

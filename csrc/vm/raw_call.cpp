@@ -1,0 +1,96 @@
+#include "vm/raw_call.h"
+
+#include <ATen/EmptyTensor.h>
+#include <c10/core/impl/alloc_cpu.h>
+
+namespace anf::vm {
+namespace {
+
+using Place = Buffer::Place;
+
+at::Tensor allocate(const TensorType& type) {
+  return at::detail::empty_strided_cpu(type.sizes, type.strides.value(), type.dtype);
+}
+
+bool has_layout(const at::Tensor& tensor, const TensorType& type) {
+  const c10::IntArrayRef strides = tensor.strides();
+  for (size_t d = 0; d < type.sizes.size(); ++d) {
+    if (strides[d] != type.strides.value()[d] && type.sizes[d] != 1) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+Workspace::Workspace(int64_t bytes) {
+  if (std::vector<Block>& spare = spare_blocks(); !spare.empty()) {
+    block_ = std::move(spare.back());
+    spare.pop_back();
+  }
+  if (block_.bytes < bytes) block_ = {{c10::alloc_cpu(bytes), c10::free_cpu}, bytes};
+}
+
+Workspace::~Workspace() { spare_blocks().push_back(std::move(block_)); }
+
+std::vector<Workspace::Block>& Workspace::spare_blocks() {
+  thread_local std::vector<Block> blocks;
+  return blocks;
+}
+
+void run_raw(const Instruction& instruction, IValue* registers, std::byte* workspace) {
+  c10::SmallVector<void*, 32> pointers;
+  c10::SmallVector<double, 32> numbers;
+  numbers.resize_for_overwrite(instruction.inputs.size());
+  for (const Buffer& input : instruction.inputs) {
+    const void* pointer = nullptr;
+    if (input.place == Place::Workspace) {
+      pointer = workspace + input.offset;
+    } else if (input.place == Place::Tensor) {
+      const void* start = registers[input.index].toTensor().const_data_ptr();
+      pointer = static_cast<const std::byte*>(start) + input.offset;
+    } else if (input.place == Place::Number) {
+      pointer = &(numbers[pointers.size()] = registers[input.index].toScalar().toDouble());
+    }
+    pointers.push_back(const_cast<void*>(pointer));  // NOLINT(*-const-cast): kernels only read it
+  }
+  for (const Buffer& output : instruction.outputs) {
+    if (output.place != Place::Tensor) {
+      pointers.push_back(output.place == Place::Workspace ? workspace + output.offset : nullptr);
+      continue;
+    }
+    const at::Tensor* dying =
+        output.reusable < 0 ? nullptr : &registers[output.reusable].toTensor();
+    // A piece of a larger storage would keep the rest of it alive.
+    const bool takes_over =
+        dying && is_sole_owner(*dying) && dying->nbytes() == dying->storage().nbytes();
+    registers[output.index] =
+        takes_over ? view_of(*dying, output.type.sizes, output.type.strides.value(), 0)
+                   : allocate(output.type);
+    pointers.push_back(registers[output.index].toTensor().mutable_data_ptr());
+  }
+  instruction.kernel->run(pointers.data());
+}
+
+void conform(IValue& value, const TensorType& type) {
+  const at::Tensor& tensor = value.toTensor();
+  TORCH_CHECK(tensor.defined() && tensor.scalar_type() == type.dtype && tensor.is_cpu() &&
+                  tensor.sizes() == c10::IntArrayRef(type.sizes),
+              "expected a tensor of type ", Type(type).str(), ", but got ",
+              tensor.defined() ? type_of(tensor).str() : "none");
+  if (is_plain(tensor) && has_layout(tensor, type)) {
+    TORCH_CHECK(tensor.storage().data() != nullptr, "a tensor's memory has been freed");
+    return;
+  }
+  const at::Tensor copy = allocate(type);
+  at::Tensor to = copy;
+  at::Tensor from = tensor;
+  for (int64_t d = 0; d < type.rank(); ++d) {
+    if (to.stride(d) != 0) continue;  // A broadcast dimension is stored once.
+    to = to.narrow(d, 0, 1);
+    from = from.narrow(d, 0, 1);
+  }
+  to.copy_(from);
+  value = copy;
+}
+
+}  // namespace anf::vm
