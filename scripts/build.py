@@ -111,12 +111,16 @@ def manifest() -> str:
     return "\n".join(lines) + "\n"
 
 
-def build(arguments: list[str]) -> None:
+def ninja_command(arguments: list[str]) -> list[str]:
+    """To be run in BUILD, where this writes the manifest."""
     BUILD.mkdir(exist_ok=True)
     (BUILD / "build.ninja").write_text(manifest())
     jobs = os.environ.get("MAX_JOBS", str(os.cpu_count()))
-    command = [str(Path(ninja.BIN_DIR, "ninja")), "-j", jobs, *arguments]
-    if status := subprocess.run(command, cwd=BUILD, check=False).returncode:
+    return [str(Path(ninja.BIN_DIR, "ninja")), "-j", jobs, *arguments]
+
+
+def build(arguments: list[str]) -> None:
+    if status := subprocess.run(ninja_command(arguments), cwd=BUILD, check=False).returncode:
         raise SystemExit(status)
 
 

@@ -39,8 +39,8 @@ std::vector<Workspace::Block>& Workspace::spare_blocks() {
 
 void run_raw(const Instruction& instruction, IValue* registers, std::byte* workspace) {
   c10::SmallVector<void*, 32> pointers;
-  c10::SmallVector<double, 32> numbers;
-  numbers.resize_for_overwrite(instruction.inputs.size());
+  thread_local std::vector<double> numbers;
+  if (numbers.size() < instruction.inputs.size()) numbers.resize(instruction.inputs.size());
   for (const Buffer& input : instruction.inputs) {
     const void* pointer = nullptr;
     if (input.place == Place::Workspace) {
