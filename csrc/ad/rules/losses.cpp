@@ -85,6 +85,20 @@ void define_binary_cross_entropy(Registry& rules) {
       });
 }
 
+// As in PyTorch, the kernel has no derivative in log_probs.
+void define_ctc(Registry& rules, const std::string& overload) {
+  const std::string kernel = "_ctc_loss_backward" + overload;
+  rules.define("_ctc_loss" + overload).only_results({0}).wrt("log_probs", [kernel](Bprop& g) {
+    return call_like(
+        g, kernel,
+        {{"grad", g.dout[0]}, {"neg_log_likelihood", g.out[0]}, {"log_alpha", g.out[1]}});
+  });
+  rules.define(kernel).wrt("grad", [kernel](Bprop& g) {
+    const Expr ones = full(g["grad"].sizes(), 1, g["grad"]);
+    return sum(g.dout * call_like(g, kernel, {{"grad", ones}}), {0, 2});
+  });
+}
+
 }  // namespace
 
 void define_losses(Registry& rules) {
@@ -97,6 +111,8 @@ void define_losses(Registry& rules) {
   define_likelihood(rules, "nll_loss");
   define_likelihood(rules, "nll_loss2d");
   define_binary_cross_entropy(rules);
+  define_ctc(rules, "");
+  define_ctc(rules, ".Tensor");
 }
 
 }  // namespace anf::rules

@@ -2,6 +2,7 @@
 // its kernel are each other's rules.
 #include "ad/rules/backward.h"
 #include "ad/rules/rules.h"
+#include "ad/rules/sampling.h"
 
 namespace anf::rules {
 namespace {
@@ -83,6 +84,7 @@ void define_pooling(Registry& rules) {
   }
   define_linear(rules, "upsample_trilinear3d", 3);
   define_shuffles(rules);
+  define_sampling(rules);
 }
 
 }  // namespace anf::rules
