@@ -1,6 +1,4 @@
 // Softmax, log-softmax, layer norm and their backwards against ATen.
-#include <ATen/ops/_log_softmax_backward_data.h>
-#include <ATen/ops/_softmax_backward_data.h>
 #include <ATen/ops/native_layer_norm.h>
 #include <ATen/ops/native_layer_norm_backward.h>
 
@@ -14,6 +12,17 @@ using KernelRows = KernelTest;
 constexpr double kEpsilon = 1e-5;
 
 at::Tensor wide(const at::Tensor& t) { return t.defined() ? t.to(at::kDouble) : t; }
+
+// ATen adds a float64 row in float64, and on a long row its error passes the bound checked here.
+at::Tensor row_sums(const at::Tensor& terms) {
+  const at::Tensor dense = wide(terms).contiguous();
+  std::vector<double> sums;
+  for (int64_t row = 0; row < dense.size(0); ++row) {
+    const double* first = dense.const_data_ptr<double>() + row * dense.size(1);
+    sums.push_back(static_cast<double>(std::accumulate(first, first + dense.size(1), 0.0L)));
+  }
+  return tensor_of(sums, Element::F64).unsqueeze(1);
+}
 
 // Runs in place half of the time. An undefined `expected` is an output that is not asked for.
 void check(Random& random, RowMath math, std::vector<at::Tensor> operands,
@@ -41,9 +50,9 @@ void check_softmaxes(Random& random, const at::Tensor& x, const at::Tensor& dy) 
   check(random, RowMath::Softmax, {x}, {wide(x).softmax(1)});
   check(random, RowMath::LogSoftmax, {x}, {wide(x).log_softmax(1)}, 64);
   check(random, RowMath::SoftmaxBackward, {dy, y},
-        {at::_softmax_backward_data(wide(dy), wide(y), 1, at::kDouble)});
+        {wide(dy).sub(row_sums(wide(dy).mul(y))).mul(y)});
   check(random, RowMath::LogSoftmaxBackward, {dy, log},
-        {at::_log_softmax_backward_data(wide(dy), wide(log), 1, at::kDouble)});
+        {wide(dy).sub(wide(log).exp().mul(row_sums(dy)))});
 }
 
 void check_layer_norm(Random& random, const at::Tensor& x, const at::Tensor& dy, Element element) {
