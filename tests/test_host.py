@@ -73,3 +73,19 @@ def test_strict_cut_raises_only_when_its_gradient_is_called():
     assert_close(cut(x), x.sin())
     with pytest.raises(torch_anf.UnsupportedError, match="model.py:7"):
         pullback(x, x)
+
+
+def test_dynamo_compiles_nothing_that_a_backward_asks_for():
+    asked, graphs, x = host(), [], data(3)
+
+    def record(graph, example_inputs):
+        graphs.append(graph)
+        return graph
+
+    @torch.compile(backend=record)
+    def step():
+        cut = asked.native("sin", "", 0)
+        return asked.infer("t", [MATRIX])[2], cut(x), cut.vjp([True])(x, x)
+
+    fallbacks(lambda: assert_close(step(), ((3, 4), x.sin(), (x.cos() * x,))))
+    assert not graphs

@@ -1,4 +1,8 @@
-"""What the C++ side asks of Python: result types, native gradients, and running eagerly."""
+"""What the C++ side asks of Python: result types, native gradients, and running eagerly.
+
+It may ask during a backward that a `torch.compile`d frame started, where Dynamo would go on to
+compile our own code. So each way in is `untraced`.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -22,9 +26,11 @@ class Host:
         self._reporter = reporter
         self._location = location
 
+    @_torch.untraced
     def infer(self, op: str, args: list[Any]) -> "TypeSpec":
         return infer(operator_named(op), args)
 
+    @_torch.untraced
     def native(self, op: str, file: str, line: int) -> "Cut":
         location = self._place(file, line)
         return Cut(operator_named(op), lambda: self._reporter.report(no_rule(op), location))
@@ -52,9 +58,11 @@ class Cut:
         self._function = function
         self._report = report
 
+    @_torch.untraced
     def __call__(self, *args: Any) -> Any:
         return self._function(*args)
 
+    @_torch.untraced
     def vjp(self, needs: list[bool]) -> "Cut":
         def pullback(*args: Any) -> tuple[Any, ...]:
             self._report()

@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, fx
 from torch._C import DispatchKey
+from torch._compile import _disable_dynamo
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
@@ -33,6 +34,9 @@ __all__ = [
 
 aten = torch.ops.aten
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 # What Dynamo puts in its graphs
 
@@ -101,6 +105,11 @@ def traced_function() -> tuple[str, int, str] | None:
         return None
     code = context.traced_code[0]
     return code.co_filename, code.co_firstlineno, code.co_name
+
+
+def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """As torch.compiler.disable, but Dynamo is imported only at the first call."""
+    return _disable_dynamo(function)
 
 
 def is_recompilation() -> bool:
