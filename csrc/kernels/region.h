@@ -19,6 +19,7 @@ struct Access {
 
 // Each has the meaning of the ATen operator of that name, NaN and infinities included.
 enum class Math : uint8_t {
+  // clang-format off
   // No operand.
   Load,      // Region::inputs[operands[0]], converted to the compute type
   Constant,  // Step::constant
@@ -29,6 +30,7 @@ enum class Math : uint8_t {
   Add, Sub, Mul, Div, Pow, Maximum, Minimum, Less, LessEqual, Equal, NotEqual,
   // Three operands.
   Where,  // operands[0] != 0 ? operands[1] : operands[2]
+  // clang-format on
 };
 
 // One operation. Its operands are the positions of earlier steps.
