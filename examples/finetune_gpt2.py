@@ -10,52 +10,61 @@ import multiprocessing
 import resource
 import statistics
 import time
-from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import transformers
 
 
 class CompileClock(logging.Handler):
-    """Adds up the times in torch_anf's log."""
+    """Reads from torch_anf's log when Dynamo handed over its graph."""
 
-    seconds = 0.0
+    handed_over = 0.0
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.seconds += record.seconds
+        self.handed_over = time.perf_counter() - record.seconds
 
 
-def batches(options: argparse.Namespace) -> Iterator[torch.Tensor]:
-    text = options.text.read_text(encoding="utf-8-sig")
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(options.model)(text, verbose=False).input_ids)
-    if len(tokens) < options.length:
-        raise SystemExit(f"{options.text} has fewer than {options.length} tokens")
-    windows = tokens.unfold(0, options.length, 1)
-    for _ in range(options.steps):
-        yield windows[torch.randint(len(windows), (options.batch,))]
-
-
-def train(options: argparse.Namespace, compiled: bool, pipe: Connection) -> None:
+def train(name: str, batches: list[list[list[int]]], compiled: bool, pipe: Connection) -> None:
+    transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(options.model).train()
+    model = transformers.AutoModelForCausalLM.from_pretrained(name).train()
     model.loss_type = "ForCausalLM"
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
     if compiled:
-        model = torch.compile(model, backend="anf", options={"strict": True})
+        model = torch.compile(model, backend="anf", fullgraph=True, options={"strict": True})
     log = logging.getLogger("torch_anf")
     log.setLevel(logging.INFO)
     log.addHandler(clock := CompileClock())
-    for batch in batches(options):
+
+    pipe.send("ready")
+    starts, passes = [], []
+    for batch in torch.tensor(batches):
         pipe.recv()
-        start = time.perf_counter()
+        starts.append(time.perf_counter())
         loss = model(input_ids=batch, labels=batch, use_cache=False).loss
         loss.backward()
+        passes.append(time.perf_counter() - starts[-1])
         optimizer.step()
         optimizer.zero_grad()
-        pipe.send((loss.item(), time.perf_counter() - start))
-    pipe.send((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, clock.seconds))
+        pipe.send((loss.item(), time.perf_counter() - starts[-1]))
+
+    dynamo_share = clock.handed_over - starts[0]
+    # All else that makes the first forward and backward slower counts as ours: recording and
+    # planning, but also cold memory and the guards that Dynamo builds afterwards.
+    our_share = passes[0] - statistics.median(passes[1:]) - dynamo_share
+    pipe.send((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, our_share, dynamo_share))
+
+
+def sample_batches(options: argparse.Namespace) -> list[list[list[int]]]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    tokens = tokenizer(options.text.read_text(encoding="utf-8-sig"), verbose=False).input_ids
+    if len(tokens) < options.length:
+        raise SystemExit(f"{options.text} has fewer than {options.length} tokens")
+    windows = torch.tensor(tokens).unfold(0, options.length, 1)
+    torch.manual_seed(0)
+    return windows[torch.randint(len(windows), (options.steps, options.batch))].tolist()
 
 
 def main() -> None:
@@ -68,12 +77,18 @@ def main() -> None:
     options = parser.parse_args()
     if options.steps < 2:
         parser.error("--steps must be at least 2")
+    if not options.text.is_file():
+        parser.error(f"{options.text} is not a file")
 
-    context, pipes = multiprocessing.get_context("spawn"), []
+    batches, context = sample_batches(options), multiprocessing.get_context("spawn")
+    pipes, workers = [], []
     for compiled in (False, True):
         ours, theirs = context.Pipe()
-        context.Process(target=train, args=(options, compiled, theirs), daemon=True).start()
+        arguments = options.model, batches, compiled, theirs
+        workers.append(context.Process(target=train, args=arguments, daemon=True))
+        workers[-1].start()
         theirs.close()
+        ours.recv()  # Loading a model must not slow the other's first step.
         pipes.append(ours)
     rows = []
     for step in range(options.steps):
@@ -82,16 +97,16 @@ def main() -> None:
             pipe.send("go")
             row += pipe.recv()
         rows.append(row)
-        print(f"step {step:2}  eager {row[0]:.4f} in {row[1]:.2f} s  anf {row[2]:.4f} in {row[3]:.2f} s")
+        print("step {:2}  eager {:.4f} in {:.2f} s  anf {:.4f} in {:.2f} s".format(step, *row))
 
-    (eager_memory, _), (memory, our_share) = (pipe.recv() for pipe in pipes)
+    (eager_memory, _, _), (memory, our_share, dynamo_share) = (pipe.recv() for pipe in pipes)
+    for worker in workers:
+        worker.join()
     eager_step, step_time = (statistics.median(row[i] for row in rows[1:]) for i in (1, 3))
     print(f"largest difference in loss  {max(abs(row[0] - row[2]) for row in rows):.1e}")
     print(f"step  {step_time:.2f} s, {eager_step / step_time:.2f}x eager's speed")
     print(f"peak memory  {memory:.0f} MB, {memory / eager_memory:.2f}x eager's")
-    # Eager's first step is slower than its others too, so that is the one to take away.
-    dynamo_share = rows[0][3] - rows[0][1] - our_share
-    print(f"compile time  torch_anf {our_share:.2f} s, Dynamo {dynamo_share:.2f} s")
+    print(f"compile time  torch_anf at most {our_share:.2f} s, Dynamo {dynamo_share:.2f} s")
 
 
 if __name__ == "__main__":

@@ -61,7 +61,8 @@ def train(steps: int, compiled: bool) -> float:
     points = torch.rand(10_000, 2)
     error = (model.field(points) - solution(points)).abs().max().item()
     step_time = sorted(times)[steps // 2]
-    print(f"  largest error {error:.1e}, first step {times[0]:.2f} s, then {1e3 * step_time:.2f} ms")
+    print(f"  largest error {error:.1e}")
+    print(f"  first step {times[0]:.2f} s, then {1e3 * step_time:.2f} ms")
     return step_time
 
 

@@ -43,7 +43,8 @@ class Job:
 def logged(name: str, cause: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
-    log.info("compiled %s (%s) in %.0f ms", name, cause, 1e3 * (time.perf_counter() - start))
+    seconds = time.perf_counter() - start
+    log.info("compiled %s (%s) in %.0f ms", name, cause, 1e3 * seconds, extra={"seconds": seconds})
 
 
 def compile_program(
