@@ -122,6 +122,7 @@ NETWORK = {
     ),
     "real_fft": (lambda x: (torch.fft.rfft2(x), torch.fft.rfft(x, dim=0)), ROWS),
     "lstsq": (lambda a, b: linalg.lstsq(a, b, driver="gels")[:2], TALL, (2, 4, 2)),
+    "lstsq_of_a_vector": (lambda a, b: linalg.lstsq(a, b, driver="gelsd")[0], WIDE, (3,)),
 }
 
 REAL_OR_COMPLEX = {
@@ -140,6 +141,7 @@ REAL_OR_COMPLEX = {
     "eigh": (eigh, SQUARE),
     "eig": (eig, (3, 3)),
     "svd": (lambda a, b: (svd(a), svd(b)), TALL, WIDE),
+    "spectra": (lambda a: (linalg.svdvals(a), linalg.eigvalsh(a + a.mH)), SQUARE),
     "matrix_exp": (lambda a: linalg.matrix_exp(a / 2), SQUARE),
     "cross": (linalg.cross, (2, 3), (1, 3)),
     "fft": (lambda x: (torch.fft.ifft2(x), torch.fft.irfft(x), torch.fft.irfft(x, 7)), ROWS),

@@ -71,6 +71,11 @@ def replace_strided(x, src):
     return copy
 
 
+def shared_transpose(x, y):
+    flipped = x.exp().t()
+    return flipped @ y, flipped.sin()
+
+
 def bags(weight, samples):
     def reduced(rows, reduce):
         return torch.stack([reduce(bag, 0) for bag in rows.split([1, 4])])
@@ -386,6 +391,7 @@ CASES = {
         complex_(3),
         complex_(3),
     ),
+    "transpose shared by two results": case(shared_transpose, real(2, 3), real(2, 4)),
     "bilinear": case(F.bilinear, real(2, 3), real(2, 4), real(5, 3, 4)),
 }
 

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from torch_anf._fake_results import FAKE_RESULTS
 from torch_anf._fallback import Unsupported
-from torch_anf._torch import OpOverload, schema
+from torch_anf._torch import FakeTensor, OpOverload, schema
 
 if TYPE_CHECKING:
     from torch_anf._C import TypeSpec
@@ -49,6 +50,8 @@ class Operator:
         return [*args, *(kwargs.get(a.name, a.default_value) for a in rest)]
 
     def __call__(self, *args: Any) -> Any:
+        if self.name in FAKE_RESULTS and isinstance(args[0], FakeTensor):
+            return FAKE_RESULTS[self.name](*args)
         return self.call(self.overload, args)
 
     def call(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 
 from torch_anf._fallback import Unsupported
 from torch_anf._operators import Operator, operator_named, tensors_in
-from torch_anf._torch import FakeTensor, is_view
+from torch_anf._torch import FakeTensor, autograd_dispatch, is_view
 
 if TYPE_CHECKING:
     from torch_anf._recorder import Recorder
@@ -42,6 +43,31 @@ def _batch_norm(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
     results = recorder.call(operator_named(name), [x, weight, bias, *rest, momentum, eps])
     if op.name == "cudnn_batch_norm":
         return *results, recorder.call(operator_named("new_empty"), [x, [0], torch.uint8])
+    return results
+
+
+def _lstm_layer(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
+    """oneDNN's layer keeps its gates in a private workspace, so its steps are recorded instead."""
+    xs, input_weight, hidden_weight, input_bias, hidden_bias, h, c, is_reversed = args[:8]
+    has_biases = args[12]
+    if not torch.is_grad_enabled() or not any(x.requires_grad for x in args[:7]):
+        return recorder.call_as_is(op, args, has_grad=False)
+    with autograd_dispatch(), recorder:
+        steps = F.linear(
+            xs, input_weight, input_bias + hidden_bias if has_biases else None
+        ).unbind()
+        outputs = []
+        for step in reversed(steps) if is_reversed else steps:
+            entry, forget, candidate, exit = torch.addmm(step, h, hidden_weight.t()).chunk(4, 1)
+            c = forget.sigmoid() * c + entry.sigmoid() * candidate.tanh()
+            h = exit.sigmoid() * c.tanh()
+            outputs.append(h)
+        stacked = torch.stack(outputs[::-1] if is_reversed else outputs)
+        pieces = stacked, h, c, xs.new_empty(0, dtype=torch.uint8)
+    # Autograd is about to give the results a history, so they must not have one yet.
+    results = tuple(torch.empty_like(piece) for piece in pieces)
+    for result, piece in zip(results, pieces):
+        recorder.bind(result, recorder.operand(piece))
     return results
 
 
@@ -91,6 +117,7 @@ _BY_NAME: dict[str, Rewrite] = {
     "native_batch_norm": _batch_norm,
     "cudnn_batch_norm": _batch_norm,
     "miopen_batch_norm": _batch_norm,
+    "mkldnn_rnn_layer": _lstm_layer,
     "resize_": _resize,
     "resize_as_": _resize,
     # Their schemas hide a write, or they read where a tensor lies in its storage.

@@ -86,6 +86,14 @@ bool Registry::covers(const Primitive& primitive) const {
   return find(primitive.writes ? *functional_form(primitive) : primitive) != nullptr;
 }
 
+std::vector<std::string> Registry::differentiable() const {
+  std::vector<std::string> names;
+  for (const auto& [name, known] : entries_) {
+    if (known.rule) names.push_back(name);
+  }
+  return names;
+}
+
 bool Registry::carries(const Node* call, size_t operand) const {
   if (!call->type.can_have_gradient() || !call->operand(operand)->type.can_have_gradient()) {
     return false;

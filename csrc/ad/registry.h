@@ -27,6 +27,8 @@ class Registry {
   void not_differentiable(std::initializer_list<std::string_view> names);
 
   bool covers(const Primitive& primitive) const;
+  // The primitives that have formulas.
+  std::vector<std::string> differentiable() const;
 
   // Whether a gradient can flow from a call's result back to its operand.
   bool carries(const Node* call, size_t operand) const;

@@ -15,14 +15,44 @@ bool reads_outer_size(const Node* call) {
          call->operand(1)->type.integer();
 }
 
+// The results that get no dout now but may at the next order, since backward reads one of their
+// call's: the vectors of an SVD that was taken for its values. Their rule then reads more.
+Nodes late_results(const Forward& forward, const SegmentCalls& segment, Graph* backward) {
+  NodeSet fed(segment.outputs.begin(), segment.outputs.end());
+  for (const Node* call : segment.calls) {
+    for (const Node* operand : flat_operands(call)) fed.insert(operand);
+  }
+  const Manager manager(backward);
+  const Nodes& free = manager.free_variables(backward);
+  const NodeSet read(free.begin(), free.end());
+  Nodes late;
+  NodeSet sources;
+  for (Node* call : segment.calls) {
+    if (!call->calls(Op::GetItem) || !forward.active.contains(call) || fed.contains(call)) continue;
+    late.push_back(call);
+    if (read.contains(call)) sources.insert(call->operand(0));
+  }
+  std::erase_if(late, [&](const Node* call) { return !sources.contains(call->operand(0)); });
+  return late;
+}
+
 }  // namespace
 
 Segment::Segment(const Forward& forward, SegmentCalls calls)
     : name_(forward.graph->name + "_backward"),
       calls_(std::move(calls)),
       visible_outputs_(calls_.outputs.size()) {
+  // Backward must not read what an input was made from, as t(t(x)) would: that has no edge here.
+  for (Node* input : inputs()) input->pinned |= input->is_call();
   Module scratch(forward.graph->module->host());
   Graph* graph = pull(usual_douts(), std::vector(inputs().size(), true), scratch);
+  if (const Nodes late = late_results(forward, calls_, graph); !late.empty()) {
+    std::vector<Type> douts = usual_douts();
+    for (const Node* result : late) douts.push_back(result->type.sensitivity().not_zero());
+    calls_.outputs.insert(calls_.outputs.end(), late.begin(), late.end());
+    graph = pull(douts, std::vector(inputs().size(), true), scratch);
+    calls_.outputs.resize(visible_outputs_);
+  }
 
   // Sizes are read in forward, so that no tensor is kept for its size alone.
   const Manager manager(graph);

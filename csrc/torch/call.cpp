@@ -91,8 +91,14 @@ class Call {
   void take_view(const Plan::Step& step, const std::optional<vm::AtenCall>& view) {
     std::vector<IValue> stack;
     for (size_t slot : step.inputs) stack.push_back(slots_[slot]);
-    slots_[step.outputs[0]] =
-        view ? (*view)(stack) : stack[0].toTupleRef().elements().at(stack[1].toInt());
+    IValue& result = slots_[step.outputs[0]];
+    result = view ? (*view)(stack) : stack[0].toTupleRef().elements().at(stack[1].toInt());
+    // These two have gradient kernels of PyTorch's, where only their aliasing is wanted.
+    if (step.view->name != "diagonal" && step.view->name != "unfold") return;
+    const at::Tensor& base = slots_[step.inputs[0]].toTensor();
+    const at::Tensor& taken = result.toTensor();
+    if (base.is_non_overlapping_and_dense())
+      result = base.as_strided(taken.sizes(), taken.strides(), taken.storage_offset());
   }
 
   void write(const Plan::Step& step) {

@@ -111,12 +111,17 @@ class Reflections {
 void define_qr(Registry& rules) {
   rules.define("linalg_qr").wrt("A", qr_rule);
   rules.define("linalg_householder_product").wrt_all({"input", "tau"}, [](Bprop& g) {
+    // Eager gives None where there is nothing to reflect.
+    if (g["input"].numel().equals(0) || g["tau"].numel().equals(0))
+      return std::vector{g.absent(), g.absent()};
     const Expr columns = padded(identity(g.out), -2, g.out.size(-2));
     return Reflections(g["input"], g["tau"]).gradients(g.dout, columns);
   });
   rules.define("ormqr")
       .wrt_all({"self", "input2"},
                [](Bprop& g) {
+                 if (g["self"].numel().equals(0) || g["input2"].numel().equals(0))
+                   return std::vector{g.absent(), g.absent()};
                  const bool left = g["left"].boolean();
                  Expr a = left ? g.dout : adjoint(g["input3"]);
                  Expr b = left ? g["input3"] : adjoint(g.dout);

@@ -1,0 +1,57 @@
+"""The results, on fake tensors, of operators that PyTorch cannot run on them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_anf import _torch
+from torch_anf._fallback import Unsupported
+
+
+def _ctc_loss(
+    log_probs: _torch.FakeTensor,
+    targets: Tensor,
+    input_lengths: Any,
+    target_lengths: Sequence[int] | Tensor,
+    *options: Any,
+) -> tuple[Tensor, ...]:
+    steps, batch, _ = log_probs.shape
+    states: Any
+    if isinstance(target_lengths, Tensor):
+        shapes = log_probs.fake_mode.shape_env
+        assert shapes is not None
+        states = _torch.unknown_int(shapes, is_size=True)
+    else:
+        states = 2 * max(target_lengths, default=0) + 1
+    return log_probs.new_empty(batch), log_probs.new_empty(batch, steps, states)
+
+
+def _least_squares(
+    a: Tensor, b: Tensor, rcond: float | None = None, driver: str | None = None
+) -> tuple[Tensor, ...]:
+    driver = (driver or ("gelsy" if a.is_cpu else "gels")).lower()
+    rows, columns = a.shape[-2:]
+    uses_svd, has_residuals = driver in ("gelsd", "gelss"), driver != "gelsy" and rows > columns
+    if uses_svd and has_residuals:
+        raise Unsupported(f"lstsq by {driver}, whose residuals exist only at full rank")
+    is_vector = b.dim() == 1 or b.shape == a.shape[:-1]
+    matrix = b.unsqueeze(-1) if is_vector else b
+    batch, count = torch.broadcast_shapes(a.shape[:-2], matrix.shape[:-2]), matrix.shape[-1]
+    # LAPACK leaves the solution in the first rows of a column-major copy of b.
+    solution = a.new_empty(*batch, count, max(rows, columns))[..., :columns].mT
+    real = a.dtype.to_real()
+    return (
+        solution.squeeze(-1) if is_vector else solution,
+        a.new_empty((*batch, count) if has_residuals else 0, dtype=real),
+        a.new_empty(0 if driver == "gels" else a.shape[:-2], dtype=torch.int64),
+        a.new_empty((*a.shape[:-2], min(rows, columns)) if uses_svd else 0, dtype=real),
+    )
+
+
+FAKE_RESULTS: dict[str, Callable[..., Any]] = {
+    "_ctc_loss": _ctc_loss,
+    "_ctc_loss.Tensor": _ctc_loss,
+    "linalg_lstsq": _least_squares,
+}
