@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <filesystem>
+#include <fstream>
 
 #include "ir/clone.h"
 #include "ir/parse.h"
@@ -88,6 +90,18 @@ TEST(Text, ParsesBackWithTypesFlagsAndOrigins) {
     Graph* again = read(printed, module);
     EXPECT_EQ(print(again, {.call_types = true}), print(read(text, module), {.call_types = true}));
     EXPECT_EQ(count(print(again, all), R"(at "a \"b\".py" 7)"), text == constants ? 1U : 0U);
+  }
+}
+
+TEST(Text, TheManualsProgramsParse) {
+  const auto root = std::filesystem::canonical("/proc/self/exe").parent_path().parent_path();
+  for (const char* page : {"docs/ir.md", "docs/architecture.md"}) {
+    const std::string text = (std::ostringstream() << std::ifstream(root / page).rdbuf()).str();
+    EXPECT_GT(count(text, "```\nfn "), 0U) << page;
+    for (size_t at = 0; (at = text.find("```\nfn ", at)) != std::string::npos;) {
+      at += 3;
+      EXPECT_NO_THROW(Typed(text.substr(at, text.find("```", at) - at))) << page;
+    }
   }
 }
 
