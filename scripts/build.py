@@ -111,12 +111,15 @@ def manifest() -> str:
     return "\n".join(lines) + "\n"
 
 
+def job_count() -> int:
+    return int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)
+
+
 def ninja_command(arguments: list[str]) -> list[str]:
     """To be run in BUILD, where this writes the manifest."""
     BUILD.mkdir(exist_ok=True)
     (BUILD / "build.ninja").write_text(manifest())
-    jobs = os.environ.get("MAX_JOBS", str(os.cpu_count()))
-    return [str(Path(ninja.BIN_DIR, "ninja")), "-j", jobs, *arguments]
+    return [str(Path(ninja.BIN_DIR, "ninja")), "-j", str(job_count()), *arguments]
 
 
 def build(arguments: list[str]) -> None:

@@ -1,13 +1,12 @@
 """Runs clang-tidy on the given C++ files, or on all, with the flags that the build uses."""
 
 import json
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from build import BUILD, ROOT, ninja_command
+from build import BUILD, ROOT, job_count, ninja_command
 
 
 def write_database() -> list[Path]:
@@ -33,7 +32,7 @@ def is_clean(path: Path) -> bool:
 
 def main() -> None:
     every_file = write_database()
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(job_count()) as pool:
         results = list(pool.map(is_clean, [Path(name) for name in sys.argv[1:]] or every_file))
     print(f"clang-tidy: {sum(results)} of {len(results)} files are clean")
     sys.exit(not all(results))

@@ -13,6 +13,11 @@ Vector<T> one_where(Bits<Vector<T>> condition) {
   return condition ? splat(T{1}) : Vector<T>{};
 }
 
+template <class V>
+Bits<V> is_nan(V x) {
+  return x != x;  // NOLINT(misc-redundant-expression)
+}
+
 template <class T, bool is_cosine>
 T exact_sine_or_cosine(T x) {
   return is_cosine ? std::cos(x) : std::sin(x);
@@ -75,9 +80,9 @@ Routine routine_for(Element compute, Math math, UniformMask uniform) {
     case Math::Div:
       return binary<T>([](V a, V b) { return a / b; }, uniform);
     case Math::Maximum:
-      return binary<T>([](V a, V b) { return b != b ? b : at_least(a, b); }, uniform);
+      return binary<T>([](V a, V b) { return is_nan(b) ? b : at_least(a, b); }, uniform);
     case Math::Minimum:
-      return binary<T>([](V a, V b) { return b != b ? b : at_most(a, b); }, uniform);
+      return binary<T>([](V a, V b) { return is_nan(b) ? b : at_most(a, b); }, uniform);
     case Math::Less:
       return binary<T>([](V a, V b) { return one_where<T>(a < b); }, uniform);
     case Math::LessEqual:
