@@ -7,14 +7,16 @@
 
 namespace anf::kernels {
 
-// How elements are stored. Arithmetic is always in F32 or F64, where a Bool is 0 or 1.
-enum class Element : uint8_t { F32, F64, Bool };
+// How elements are stored. Arithmetic is always in F32 or F64, where a Bool is 0 or 1. Only
+// CUDA kernels take the last two.
+enum class Element : uint8_t { F32, F64, Bool, F16, BF16 };
 
 // The element at index i of an iteration space lies dot(i, strides) elements past the pointer.
 // No stride is negative. A stride of 0 broadcasts an input, and reduces into an output.
 struct Access {
   Element element = Element::F32;
   std::vector<int64_t> strides;
+  bool is_on_host = false;  // One input value, which a kernel on a device takes as an argument.
 };
 
 // Each has the meaning of the ATen operator of that name, NaN and infinities included.
