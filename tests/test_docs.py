@@ -19,7 +19,7 @@ def test_readme_example_differentiates_compiled_code_twice():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page_is_listed_and_names_only_files_that_exist(page):
     text = page.read_text()
-    links = [page.parent / link for link in re.findall(r"]\(([^#:)]+)[#)]", text)]
+    links = [page.parent / link for link in re.findall(r"\w]\(([^#:)]+)[#)]", text)]
     paths = re.findall(r"`((?:benchmarks|csrc|examples|scripts|tests)/[\w./]+)`", text)
     assert [path for path in links + [ROOT / p for p in paths] if not path.exists()] == []
     assert page == PAGES[0] or f"(docs/{page.name})" in PAGES[0].read_text()
