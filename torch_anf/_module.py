@@ -42,7 +42,10 @@ class CompiledModule(nn.Module):
         return getattr(self._module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._module, name, value)
+        if name == "__class__":  # As fully_shard does, to add its methods to this wrapper.
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._module, name, value)
 
     def __delattr__(self, name: str) -> None:
         delattr(self._module, name)
