@@ -2,5 +2,6 @@
 
 from torch_anf._api import compile
 from torch_anf._fallback import FallbackWarning, UnsupportedError
+from torch_anf._tape import Tape
 
-__all__ = ["FallbackWarning", "UnsupportedError", "compile"]
+__all__ = ["FallbackWarning", "Tape", "UnsupportedError", "compile"]

@@ -6,6 +6,7 @@
 #include "ops/number.h"
 #include "python/python_host.h"
 #include "python/recording.h"
+#include "python/tape.h"
 #include "torch/call.h"
 
 namespace anf::python {
@@ -87,6 +88,7 @@ PYBIND11_MODULE(_C, module) {
   using namespace anf::python;
   py::register_local_exception_translator(translate);
   bind_recording(module);
+  bind_tape(module);
   py::class_<PythonFunction>(module, "Function", py::dynamic_attr())
       .def(py::init<const GraphRecorder&, py::object, const py::sequence&, std::vector<size_t>,
                     std::vector<std::optional<bool>>>(),

@@ -8,6 +8,11 @@ namespace anf {
 // An intrusive_ptr in recent releases, and a shared_ptr before.
 using NodePointer = decltype(torch::autograd::Edge::function);
 
+// The eager tape borrows this key, which lies above autograd and which PyTorch itself leaves free.
+inline constexpr c10::DispatchKey kTapeKey = c10::DispatchKey::DeferredInit;
+
+inline constexpr std::string_view kReentrantCheckpoint = "CheckpointFunctionBackward";
+
 template <typename T, typename... Args>
 auto make_node(Args&&... args) {
   if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, T>) {
