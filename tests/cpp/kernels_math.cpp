@@ -1,7 +1,7 @@
 // Each step's values: special ones against ATen, and the error of our own functions in ulp.
 #include <functional>
 
-#include "kernels_support.h"
+#include "kernels_cases.h"
 
 namespace anf::kernels::testing {
 namespace {
@@ -23,36 +23,12 @@ at::Tensor apply(Math math, Element element, std::vector<at::Tensor> operands) {
   return operands.back();
 }
 
-at::Tensor special_values(Element element) {
-  const at::Tensor sizes =
-      tensor_of({0,  1e-320, 1e-42, 1e-30, 1e-8, 0.5, 1,   2,   2.5,  3,    20,    87,        88,
-                 89, 103,    104,   709,   710,  745, 746, 1e5, 1e10, 3e38, 1e300, kInfinity, kNaN},
-                element);
-  return sizes.outer(tensor_of({1, -1}, element)).flatten();
-}
-
-void expect_same_values(const at::Tensor& actual, const at::Tensor& expected, Element element) {
-  const double denormal = element == Element::F32 ? 0x1p-149 : 0x1p-1074;
-  const at::Tensor size = expected.to(at::kDouble).abs();
-  EXPECT_TRUE(is_close(actual, expected, size.mul(4 * epsilon_of(element)).add(denormal)));
-  EXPECT_TRUE(actual.eq(0).equal(expected.eq(0)));
-}
-
 TEST_F(KernelMath, UnaryStepsMatchATenOnSpecialValues) {
-  using T = at::Tensor;
-  const std::vector<std::pair<Math, T (T::*)() const>> steps = {
-      {Math::Neg, &T::neg},     {Math::Abs, &T::abs},     {Math::Sign, &T::sign},
-      {Math::Sqrt, &T::sqrt},   {Math::Rsqrt, &T::rsqrt}, {Math::Reciprocal, &T::reciprocal},
-      {Math::Exp, &T::exp},     {Math::Expm1, &T::expm1}, {Math::Log, &T::log},
-      {Math::Log1p, &T::log1p}, {Math::Tanh, &T::tanh},   {Math::Sigmoid, &T::sigmoid},
-      {Math::Erf, &T::erf},     {Math::Sin, &T::sin},     {Math::Cos, &T::cos},
-      {Math::Floor, &T::floor}, {Math::Ceil, &T::ceil}};
   for (const Element element : {Element::F32, Element::F64}) {
-    for (const auto& [math, function] : steps) {
+    const at::Tensor x = special_values(element);
+    for (const auto& [math, expected] : unary_steps(x)) {
       SCOPED_TRACE(static_cast<int>(math));
-      const at::Tensor x = special_values(element);
       const at::Tensor actual = apply(math, element, {x});
-      const at::Tensor expected = (x.*function)();
       expect_same_values(actual, expected, element);
       EXPECT_TRUE(
           actual.signbit().eq(expected.signbit()).logical_or(actual.isnan()).all().item<bool>());
@@ -65,12 +41,7 @@ TEST_F(KernelMath, BinaryStepsMatchATenOnSpecialValues) {
     const at::Tensor values = special_values(element);
     const at::Tensor a = values.repeat(values.numel());
     const at::Tensor b = values.repeat_interleave(values.numel());
-    const std::vector<std::pair<Math, at::Tensor>> steps = {
-        {Math::Add, a.add(b)},         {Math::Sub, a.sub(b)},    {Math::Mul, a.mul(b)},
-        {Math::Div, a.div(b)},         {Math::Pow, a.pow(b)},    {Math::Maximum, a.maximum(b)},
-        {Math::Minimum, a.minimum(b)}, {Math::Less, a.lt(b)},    {Math::LessEqual, a.le(b)},
-        {Math::Equal, a.eq(b)},        {Math::NotEqual, a.ne(b)}};
-    for (const auto& [math, expected] : steps) {
+    for (const auto& [math, expected] : binary_steps(a, b)) {
       SCOPED_TRACE(static_cast<int>(math));
       expect_same_values(apply(math, element, {a, b}), expected, element);
     }
