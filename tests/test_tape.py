@@ -1,8 +1,10 @@
 """The eager tape, against native autograd."""
 
 import gc
+import re
 import threading
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -288,3 +290,10 @@ def test_misuse_is_refused():
         x.sin() * (1 // 0)
     with pytest.raises(RuntimeError, match="only once"), tape:
         pass
+
+
+def test_manual_example():
+    page = (Path(__file__).parent.parent / "docs/tape.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    want = torch.autograd.grad(names["out"].sum(), list(names["model"].parameters()))
+    assert_close(names["dweights"], want)

@@ -134,6 +134,11 @@ def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema
 
 
+def is_composite(op: OpOverload) -> bool:
+    """Whether autograd sees only the operators that this one calls."""
+    return bool(op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd))
+
+
 def unknown_int(shapes: ShapeEnv, is_size: bool) -> torch.SymInt:
     number = shapes.create_unbacked_symint()
     if is_size:
