@@ -85,6 +85,7 @@ NETWORK = {
     "exponential": (each(F.selu, partial(F.celu, alpha=0.5), lambda x: F.softplus(x, 2, 1)), ROWS),
     "prelu": (F.prelu, ROWS, (4,)),
     "softmax": (lambda x: (x.softmax(0), x.log_softmax(-1)), ROWS),
+    "running_log_sum": (lambda x: x.logcumsumexp(1), ROWS),
     "dropout": (lambda x: aten.native_dropout(x, 0.3, True)[0], ROWS),
     "layer_norm": (lambda x, w, b: F.layer_norm(x, (5, 4), w, b, 0.1), IMAGE, (5, 4), (5, 4)),
     "plain_norms": (lambda x: (F.layer_norm(x, (4,)), F.instance_norm(x)), IMAGE),
@@ -211,3 +212,16 @@ def test_gradient_of_a_singular_determinant_is_the_cofactor_matrix():
     a = torch.tensor([[1.0, 2.0], [2.0, 4.0]], dtype=torch.float64, requires_grad=True)
     (gradient,) = torch.autograd.grad(compiled(linalg.det, [a])(a), a)
     assert_close(gradient, a.new_tensor([[4.0, -2.0], [-2.0, 1.0]]))
+
+
+def test_evaluation_gradient_uses_the_statistics_that_forward_used():
+    def evaluate_then_train(x, mean, variance):
+        evaluated = F.batch_norm(x, mean, variance, eps=1e-12)
+        return evaluated, F.batch_norm(x, mean, variance, training=True, momentum=1.0)
+
+    def arguments():
+        return torch.randn(5, 2, requires_grad=True), torch.zeros(2), torch.full((2,), 4.0)
+
+    args = arguments()
+    evaluated, _ = compiled(evaluate_then_train, arguments())(*args)
+    assert_close(torch.autograd.grad(evaluated.sum(), args[0])[0], torch.full((5, 2), 0.5))
