@@ -5,7 +5,7 @@ The values come from the IR's `grad`.
 """
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch_anf import _torch
 from torch_anf._fallback import Location, Unsupported
 from torch_anf._operators import type_of
 from torch_anf._recorder import Recorder
-from torch_anf._trace import map_operands
+from torch_anf._trace import Value, map_operands
 
 _GRAD_SIGNATURE = inspect.signature(torch.autograd.grad)
 
@@ -73,6 +73,8 @@ class _Level:
 
 class Gradients:
     def __init__(self, recorder: Recorder) -> None:
+        # Says whether a gradient is there, where only a run can tell.
+        self.is_present: Callable[[Value], bool] = lambda present: True
         self.recorder = recorder
         self.with_respect_to_inputs: list[InnerGradient] = []
         self._levels: list[_Level] = []
@@ -88,7 +90,7 @@ class Gradients:
         douts = [None] * len(ys) if douts is None else _torch.tree_leaves(douts)
         create_graph, zeros = given.get("create_graph", False), given.get("materialize_grads")
         allow_unused = bool(given.get("allow_unused") or zeros)
-        found = self._grad(ys, xs, douts, create_graph, allow_unused)
+        found = self._grad(ys, xs, douts, create_graph, allow_unused, allow_unused and not zeros)
         if not zeros:
             return tuple(found)
         return tuple(
@@ -103,12 +105,14 @@ class Gradients:
         douts: Sequence[Any],
         create_graph: bool,
         allow_unused: bool,
+        shows_none: bool = False,
     ) -> list[Tensor | None]:
         recorder = self.recorder
         if any(map(_torch.has_hooks, xs)):
             # Whether eager's answer has passed the hook depends on what else is asked for.
             raise Unsupported("autograd.grad for a tensor that has a hook")
         self._guard_outside_history(ys, xs)
+        may_vary = recorder.note_gradient(ys, xs) and shows_none
         with recorder.paused():
             fakes = torch.autograd.grad(ys, xs, douts, True, create_graph, True, allow_unused)
         with torch.enable_grad():
@@ -116,6 +120,8 @@ class Gradients:
         grads = recorder.emit("grad", map_operands(recorder.operand, [ys, xs, douts]))
         results: list[Tensor | None] = []
         for index, fake in enumerate(fakes):
+            if may_vary and not self.is_present(recorder.emit("present", [grads, index], bool)):
+                fake = None
             if fake is None:
                 results.append(None)
                 continue
@@ -132,7 +138,7 @@ class Gradients:
 
     def _guard_outside_history(self, ys: Sequence[Tensor], xs: Sequence[Tensor]) -> None:
         recorder = self.recorder
-        if recorder.trace is not recorder.root:
+        if recorder.trace is not recorder.root and not recorder.trace.is_body:
             if not set(map(recorder.operand, xs)) <= set(recorder.trace.calls):
                 raise Unsupported("autograd.grad in a backward, through a graph of its forward")
             return

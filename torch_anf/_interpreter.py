@@ -11,12 +11,11 @@ from torch import Tensor, fx
 from torch_anf import _rules, _torch
 from torch_anf._fallback import Unsupported, user_location
 from torch_anf._gradients import Gradients
-from torch_anf._module_state import is_constant
-from torch_anf._operators import type_of
+
 from torch_anf._recorder import Recorder
 
 # Methods and attributes that read or change what is no part of a tensor's value.
-_OUTSIDE_THE_IR = {
+OUTSIDE_THE_IR = {
     "_base",
     "_version",
     "backward",
@@ -49,7 +48,7 @@ def _is_transparent(node: fx.Node, trusts_functions: bool) -> bool:
     """Whether the operators that a call runs are all that it does."""
     target: Any = node.target
     if node.op == "call_method" or target is getattr:
-        return _name(node) not in _OUTSIDE_THE_IR
+        return _name(node) not in OUTSIDE_THE_IR
     if node.op != "call_function" or isinstance(
         target, _torch.OpOverload | _torch.OpOverloadPacket
     ):
@@ -128,7 +127,7 @@ class Runner:
 
     def follow_symbols(self) -> None:
         """Keeps to eager's own dispatch for as long as every size is a number."""
-        if self.recorder.symbols and not self._is_symbolic:
+        if self.recorder.symbols.has_sizes and not self._is_symbolic:
             self._is_symbolic = True
             self._settings.enter_context(_torch.symbolic_dispatch())
 
@@ -172,8 +171,8 @@ class _Interpreter(fx.Interpreter):
             return args[0]
         if node.op == "get_attr":
             value = self.fetch_attr(str(node.target))
-            if not isinstance(value, Tensor | fx.GraphModule) and not is_constant(value):
-                raise Unsupported(f"the attribute {node.target}, a {type(value).__name__}")
+            if not isinstance(value, Tensor | fx.GraphModule):
+                self._recorder.operand(value)  # Refuses an object that may hide anything.
             return value
         self._runner.locate(node)
         self._runner.follow_symbols()
@@ -185,7 +184,7 @@ class _Interpreter(fx.Interpreter):
             with self._recorder.step():
                 result = self._call(node, args, kwargs)
         if first is not None and first.requires_grad != required_grad:
-            self._follow_requires_grad(first)
+            self._recorder.follow_requires_grad(first)
         return result
 
     def _call(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

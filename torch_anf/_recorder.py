@@ -6,7 +6,7 @@ functionalises them. The IR has no grad mode, so a call under `no_grad` reads de
 
 import contextlib
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,9 @@ from torch_anf._trace import Trace, Value, map_operands
 _PLAIN = (int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
+Bound = MutableMapping[int, tuple[Tensor, Value]]
+
+
 class _History(torch.autograd.Function):
     """Makes a fake input that is no leaf, so that it may be written."""
 
@@ -33,9 +36,13 @@ class _History(torch.autograd.Function):
         return dout
 
 
-def _blank_like(tensor: Tensor) -> Tensor:
-    size, stride = tensor.shape, tensor.stride()
-    blank = torch.empty_strided(size, stride, dtype=tensor.dtype, device=tensor.device)
+def _blank_like(tensor: Tensor, sizes: Sequence[Any] = ()) -> Tensor:
+    """With symbols among `sizes`, it has those and is contiguous."""
+    where: Any = {"dtype": tensor.dtype, "device": tensor.device}
+    if any(isinstance(size, torch.SymInt) for size in sizes):
+        blank = torch.empty(sizes, **where)
+    else:
+        blank = torch.empty_strided(tensor.shape, tensor.stride(), **where)
     _torch.copy_lazy_bits(tensor, blank)
     return blank
 
@@ -103,22 +110,47 @@ class Recorder(_torch.TorchDispatchMode):
 
     def add_input(self, name: str, example: Any, like: Any) -> Any:
         """A parameter and its fake. `like` has the sizes, which may be symbolic."""
-        value, fake = self.root.parameter(name), like
-        if isinstance(example, Tensor):
-            plain = type(example) in (Tensor, torch.nn.Parameter, _torch.FakeTensor)
-            if not plain or _torch.is_transformed(example):
-                raise Unsupported("an input that is a tensor subclass or wrapped by torch.func")
-            type_of(example)
-            with self.paused(), torch.enable_grad():
-                fake = _blank_like(like).requires_grad_(example.requires_grad)
-                if fake.requires_grad:
-                    self.leaves[id(fake)] = len(self.inputs)
-                    fake = fake if example.is_leaf else _History.apply(fake)
-            self.symbols.define_sizes(fake, value, is_input=True)
-            _torch.copy_float_symbol(like, fake)
+        value = self.root.parameter(name)
+        if not isinstance(example, Tensor):
+            self.inputs.append(like)
+            self.bind(like, value)
+            return like
+        self.check_input(example)
+        fake = self.fake_input(value, example, like=like)
+        _torch.copy_float_symbol(like, fake)
+        return fake
+
+    def check_input(self, example: Tensor) -> None:
+        plain = type(example) in (Tensor, torch.nn.Parameter, _torch.FakeTensor)
+        if not plain or _torch.is_transformed(example):
+            raise Unsupported("an input that is a tensor subclass or wrapped by torch.func")
+        type_of(example)
+
+    def fake_input(
+        self, value: Value, example: Tensor, sizes: Sequence[Any] = (), like: Tensor | None = None
+    ) -> Tensor:
+        with self.paused(), torch.enable_grad():
+            fake = _blank_like(example if like is None else like, sizes)
+            if fake.requires_grad_(example.requires_grad).requires_grad:
+                self.leaves[id(fake)] = len(self.inputs)
+                fake = fake if example.is_leaf else _History.apply(fake)
+        self.symbols.define_sizes(fake, value, is_input=True)
         self.inputs.append(fake)
         self.bind(fake, value)
         return fake
+
+    def follow_requires_grad(self, tensor: Tensor) -> None:
+        """After requires_grad_() or detach_(), a tensor is a new variable with no history."""
+        if tensor.grad_fn is not None:
+            return  # A write gave it a history.
+        if self.is_input(tensor):
+            raise Unsupported("a change to an input's requires_grad")
+        detached = self.emit("detach", [self.operand(tensor)], type_of(tensor))
+        self.bind(tensor, self.emit("alias", [detached], type_of(tensor)))
+
+    def note_gradient(self, ys: Sequence[Tensor], xs: Sequence[Tensor]) -> bool:
+        """Says whether it may depend on the path taken which gradients exist."""
+        return False
 
     def constant(self, real: Tensor) -> Value:
         """A copy of a real tensor, which reaches the graph as a parameter after the inputs."""
@@ -140,12 +172,28 @@ class Recorder(_torch.TorchDispatchMode):
     @contextlib.contextmanager
     def nested(self, name: str) -> Iterator[Trace]:
         """Records into a new trace. What is bound meanwhile is forgotten afterwards."""
+        with self.within(trace := Trace(name), {}):
+            yield trace
+
+    @contextlib.contextmanager
+    def within(self, trace: Trace, bound: Bound) -> Iterator[None]:
         outer = self.trace, self._values, self.location
-        self.trace, self._values = Trace(name), self._values.new_child()
+        self.trace, self._values = trace, self._values.new_child(bound)
         try:
-            yield self.trace
+            yield
         finally:
             self.trace, self._values, self.location = outer
+
+    def at_root(self) -> contextlib.AbstractContextManager[None]:
+        return self.within(self.root, self._values.maps[-1])
+
+    def is_bound(self, key: int) -> bool:
+        return key in self._values
+
+    def splice(self, trace: Trace, bound: Bound) -> None:
+        """Goes on as if a nested trace had been recorded here."""
+        self.trace.calls += trace.calls
+        self._values.update(bound)
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:

@@ -12,12 +12,12 @@ from torch_anf._backward_graph import is_once_differentiable
 from torch_anf._fallback import Unsupported
 from torch_anf._operators import is_inexact, operator_named, type_of
 from torch_anf._recorder import Recorder
-from torch_anf._trace import Trace, Value, map_operands, values_in
+from torch_anf._trace import CONTROL, Trace, Value, is_own, map_operands, values_in
 
 # Records a graph's calls on these arguments, and returns its results.
 Run = Callable[..., Any]
 
-_PRIMITIVES = ("size", "getitem", "grad", "with_rule")
+
 
 
 class _Joined(torch.autograd.Function):
@@ -79,8 +79,8 @@ def _record_rule(
 
 
 def _has_effect(name: str) -> bool:
-    if name in _PRIMITIVES or name.startswith("num."):
-        return False
+    if is_own(name):
+        return name in ("exit", *CONTROL)
     op = operator_named(name)
     return op.is_random or (op.is_custom and bool(op.written))
 
@@ -187,6 +187,8 @@ def register_hook(
     start = _first_use(recorder, tensor, plain)
     if not set(calls[start:]).isdisjoint(saved):
         raise Unsupported("a hook that reads what was computed after its tensor's first use")
+    if any(call.op in CONTROL for call in calls[calls.index(plain) :]):
+        raise Unsupported("a hook on a tensor from before a branch or loop")
     if any(call.op == "grad" for call in calls[start:]):
         raise Unsupported("a hook on a tensor that autograd.grad has already passed")
 
@@ -210,7 +212,7 @@ def _first_use(recorder: Recorder, tensor: Tensor, value: Value) -> int:
     uses = [i for i, c in enumerate(calls) if c.op != "detach" and value in values_in(c.args)]
     if write_count := recorder.writes_to(value):
         # The hook belongs to the last version, which is clear only if no alias shares in it.
-        ops = {i: operator_named(calls[i].op) for i in uses if calls[i].op not in _PRIMITIVES}
+        ops = {i: operator_named(calls[i].op) for i in uses if not is_own(calls[i].op)}
         writes = [i for i, op in ops.items() if op.written == [0] and calls[i].args[0] is value]
         has_alias = any(op.is_view for op in ops.values()) or len(ops) < len(uses)
         if _torch.is_view(tensor) or has_alias or len(writes) != write_count:

@@ -55,19 +55,19 @@ class Symbols:
     def __init__(self, emit: Callable[..., Value]) -> None:
         self._emit = emit
         self._sources: dict[sympy.Basic, tuple[Symbolic, Value, int | None]] = {}
+        self.has_sizes = False  # Or ints, which may become sizes.
         self._used: set[Value] = set()
         self._in_shapes: set[sympy.Basic] = set()
 
-    def __bool__(self) -> bool:
-        return bool(self._sources)
-
     def define_number(self, number: Symbolic, value: Value) -> None:
         if not number.node.expr.is_number:
+            self.has_sizes |= isinstance(number, torch.SymInt)
             self._sources.setdefault(number.node.expr, (number, value, None))
 
     def define_sizes(self, tensor: Tensor, value: Value, is_input: bool = False) -> None:
         for dim, size in enumerate(tensor.shape):
             if isinstance(size, torch.SymInt) and not (expr := size.node.expr).is_number:
+                self.has_sizes = True
                 self._in_shapes |= expr.free_symbols
                 # An input's size is known when a call is planned, while an int argument is not.
                 if is_input or not expr.free_symbols <= self._sources.keys():

@@ -13,7 +13,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx._pytree import tree_flatten_spec
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, rebind_unbacked
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv, rebind_unbacked
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
@@ -146,6 +146,32 @@ def unknown_int(shapes: ShapeEnv, is_size: bool) -> torch.SymInt:
     return number
 
 
+def unknown_number(shapes: ShapeEnv, kind: type) -> torch.SymInt | torch.SymFloat:
+    return shapes.create_unbacked_symint() if kind is int else shapes.create_unbacked_symfloat()
+
+
+def varying_size(shapes: ShapeEnv, size: int, name: str) -> torch.SymInt:
+    from torch._dynamo.source import ConstantSource
+
+    symbol = shapes.create_symbol(size, ConstantSource(name), DimDynamic.DYNAMIC)
+    number: torch.SymInt = shapes.create_symintnode(symbol, hint=size, source=ConstantSource(name))
+    return number
+
+
+def size_test(shapes: ShapeEnv, sizes: Sequence[torch.SymInt]) -> Callable[[list[int]], bool]:
+    """Whether what was recorded for these symbols holds when they have some values."""
+    text = shapes.produce_guards_expression(sizes, ignore_static=False)
+    code = compile(text or "True", "<size guards>", "eval")
+    return lambda values: bool(eval(code, SYMPY_INTERP, {"L": {f"t{i}": n for i, n in enumerate(values)}}))
+
+
+def kind_of_tensor(x: Any) -> tuple[Any, ...]:
+    """What decides whether it can be an input at all."""
+    if not isinstance(x, Tensor):
+        return ()
+    return type(x), x.layout, x.is_nested, x.is_quantized, is_transformed(x)
+
+
 def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
@@ -192,6 +218,10 @@ def ambient_modes() -> tuple[Any, ...]:
 
 
 # Dispatcher state
+
+
+def without_modes() -> contextlib.AbstractContextManager[Any]:
+    return _disable_current_modes()
 
 
 def no_autocast() -> contextlib.AbstractContextManager[Any]:

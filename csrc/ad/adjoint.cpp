@@ -18,6 +18,12 @@ Node* Adjoints::total(const Node* primal) {
   return credits[0];
 }
 
+Node* Adjoints::take(const Node* primal) {
+  Node* sum = total(primal);
+  adjoints_.erase(primal);
+  return sum;
+}
+
 Node* Adjoints::sum(Nodes credits, const Type& type) const {
   // Adding each credit as it is computed keeps one running total alive, not all of them.
   std::ranges::stable_sort(credits, {}, [](const Node* node) { return node->origin.order; });

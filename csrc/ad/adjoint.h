@@ -15,6 +15,9 @@ class Adjoints {
   // The structural sum of what has been credited, or zero.
   Node* total(const Node* primal);
 
+  // The total, for a caller that will add to it and credit the sum.
+  Node* take(const Node* primal);
+
   // The dout hole: stands for the total while credits are still coming, until patch().
   Node* hole(const Node* primal);
   void patch();

@@ -1,10 +1,12 @@
 #include "ad/expand.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "ad/fit.h"
 #include "ad/k_transform.h"
 #include "ad/pullback.h"
+#include "ad/taping.h"
 #include "composite/sensitivity.h"
 #include "ir/manager.h"
 #include "ops/infer.h"
@@ -42,8 +44,41 @@ Node* expand_j(KTransform& k, const Node* call) {
   return builder.tuple({builder.item(pair, 0), builder.constant(back.graph)});
 }
 
-// grad(ys, xs, douts) differentiates the slice of its graph from xs to ys.
-Node* expand_grad(const Node* call, NodeSpan earlier) {
+// What runs before a call: in its own graph, and in those that enclose it.
+Nodes calls_before(const Node* call, const Manager& manager) {
+  Nodes earlier;
+  for (const Node* at = call; at;) {
+    const Nodes& calls = manager.calls(at->graph);
+    earlier.insert(earlier.begin(), calls.begin(), std::ranges::find(calls, at));
+    if (manager.free_variables(at->graph).empty()) break;
+    // The first mention that the manager found is outside any recursion.
+    at = manager.uses(at->graph->module->constant(at->graph))[0].user;
+  }
+  return earlier;
+}
+
+// The calls, out of `calls`, that these nodes are computed from.
+Nodes leading_to(NodeSpan ends, const Nodes& calls, const Manager& manager) {
+  std::unordered_set<const Node*> needed(ends.begin(), ends.end());
+  for (const Node* call : std::views::reverse(calls)) {
+    if (!needed.contains(call)) continue;
+    needed.insert(call->inputs.begin(), call->inputs.end());
+    for (const Graph* body : bodies_of(call)) {
+      if (!manager.contains(body)) continue;
+      needed.insert(manager.free_variables(body).begin(), manager.free_variables(body).end());
+    }
+  }
+  Nodes slice = calls;
+  // Reads of results stay, since a rule may want one that `ends` does not.
+  std::erase_if(slice, [&](const Node* call) {
+    const bool is_read = call->calls(Op::GetItem) && needed.contains(call->operand(0));
+    return !needed.contains(call) && !is_read;
+  });
+  return slice;
+}
+
+// grad(ys, xs, douts) differentiates the slice of the program from xs to ys.
+Node* expand_grad(const Node* call, const Nodes& slice) {
   const Builder builder(call->graph, call->origin);
   const Nodes ys = builder.items(call->operand(0));
   const Nodes douts = builder.items(call->operand(2));
@@ -54,7 +89,10 @@ Node* expand_grad(const Node* call, NodeSpan earlier) {
                      : fit({builder, douts[i]}, {builder, ys[i]}).node();
     seeds.push_back({ys[i], dout});
   }
-  return builder.tuple(pull_back(builder, earlier, seeds, builder.items(call->operand(1))));
+  const Nodes xs = builder.items(call->operand(1));
+  Tapes tapes;
+  tapes.record(slice, active_nodes(slice, xs));
+  return builder.tuple(pull_back(builder, slice, seeds, xs, &tapes));
 }
 
 }  // namespace
@@ -65,17 +103,17 @@ bool expand_gradients(Graph* root) {
   std::vector<std::pair<Node*, Node*>> expansions;
   const Node* stuck = nullptr;
   for (const Graph* graph : manager.graphs()) {
-    const NodeSpan calls = manager.calls(graph);
-    std::unordered_set<const Node*> waiting;  // On a `grad` of this round.
-    for (size_t position = 0; position < calls.size(); ++position) {
-      Node* call = calls[position];
-      const bool waits =
-          std::ranges::any_of(call->inputs, [&](Node* n) { return waiting.contains(n); });
-      if (waits || call->calls(Op::Grad)) waiting.insert(call);
+    for (Node* call : manager.calls(graph)) {
       if (!is_request(call)) continue;
       stuck = call;
       if (call->calls(Op::Grad)) {
-        if (!waits) expansions.emplace_back(call, expand_grad(call, calls.first(position)));
+        const Nodes slice = leading_to(call->operands(), calls_before(call, manager), manager);
+        const auto is_pending = [](const Node* earlier) {
+          return is_request(earlier) || find_inside(earlier, is_request);
+        };
+        if (std::ranges::none_of(slice, is_pending)) {
+          expansions.emplace_back(call, expand_grad(call, slice));
+        }
       } else if (Graph* function = call->operand(0)->as_graph();
                  function && call->type.is(Kind::Tuple) && !has_request(function)) {
         expansions.emplace_back(call, expand_j(k, call));

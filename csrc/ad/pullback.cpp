@@ -6,6 +6,7 @@
 
 #include "ad/adjoint.h"
 #include "ad/registry.h"
+#include "ad/taping.h"
 #include "ops/infer.h"
 
 namespace anf {
@@ -64,7 +65,8 @@ std::unordered_set<const Node*> active_nodes(NodeSpan calls, NodeSpan sources) {
   return active;
 }
 
-Nodes pull_back(const Builder& where, NodeSpan calls, std::span<const Seed> seeds, NodeSpan wrt) {
+Nodes pull_back(const Builder& where, NodeSpan calls, std::span<const Seed> seeds, NodeSpan wrt,
+                const Tapes* tapes) {
   const Registry& registry = Registry::instance();
   const auto active = active_nodes(calls, wrt);
   const Results results(calls);
@@ -77,7 +79,15 @@ Nodes pull_back(const Builder& where, NodeSpan calls, std::span<const Seed> seed
     builder.origin = {call->origin.file, call->origin.line, Role::Backward, 0, where.origin.order};
     Node* dout = adjoints.total(call);
     if (dout->type.is(Kind::Zero)) continue;
-    if (!call->primitive()) throw Unsupported("a gradient through control flow", call->origin);
+    if (!call->primitive() || (is_control(call) && !tapes)) {
+      throw Unsupported("a gradient through control flow", call->origin);
+    }
+    if (is_control(call)) {
+      // A target of the gradient is active without having been computed from one.
+      if (tapes->has(call))
+        tapes->pull_back(builder, call, results.of(builder, call), dout, adjoints);
+      continue;
+    }
 
     const NodeSpan inputs = arguments_of(call);
     std::vector<bool> needs(inputs.size());

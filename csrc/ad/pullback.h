@@ -10,14 +10,17 @@
 
 namespace anf {
 
+class Tapes;
+
 struct Seed {
   Node* value;
   Node* dout;
 };
 
 // The sensitivities of `wrt`, built where `builder` stands. `calls` are the primitive calls to
-// differentiate, in the order that they run.
-Nodes pull_back(const Builder& builder, NodeSpan calls, std::span<const Seed> seeds, NodeSpan wrt);
+// differentiate, in the order that they run. `tapes` has recorded the control calls among them.
+Nodes pull_back(const Builder& builder, NodeSpan calls, std::span<const Seed> seeds, NodeSpan wrt,
+                const Tapes* tapes = nullptr);
 
 // The calls, out of `calls`, that a gradient can flow through to one of `sources`; and those too.
 std::unordered_set<const Node*> active_nodes(NodeSpan calls, NodeSpan sources);

@@ -112,6 +112,8 @@ bool Registry::carries(const Node* call, size_t operand) const {
     case Op::After:
     case Op::Materialize:
       return operand == 0;
+    case Op::Stop:
+      return false;
     case Op::Attach:
       return operand == 1;
     case Op::Switch:

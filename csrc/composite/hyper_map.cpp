@@ -1,33 +1,37 @@
 #include "composite/hyper_map.h"
 
-#include <algorithm>
+#include <numeric>
+
+#include "composite/map_trees.h"
 
 namespace anf {
 namespace {
 
-// Recurses only as deep as the tuples' types nest.
-Node* map(const Builder& builder, Node* function, NodeSpan trees) {
-  const auto model = std::ranges::find(trees, Kind::Tuple,
-                                       [](Node* tree) { return tree->current()->type.kind(); });
-  if (model == trees.end()) return apply_now(builder, function, {trees.begin(), trees.end()});
+struct Tuples {
+  using Tree = Node*;
 
-  const Type structure = (*model)->current()->type;
-  for (Node* tree : trees) {
-    const Type& type = tree->current()->type;
-    if (type.is(Kind::Zero)) continue;
-    if (!type.is(Kind::Tuple) || type.elements().size() != structure.elements().size()) {
-      throw TypeError(
-          "HyperMap needs equal structures, but got " + structure.str() + " and " + type.str(),
-          builder.origin);
-    }
+  const Builder& builder;
+  Node* function;
+
+  Origin origin() const { return builder.origin; }
+  static bool is_branch(Node* x) { return x->current()->type.is(Kind::Tuple); }
+  static size_t length(Node* x) { return x->current()->type.elements().size(); }
+  static bool matches(Node* model, Node* x) {
+    return x->current()->type.is(Kind::Zero) || (is_branch(x) && length(x) == length(model));
   }
-  Nodes results;
-  for (size_t i = 0; i < structure.elements().size(); ++i) {
-    Nodes branches;
-    for (Node* tree : trees) branches.push_back(builder.item(tree, i));
-    results.push_back(map(builder, function, branches));
+  static std::string describe(Node* x) { return x->current()->type.str(); }
+  static std::vector<size_t> keys(Node* x) {
+    std::vector<size_t> positions(length(x));
+    std::iota(positions.begin(), positions.end(), 0);
+    return positions;
   }
-  return builder.tuple(std::move(results));
+  Node* child(Node* x, size_t position) const { return builder.item(x, position); }
+  Node* rebuild(Node*, Nodes children) const { return builder.tuple(std::move(children)); }
+  Node* apply(const Nodes& leaves) const { return apply_now(builder, function, leaves); }
+};
+
+Node* map(const Builder& builder, Node* function, NodeSpan trees) {
+  return map_trees(Tuples{builder, function}, Nodes(trees.begin(), trees.end()));
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "composite/meta_graph.h"
+#include "composite/overloads.h"
 
 namespace anf {
 
@@ -24,28 +25,29 @@ enum class TypeClass : uint8_t {
   Env,
 };
 
+struct TypeClasses {
+  using Class = TypeClass;
+  // Whether every call that `narrow` describes is also described by `wide`.
+  static bool within(const std::vector<Class>& narrow, const std::vector<Class>& wide);
+  static std::string name(Class type);
+};
+
 class MultitypeFuncGraph : public MetaGraph {
  public:
   using Signature = std::vector<TypeClass>;
   using Body = std::function<Node*(const Builder&, NodeSpan)>;
 
-  explicit MultitypeFuncGraph(std::string name) : name_(std::move(name)) {}
+  explicit MultitypeFuncGraph(std::string name) : overloads_(std::move(name)) {}
 
   // The signature covers the leading arguments. Any others may have any type.
   void add(Signature signature, Body body);
 
   // Takes the most specific overload that matches. None, or no single best one, is a TypeError.
   Node* emit(const Builder& builder, NodeSpan arguments) const override;
-  std::string name() const override { return name_; }
+  std::string name() const override { return overloads_.name(); }
 
  private:
-  struct Overload {
-    Signature signature;
-    Body body;
-  };
-
-  std::string name_;
-  std::vector<Overload> overloads_;
+  Overloads<TypeClasses, Body> overloads_;
 };
 
 }  // namespace anf

@@ -28,6 +28,19 @@ enum class Op : uint8_t {
   J,            // J(f, args, weights) = (f(args...), dout -> (dargs, dweights))
   Callback,     // callback(function, args...) calls out of the VM
   Fail,         // fail(message, d) raises, unless d is zero
+  Invoke,       // invoke(f, args...) = f(args...). See ops/control.h for this and the next two.
+  Branch,       // branch(c, f, g, args...) = f(args...) if c else g(args...)
+  Loop,         // loop(f, carries..., invariants...) repeats f while the first carry is true
+  ListAdd,     // list_add(list, i, xs...) adds xs to the entries from i on. The empty list is zero.
+  ListGet,     // list_get(list, i, n) = the n entries from i on, with zeros past the end
+  ListSize,    // list_size(list)
+  ListStack,   // list_stack(list, dim, sizes) = a tensor of these sizes, whose slices are entries
+  ListUnbind,  // list_unbind(x, dim) = the list of x's slices
+  AddAt,       // add_at(sum, d, sizes, dim, start, end, step) adds d to a slice, or to a select
+  Stop,        // stop(x) = x, as a tensor of its own with no gradient
+  Present,     // present(tuple, i) = whether that gradient is there
+  Exit,        // exit(unless, number, values) leaves the VM with these, if `unless` is false
+  SwapRandom,  // swap_random(device, state) = the generator's state, which `state` then replaces
 };
 
 struct Argument {

@@ -164,7 +164,7 @@ bool Type::can_have_gradient() const {
     return c10::isFloatingType(type->dtype) || c10::isComplexType(type->dtype);
   }
   if (is(Kind::Tuple)) return std::ranges::any_of(elements(), &Type::can_have_gradient);
-  return is(Kind::Function) || is(Kind::Env) || is(Kind::Any);
+  return is(Kind::Function) || is(Kind::Env) || is(Kind::List) || is(Kind::Any);
 }
 
 bool Type::holds_function() const {
@@ -176,6 +176,7 @@ Type Type::sensitivity() const {
   if (const auto* type = tensor()) {
     return Type(TensorType::dense(type->dtype, type->device, type->sizes)).or_zero();
   }
+  if (is(Kind::List)) return or_zero();
   if (!is(Kind::Tuple)) return is(Kind::Any) ? *this : Type(Kind::Env).or_zero();
   std::vector<Type> parts;
   for (const Type& element : elements()) parts.push_back(element.sensitivity());
@@ -226,9 +227,9 @@ bool Type::operator==(const Type& other) const {
 }
 
 std::string Type::str() const {
-  static constexpr std::array kNames = {"never", "none",  "zero",      "token", "bool",
-                                        "int",   "float", "complex",   "",      "",
-                                        "fn",    "env",   "attribute", "any"};
+  static constexpr std::array kNames = {"never", "none",  "zero",    "token",     "bool",
+                                        "int",   "float", "complex", "",          "",
+                                        "fn",    "env",   "list",    "attribute", "any"};
   const auto dims = [](const Shape& shape) {
     return comma_separated(shape, [](int64_t n) { return n < 0 ? "?" : std::to_string(n); });
   };

@@ -44,6 +44,7 @@ enum class Kind : uint8_t {
   Tuple,
   Function,
   Env,
+  List,       // Of a length known only at run time. Whoever reads an entry declares its type.
   Attribute,  // A string, dtype, device or Object.
   Any,
 };

@@ -84,6 +84,10 @@ Type infer_element(const Type& tuple, const Type& index) {
   return tuple.maybe_zero() ? result.or_zero() : result;
 }
 
+bool is_gradient(const Type& tuple) {
+  return std::ranges::all_of(tuple.elements(), &Type::maybe_zero);
+}
+
 Type infer_sum(const Type& a, const Type& b) {
   if (a.is(Kind::Zero) || b.is(Kind::Zero)) return a.is(Kind::Zero) ? b : a;
   static const Primitive* add = primitive("add.Tensor");
@@ -104,6 +108,14 @@ Type infer_absorbing(const Primitive& primitive, Types operands, const Type& dec
     result = infer_number(number_function(primitive.name), operands);
   } else if (primitive.op == Op::Size) {
     result = infer_size(operands[0], operands[1]);
+  } else if (primitive.op == Op::ListUnbind) {
+    result = Kind::List;
+  } else if (const auto sizes =
+                 primitive.op == Op::ListStack ? sizes_in(operands[2]) : std::nullopt;
+             sizes && declared.tensor()) {
+    // A list that starts empty may be zero by its type, but no empty list is stacked.
+    result = TensorType::dense(declared.tensor()->dtype, declared.tensor()->device, *sizes);
+    return declared.maybe_zero() ? result.or_zero() : result;
   }
   // A known size needs no tensor, even one that may be absent.
   const bool may_absorb =
@@ -141,7 +153,25 @@ Type infer(const Primitive& primitive, Types x, const Type& declared, Host* host
       return Type::tuple(std::vector<Type>(x[2].integer().value_or(0), x[1].or_zero()));
     case Op::After:
     case Op::Attach:
+    case Op::Stop:
       return x[0];
+    case Op::ListAdd:
+      return std::ranges::count(x.subspan(2), Kind::Zero, &Type::kind) + 2 == std::ssize(x)
+                 ? x[0]
+                 : Kind::List;
+    case Op::ListGet:
+      return x[0].is(Kind::Zero) && is_gradient(declared)
+                 ? Type::tuple(std::vector<Type>(declared.elements().size(), Kind::Zero))
+                 : declared;
+    case Op::ListSize:
+      return x[0].is(Kind::Zero) ? Type::of(0) : Kind::Int;
+    case Op::Present: {
+      const Type element = infer_element(x[0], x[1]);
+      if (element.is(Kind::Zero)) return Type::of(false);
+      return element.maybe_zero() ? Kind::Bool : Type::of(true);
+    }
+    case Op::Exit:
+      return Kind::None;
     case Op::WithRule:
       return x[1];
     case Op::EnvSet:

@@ -1,7 +1,7 @@
 // The type of one primitive call, from the types of its operands.
 #pragma once
 
-#include "ir/graph.h"
+#include "ops/control.h"
 
 namespace anf {
 
@@ -19,7 +19,8 @@ Type gradient_types(const Type& tuple);
 // Whether a call with this result can be replaced by its value.
 inline bool is_foldable(const Primitive& primitive, const Type& result) {
   if (result.is(Kind::Zero) && primitive.op == Op::Aten) return true;  // It would be skipped.
-  return result.constant() && !primitive.has_effect && primitive.op != Op::After;
+  return result.constant() && !primitive.has_effect && primitive.op != Op::After &&
+         !is_control(primitive);
 }
 
 // The node's operands without its token.

@@ -106,6 +106,15 @@ Value square_root(Operands x) {
   return std::sqrt(real(x[0]));
 }
 
+// As in Python's `math`, a result that is not finite needs an operand that is not.
+template <double (*function)(double)>
+Value math(Operands x) {
+  const double result = function(real(x[0]));
+  if (std::isfinite(result) || !std::isfinite(real(x[0]))) return result;
+  if (std::isinf(result) && std::abs(real(x[0])) > 1) throw std::overflow_error("math range error");
+  throw std::domain_error("math domain error");
+}
+
 constexpr auto kFunctions = std::to_array<NumberFunction>({
     {"num.add", 2, arithmetic<std::plus<>>},
     {"num.sub", 2, arithmetic<std::minus<>>},
@@ -131,6 +140,21 @@ constexpr auto kFunctions = std::to_array<NumberFunction>({
     {"num.ceil", 1, [](Operands x) { return to_int(x[0], std::ceil); }},
     {"num.round", 1, [](Operands x) { return to_int(x[0], std::nearbyint); }},
     {"num.sqrt", 1, square_root},
+    {"num.exp", 1, math<std::exp>},
+    {"num.log", 1, math<std::log>},
+    {"num.log2", 1, math<std::log2>},
+    {"num.log10", 1, math<std::log10>},
+    {"num.log1p", 1, math<std::log1p>},
+    {"num.sin", 1, math<std::sin>},
+    {"num.cos", 1, math<std::cos>},
+    {"num.tan", 1, math<std::tan>},
+    {"num.asin", 1, math<std::asin>},
+    {"num.acos", 1, math<std::acos>},
+    {"num.atan", 1, math<std::atan>},
+    {"num.sinh", 1, math<std::sinh>},
+    {"num.cosh", 1, math<std::cosh>},
+    {"num.tanh", 1, math<std::tanh>},
+    {"num.erf", 1, math<std::erf>},
     {"num.where", 3, [](Operands x) { return real(x[0]) != 0 ? x[1] : x[2]; }},
 });
 

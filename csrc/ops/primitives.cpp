@@ -63,6 +63,19 @@ class Table {
     add_core(Op::J, "J", {"function", "args", "weights"});
     add_core(Op::Callback, "callback", {"function"}, true);
     add_core(Op::Fail, "fail", {"message", "value"});
+    add_core(Op::Invoke, "invoke", {"function"}, true);
+    add_core(Op::Branch, "branch", {"condition", "then", "otherwise"}, true);
+    add_core(Op::Loop, "loop", {"body", "go"}, true);
+    add_core(Op::ListAdd, "list_add", {"list", "index"}, true);
+    add_core(Op::ListGet, "list_get", {"list", "index", "count"});
+    add_core(Op::ListSize, "list_size", {"list"});
+    add_core(Op::ListStack, "list_stack", {"list", "dim", "sizes"});
+    add_core(Op::ListUnbind, "list_unbind", {"self", "dim"});
+    add_core(Op::AddAt, "add_at", {"sum", "part", "sizes", "dim", "start", "end", "step"});
+    add_core(Op::Stop, "stop", {"value"});
+    add_core(Op::Present, "present", {"tuple", "index"});
+    add_core(Op::Exit, "exit", {"unless", "number", "values"});
+    add_core(Op::SwapRandom, "swap_random", {"device", "state"});
     for (const NumberFunction& function : number_functions()) {
       Primitive primitive{Op::Number, function.name, function.name};
       primitive.arguments.resize(function.arity);
@@ -73,6 +86,7 @@ class Table {
   void add_core(Op op, const char* name, std::initializer_list<const char*> arguments,
                 bool is_variadic = false) {
     Primitive primitive{.op = op, .name = name, .label = name, .is_variadic = is_variadic};
+    primitive.has_effect = op == Op::Exit || op == Op::SwapRandom;
     for (const char* argument : arguments) primitive.arguments.push_back({argument});
     core_.resize(std::max(core_.size(), static_cast<size_t>(op) + 1));
     core_[static_cast<size_t>(op)] = add(std::move(primitive));

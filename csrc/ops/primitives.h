@@ -19,7 +19,8 @@ const Primitive* functional_form(const Primitive& writer);
 // Whether a zero among its operands makes a primitive's result zero.
 inline bool absorbs_zero(const Primitive& primitive) {
   return primitive.op == Op::Aten || primitive.op == Op::Number || primitive.op == Op::Size ||
-         primitive.op == Op::Callback || primitive.op == Op::Fail;
+         primitive.op == Op::Callback || primitive.op == Op::Fail ||
+         primitive.op == Op::ListStack || primitive.op == Op::ListUnbind;
 }
 
 }  // namespace anf

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "ops/aliasing.h"
+#include "ops/control.h"
 #include "ops/expr.h"
 #include "ops/shapes.h"
 #include "opt/rewrite.h"
@@ -57,7 +58,8 @@ Node* identity_copy(const Builder& builder, const Node* call) {
   }
   // The user may have made this copy so as to overwrite the original before backward.
   const Node* owner = memory_owner(source);
-  return same_layout(call, source) && !owner->is_parameter() && !owner->pinned ? source : nullptr;
+  const bool is_private = !owner->is_parameter() && !owner->pinned && !is_opaque(owner);
+  return same_layout(call, source) && is_private ? source : nullptr;
 }
 
 // zeros_like(x), x.new_ones(sizes) and so on  =>  full(sizes, value), which doesn't keep x alive

@@ -31,23 +31,51 @@ Node* base_of(Node* node) {
   return node;
 }
 
+// The calls of some graphs and of the bodies inside them. Recursion is not followed into `outer`.
+Nodes nested_calls(std::vector<Graph*> graphs, const Manager& manager,
+                   const std::vector<Graph*>& outer = {}) {
+  Nodes calls;
+  for (size_t next = 0; next < graphs.size(); ++next) {
+    for (Node* call : manager.calls(graphs[next])) {
+      calls.push_back(call);
+      for (Graph* body : bodies_of(call)) {
+        if (std::ranges::count(graphs, body) + std::ranges::count(outer, body) == 0) {
+          graphs.push_back(body);
+        }
+      }
+    }
+  }
+  return calls;
+}
+
+Nodes written_bases(NodeSpan calls) {
+  Nodes bases;
+  for (const Node* call : calls) {
+    for (size_t i = 0; is_writer(call) && i < call->primitive()->arguments.size(); ++i) {
+      if (!call->primitive()->arguments[i].is_written) continue;
+      for (Node* target : tensors_in(call->operand(i))) {
+        if (!target->is_constant() && std::ranges::count(bases, base_of(target)) == 0) {
+          bases.push_back(base_of(target));
+        }
+      }
+    }
+  }
+  return bases;
+}
+
 class Functionalizer {
  public:
-  Functionalizer(Graph* graph, NodeSpan calls, std::span<const Placement> placements)
-      : graph_(graph), calls_(calls), placements_(placements), builder_(graph) {}
+  Functionalizer(Graph* graph, const Manager& manager, std::span<const Placement> placements)
+      : root_(graph), graph_(graph), manager_(manager), placements_(placements), builder_(graph) {}
 
   // The calls are left as they are, since they describe the views. Those that read something new
   // are copied, and those that don't are shared.
   std::vector<WrittenInput> run(bool returns_writes) {
-    for (const Node* call : calls_) has_as_strided_ |= call->calls("as_strided");
-    for (Node* call : calls_) {
-      builder_.origin = call->origin;
-      if (is_writer(call)) {
-        write(call);
-      } else if (!call->calls(Op::Tuple)) {
-        evaluate(call);
-      }
+    for (const Node* call : nested_calls({graph_}, manager_)) {
+      has_as_strided_ |= call->calls("as_strided");
     }
+    run_calls();
+
     std::vector<WrittenInput> written;
     const bool has_token = graph_->output->calls(Op::After);
     Node* results = read(has_token ? graph_->output->operand(0) : graph_->output);
@@ -75,6 +103,87 @@ class Functionalizer {
     // For a view with a history of its own, such as detach(x): its value after the last write.
     Node* written = nullptr;
   };
+
+  void run_calls() {
+    for (Node* call : manager_.calls(graph_)) {
+      builder_.origin = call->origin;
+      if (is_writer(call)) {
+        write(call);
+      } else if (is_control(call) && !entered_.contains(bodies_of(call)[0])) {
+        enter(call);
+      } else if (!call->calls(Op::Tuple)) {
+        evaluate(call);
+      }
+    }
+  }
+
+  // The tensors from outside a control call that its bodies write.
+  Nodes written_around(const Node* call) const {
+    Nodes bases = written_bases(nested_calls(bodies_of(call), manager_, open_));
+    std::erase_if(bases,
+                  [&](const Node* base) { return std::ranges::count(open_, base->graph) == 0; });
+    const bool overlaps = std::ranges::any_of(
+        bases, [&](const Node* base) { return is_argument(base) && placement(base).block >= 0; });
+    if (overlaps || (!bases.empty() && call->calls(Op::Invoke))) {
+      throw Unsupported(overlaps ? "a write to overlapping arguments in a branch or loop"
+                                 : "a write to a captured tensor in a recursive function",
+                        call->origin);
+    }
+    return bases;
+  }
+
+  // Each base that the bodies write becomes one more result, and of a loop one more carry.
+  void enter(Node* call) {
+    const std::vector<Graph*> bodies = bodies_of(call);
+    entered_.insert(bodies[0]);
+    const Nodes bases = written_around(call);
+    Node* copy = copy_call(call, graph_, call->inputs);
+    for (Node*& input : copy->inputs) input = read(input);
+    const size_t first = call->type.elements().size();
+    for (Node* base : bases) {
+      if (call->calls(Op::Loop)) copy->inputs.push_back(read(base));
+      add_result_type(copy, base->type);
+    }
+    std::vector<bool> keeps_history(bases.size(), true);
+    for (Graph* body : bodies) run_body(body, call->calls(Op::Loop), bases, keeps_history);
+
+    state(call) = {copy, call};
+    for (size_t i = 0; i < bases.size(); ++i) {
+      const Expr value(builder_, builder_.item(copy, first + i));
+      replace(bases[i],
+              (keeps_history[i] ? value.call("attach", {Expr(builder_, read(bases[i]))}) : value)
+                  .node());
+    }
+  }
+
+  void run_body(Graph* body, bool is_loop, const Nodes& bases, std::vector<bool>& keeps_history) {
+    const auto outside = std::tuple(graph_, builder_, states_, versions_);
+    open_.push_back(graph_ = builder_.graph = body);
+    Nodes histories;
+    for (Node* base : bases) {
+      if (is_loop) replace(base, body->add_parameter(base->name, base->type));
+      histories.push_back(history_of(read(base)));
+    }
+    run_calls();
+    Nodes results = results_of(body);
+    for (Node*& result : results) result = read(result);
+    for (size_t i = 0; i < bases.size(); ++i) {
+      results.push_back(read(bases[i]));
+      if (history_of(results.back()) != histories[i]) keeps_history[i] = false;
+    }
+    set_results(body, std::move(results));
+    open_.pop_back();
+    std::tie(graph_, builder_, states_, versions_) = outside;
+  }
+
+  void replace(Node* base, Node* value) {
+    state(base).value = value;
+    state(base).version = ++versions_[base];
+  }
+
+  bool is_argument(const Node* node) const {
+    return node->is_parameter() && node->graph == root_ && !placements_.empty();
+  }
 
   State& state(Node* node) { return states_.try_emplace(node, State{node, node}).first->second; }
 
@@ -114,7 +223,7 @@ class Functionalizer {
 
   // The value that an object holds now.
   Node* read(Node* node) {
-    if (node->is_constant() || node->graph != graph_) return node;
+    if (node->is_constant()) return node;
     if (node->calls(Op::Tuple)) {
       Nodes inputs;
       for (Node* input : node->inputs) inputs.push_back(read(input));
@@ -186,12 +295,18 @@ class Functionalizer {
 
   void store(Node* target, Node* new_value) {
     Node* base = state(target).base;
-    if (base->graph != graph_) throw Unsupported("a write to a captured tensor", builder_.origin);
+    if (std::ranges::count(open_, base->graph) == 0) {
+      throw Unsupported("a write to a captured tensor", builder_.origin);
+    }
     Expr value = cast({builder_, new_value}, Expr(builder_, target).dtype());
     for (Node* view = target; view != base; view = parent_of(view)) {
       const Expr parent(builder_, read(parent_of(view)));
       if (view->calls("as_strided")) check_as_strided(parent_of(view));
       const bool has_own_history = view->calls("detach") || (!view_call(view) && !is_writer(view));
+      if (has_own_history && view->graph != graph_) {
+        throw Unsupported("a write in a branch or loop to a tensor detached outside it",
+                          builder_.origin);
+      }
       read(view);  // Before it is marked as written.
       if (has_own_history) state(view).written = value.node();
       if (!view_call(view)) continue;
@@ -200,7 +315,7 @@ class Functionalizer {
       if (keeps_history && !view->calls("detach")) value = value.call("attach", {parent});
     }
     assign(base, value);
-    if (base->is_parameter() && !placements_.empty()) update_overlapping(base, value);
+    if (is_argument(base)) update_overlapping(base, value);
   }
 
   // as_strided counts from the start of the storage, which a new value doesn't share.
@@ -216,7 +331,7 @@ class Functionalizer {
     const TensorType& layout = Expr(builder_, base).tensor();
     const bool is_whole =
         !base->is_parameter() ||
-        (layout.is_dense() && (placements_.empty() || placement(base).starts_storage));
+        (layout.is_dense() && (!is_argument(base) || placement(base).starts_storage));
     if (has_as_strided_ && !is_whole) {
       throw Unsupported("as_strided beside a write to part of an argument's memory",
                         builder_.origin);
@@ -228,13 +343,11 @@ class Functionalizer {
       const bool keeps_history = history_of(value.node()) == history_of(old);
       value = keeps_history ? copied.call("attach", {Expr(builder_, old)}) : copied;
     }
-    state(base).value = value.node();
-    state(base).version = ++versions_[base];
+    replace(base, value.node());
   }
 
   const Placement& placement(const Node* parameter) const {
-    return placements_[std::ranges::find(graph_->parameters, parameter) -
-                       graph_->parameters.begin()];
+    return placements_[std::ranges::find(root_->parameters, parameter) - root_->parameters.begin()];
   }
 
   void update_overlapping(Node* written, const Expr& value) {
@@ -251,8 +364,11 @@ class Functionalizer {
     }
   }
 
+  Graph* root_;
   Graph* graph_;
-  NodeSpan calls_;
+  std::vector<Graph*> open_{root_};  // The graph being run, after those that enclose it.
+  std::unordered_set<const Graph*> entered_;
+  const Manager& manager_;
   std::span<const Placement> placements_;
   Builder builder_;
   bool has_as_strided_ = false;
@@ -268,35 +384,30 @@ std::vector<WrittenInput> functionalize(Graph* root, std::span<const Placement> 
   const Manager manager(root);
   std::vector<WrittenInput> written;
   for (Graph* graph : manager.graphs()) {
-    const Nodes& calls = manager.calls(graph);
+    const auto uses = manager.uses(root->module->constant(graph));
+    // A body is run from its call.
+    if (!uses.empty() && uses[0].user && is_control(uses[0].user)) continue;
+    const Nodes calls = nested_calls({graph}, manager);
     const auto writer = std::ranges::find_if(calls, is_writer);
     if (writer == calls.end()) continue;
     const auto is_rule = [](const Use& use) { return use.user && use.user->calls(Op::WithRule); };
-    if (!std::ranges::all_of(calls, &Node::primitive) ||
-        !std::ranges::all_of(manager.uses(root->module->constant(graph)), is_rule)) {
-      throw Unsupported("a write among branches or loops", (*writer)->origin);
+    if (!std::ranges::all_of(calls, &Node::primitive) || !std::ranges::all_of(uses, is_rule)) {
+      throw Unsupported("a write among calls of closures", (*writer)->origin);
     }
     if (graph == root) {
-      written = Functionalizer(graph, calls, placements).run(true);
+      written = Functionalizer(graph, manager, placements).run(true);
     } else {
-      Functionalizer(graph, calls, {}).run(false);
+      Functionalizer(graph, manager, {}).run(false);
     }
   }
   return written;
 }
 
 std::vector<size_t> written_parameters(Graph* root) {
-  const Manager manager(root);
-  std::unordered_set<const Node*> bases;
-  for (const Node* call : manager.calls(root)) {
-    for (size_t i = 0; is_writer(call) && i < call->primitive()->arguments.size(); ++i) {
-      if (!call->primitive()->arguments[i].is_written) continue;
-      for (Node* target : tensors_in(call->operand(i))) bases.insert(base_of(target));
-    }
-  }
+  const Nodes bases = written_bases(nested_calls({root}, Manager(root)));
   std::vector<size_t> positions;
   for (size_t i = 0; i < root->parameters.size(); ++i) {
-    if (bases.contains(root->parameters[i])) positions.push_back(i);
+    if (std::ranges::count(bases, root->parameters[i]) > 0) positions.push_back(i);
   }
   return positions;
 }

@@ -67,10 +67,32 @@ class Inference {
     return result;
   }
 
+  Type evaluate_control(Node* call, std::span<const Type> x) {
+    std::vector<Type> arguments(x.begin() + static_cast<ptrdiff_t>(first_argument(call)) - 1,
+                                x.end());
+    Type result = Kind::Never;
+    for (size_t i = first_body(call); i < first_argument(call); ++i) {
+      result = result.join(invoke(call, x[i - 1], arguments));
+    }
+    if (!call->calls(Op::Loop) || !result.is(Kind::Tuple)) return result;
+    if (result.elements().size() > arguments.size()) {
+      throw TypeError("a loop's body returns more than it takes", call->origin);
+    }
+    // The carries of any trip, the first included, may be the results.
+    const Nodes& parameters = bodies_of(call)[0]->parameters;
+    arguments.resize(result.elements().size());
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      widen(parameters[i], result.elements()[i]);
+      arguments[i] = arguments[i].join(result.elements()[i]);
+    }
+    return Type::tuple(std::move(arguments));
+  }
+
   Type evaluate(Node* call) {
     const std::vector<Type> x = types_of(call->operands());
     if (std::ranges::count(x, Kind::Never, &Type::kind) > 0) return Kind::Never;
     if (!call->primitive()) return invoke(call, call->callee()->type, x);
+    if (is_control(call)) return evaluate_control(call, x);
     if (call->calls(Op::J)) {
       const Type out = invoke(call, x[0], x[1].elements());
       if (out.is(Kind::Never)) return Kind::Never;

@@ -21,6 +21,7 @@ void optimize(Graph* root) {
     // The driver keeps one graph's types up to date, but can't see through calls.
     if (types_are_fresh || Manager(root).graphs().size() == 1) return;
     remove_dead_parameters(root);
+    prune_control(root);
     infer_types(root);
     types_are_fresh = true;
   }
@@ -28,18 +29,20 @@ void optimize(Graph* root) {
 
 void differentiate(Graph* root) {
   do {
+    lift_bodies(root);
     optimize(root);
   } while (expand_gradients(root));
 }
 
 void finalize(Graph* root) {
-  static constexpr std::array<Rewrite, 3> kRules = {erase_gradient_marks, remove_tuples,
-                                                    remove_zeros};
+  static constexpr std::array<Rewrite, 4> kRules = {erase_gradient_marks, remove_tuples,
+                                                    remove_zeros, add_parts_in_place};
   const Manager manager(root);
   for (const Graph* graph : manager.graphs()) {
     for (Node* call : manager.calls(graph)) call->pinned = false;
   }
   rewrite(root, kRules);
+  if (manager.graphs().size() > 1) prune_control(root);
 }
 
 }  // namespace anf

@@ -19,6 +19,13 @@ bool merge_common(Graph* root);
 // Drops the parameters that never reach a result. Other dead code goes by being unreachable.
 bool remove_dead_parameters(Graph* root);
 
+// The same for the arguments and results of control calls.
+bool prune_control(Graph* root);
+
+// Turns what the bodies of control calls capture into arguments. One that asks for a gradient
+// waits.
+void lift_bodies(Graph* root);
+
 // Pins every tensor whose identity or memory can be observed: the root's results and what they
 // are views of, the targets of a gradient, and the operands of as_strided.
 void pin_observed(Graph* root);

@@ -35,7 +35,8 @@ void separate_gradients(const Manager& manager, Graph* graph) {
 }  // namespace
 
 void pin_observed(Graph* root) {
-  separate_gradients(Manager(root), root);
+  const Manager before(root);
+  for (Graph* graph : before.graphs()) separate_gradients(before, graph);
   const Manager manager(root);
   Node* output = root->output->calls(Op::After) ? root->output->operand(0) : root->output;
   pin_memory(output);

@@ -53,7 +53,8 @@ class Sweep {
       const Value* known = input->is_parameter() ? input->type.constant() : nullptr;
       if (known) input = builder.constant(*known);
     }
-    if (const Primitive* primitive = call->primitive(); primitive && primitive->op != Op::J) {
+    if (const Primitive* primitive = call->primitive();
+        primitive && primitive->op != Op::J && !is_control(call)) {
       call->type = infer(call);
       if (is_foldable(*primitive, call->type)) return builder.constant(*call->type.constant());
     }

@@ -41,12 +41,14 @@ std::shared_ptr<const Backward> Compiled::backward(size_t index, c10::ArrayRef<a
   }
   const std::shared_ptr<Host>& host = plan.module.host();
   const auto module = std::make_shared<Module>(host);
-  Graph* graph = segment.backward(types, wanted, *module);
+  Graph* graph = segment.backward(types, wanted, *module, create_graph);
   const auto backward = std::make_shared<Backward>();
   if (create_graph) {
     Function::Options options;
-    for (size_t i = 0; i < segment.saved().size(); ++i) {
-      if (segment.saved()[i].value->calls(Op::Size)) options.fixed.push_back(i);
+    size_t position = 0;
+    for (const Segment::Saved& saved : segment.saved()) {
+      if (saved.value->calls(Op::Size)) options.fixed.push_back(position);
+      position += saved.history == Segment::Saved::History::Replayed ? 0 : 1;
     }
     backward->function = std::make_shared<Function>(module, graph, host, std::move(options));
   } else {

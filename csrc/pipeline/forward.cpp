@@ -36,9 +36,18 @@ bool is_transient(const Node* call, const Manager& manager) {
 Forward::Forward(Graph* graph, const std::vector<bool>& requires_grad,
                  std::vector<WrittenInput> written, vm::Tier tier)
     : graph(graph), tier(tier), written(std::move(written)) {
+  Nodes sources;
+  for (size_t i = 0; i < requires_grad.size(); ++i) {
+    if (requires_grad[i]) sources.push_back(graph->parameters[i]);
+  }
+  for (const WrittenInput& input : this->written) {
+    overwritten.insert(graph->parameters[input.position]);
+  }
+  controls = std::make_shared<Controls>(graph, sources, overwritten);
+
   const Manager manager(graph);
   for (Node* call : manager.calls(graph)) {
-    if (!call->primitive()) throw Unsupported("a branch or loop under autograd", call->origin);
+    if (!call->primitive()) throw Unsupported("a call of a closure under autograd", call->origin);
     add_with_reads(calls, call, manager);
   }
   for (const Node* call : calls) {
@@ -52,16 +61,10 @@ Forward::Forward(Graph* graph, const std::vector<bool>& requires_grad,
   finals.assign(results.end() - std::ssize(this->written), results.end());
   results.resize(results.size() - finals.size());
 
-  Nodes sources;
-  for (size_t i = 0; i < requires_grad.size(); ++i) {
-    if (requires_grad[i]) sources.push_back(graph->parameters[i]);
-  }
   active = active_nodes(calls, sources);
 
   shared.insert(graph->parameters.begin(), graph->parameters.end());
   for (Node* result : results) shared.insert(memory_owner(result));
-  for (const WrittenInput& input : this->written)
-    overwritten.insert(graph->parameters[input.position]);
 }
 
 }  // namespace anf

@@ -5,6 +5,7 @@
 
 #include "ir/manager.h"
 #include "opt/functionalize.h"
+#include "pipeline/controls.h"
 #include "vm/lower.h"
 
 namespace anf {
@@ -18,6 +19,7 @@ struct Forward {
           vm::Tier tier);
 
   Graph* graph;
+  std::shared_ptr<const Controls> controls;
   vm::Tier tier;
   Nodes calls;  // In schedule order, with a read of every result of a call that has several.
   Nodes results;

@@ -20,7 +20,7 @@ Function::Function(std::shared_ptr<const Module> module, Graph* graph, std::shar
       graph_(graph),
       host_(std::move(host)),
       options_(std::move(options)),
-      guards_(graph, options_.fixed),
+      guards_(graph, options_.fixed, options_.loose),
       exact_(kMaxPlans),
       shapeless_(kEagerPlans),
       sightings_(kMaxSightings) {}

@@ -41,6 +41,7 @@ class Function {
     std::vector<size_t> fixed;
     // What the front end saw, for each result that is a tensor. A plan that disagrees is refused.
     std::vector<std::optional<bool>> requires_grad;
+    Guards::Dimensions loose;
   };
 
   // The module must not change from now on.

@@ -17,6 +17,11 @@ const at::Tensor* tensor_in(const IValue& argument) {
   return argument.isTensor() && argument.toTensor().defined() ? &argument.toTensor() : nullptr;
 }
 
+Kind kind_of(const IValue& argument) {
+  if (argument.isInt()) return Kind::Int;
+  return argument.isCapsule() ? Kind::List : Type::of(vm::to_constant(argument)).kind();
+}
+
 bool overlap(const at::Tensor& a, const at::Tensor& b) {
   if (a.storage().unsafeGetStorageImpl() != b.storage().unsafeGetStorageImpl()) return false;
   const auto start = [](const at::Tensor& x) { return x.storage_offset() * x.itemsize(); };
@@ -70,9 +75,19 @@ bool is_ordinary(const at::Tensor& tensor) {
          tensor.has_storage();
 }
 
-Guards::Guards(Graph* graph, const std::vector<size_t>& fixed)
-    : is_fixed_(graph->parameters.size()), written_(written_parameters(graph)) {
+Guards::Guards(Graph* graph, const std::vector<size_t>& fixed, const Dimensions& loose)
+    : is_fixed_(graph->parameters.size()),
+      loose_(graph->parameters.size()),
+      written_(written_parameters(graph)) {
   for (size_t position : fixed) is_fixed_.at(position) = true;
+  for (auto [position, dim] : loose) loose_.at(position).push_back(dim);
+}
+
+std::optional<Shape> Guards::loose_sizes(size_t position, const at::Tensor& tensor) const {
+  if (loose_[position].empty() || !tensor.is_contiguous() || !written_.empty()) return std::nullopt;
+  Shape sizes = tensor.sizes().vec();
+  for (int64_t dim : loose_[position]) sizes.at(dim) = kUnknown;
+  return sizes;
 }
 
 std::vector<Placement> Guards::placements(Arguments arguments) const {
@@ -110,7 +125,7 @@ Key Guards::make_key(Arguments arguments, bool with_shapes) const {
   for (size_t i = 0; i < arguments.size(); ++i) {
     const at::Tensor* tensor = tensor_in(arguments[i]);
     if (!tensor) {
-      key.add(-1 - static_cast<int64_t>(Type::of(vm::to_constant(arguments[i])).kind()));
+      key.add(-1 - static_cast<int64_t>(kind_of(arguments[i])));
       if (with_shapes && is_fixed_[i] && arguments[i].isInt()) key.add(arguments[i].toInt());
       continue;
     }
@@ -124,6 +139,10 @@ Key Guards::make_key(Arguments arguments, bool with_shapes) const {
     }
     key.add(word);
     if (!with_shapes) continue;
+    if (const auto sizes = loose_sizes(i, *tensor)) {
+      key.add(*sizes);
+      continue;
+    }
     key.add(tensor->sizes());
     key.add(tensor->strides());
   }
@@ -152,10 +171,14 @@ Signature Guards::signature(Arguments arguments) const {
   for (size_t i = 0; i < arguments.size(); ++i) {
     signature.requires_grad.push_back(needs_gradient(arguments[i]));
     if (const at::Tensor* tensor = tensor_in(arguments[i])) {
-      signature.types.push_back(vm::type_of(*tensor));
+      const auto sizes = loose_sizes(i, *tensor);
+      signature.types.push_back(
+          sizes ? TensorType::dense(tensor->scalar_type(), tensor->device(), *sizes)
+                : vm::type_of(*tensor));
+    } else if (is_fixed_[i] && arguments[i].isInt()) {
+      signature.types.push_back(Type::of(arguments[i].toInt()));
     } else {
-      const Type exact = Type::of(vm::to_constant(arguments[i]));
-      signature.types.push_back(is_fixed_[i] && arguments[i].isInt() ? exact : exact.kind());
+      signature.types.emplace_back(kind_of(arguments[i]));
     }
   }
   return signature;

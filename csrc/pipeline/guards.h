@@ -18,8 +18,10 @@ bool is_ordinary(const at::Tensor& tensor);
 
 class Guards {
  public:
-  // `fixed` are the numbers whose values decide shapes. Other numbers stay run-time values.
-  Guards(Graph* graph, const std::vector<size_t>& fixed);
+  // `fixed` are the numbers whose values decide shapes. Other numbers stay run-time values, and so
+  // do the `loose` dimensions of contiguous tensors, each given as (argument, dimension).
+  using Dimensions = std::vector<std::pair<size_t, int64_t>>;
+  Guards(Graph* graph, const std::vector<size_t>& fixed, const Dimensions& loose);
 
   // Equal keys have equal signatures. Throws Unsupported for arguments that no plan can take.
   Key key(Arguments arguments) const;
@@ -32,7 +34,11 @@ class Guards {
   Key make_key(Arguments arguments, bool with_shapes) const;
   std::vector<Placement> placements(Arguments arguments) const;
 
+  // The sizes with kUnknown for each loose one, or nothing if all of them count.
+  std::optional<Shape> loose_sizes(size_t position, const at::Tensor& tensor) const;
+
   std::vector<bool> is_fixed_;
+  std::vector<Shape> loose_;
   std::vector<size_t> written_;
 };
 

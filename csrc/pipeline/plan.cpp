@@ -5,6 +5,7 @@
 #include "ir/clone.h"
 #include "ops/aliasing.h"
 #include "ops/builder.h"
+#include "ops/control.h"
 #include "opt/passes.h"
 
 namespace anf {
@@ -87,6 +88,7 @@ class Slots {
       owners[parameter] = computed_[parameter];
     for (Node* value : values) {
       if (!value->type.tensor()) continue;
+      if (is_opaque(memory_owner(value))) plan_.opaque.push_back(computed_[value]);
       const auto [owner, is_new] = owners.try_emplace(memory_owner(value), computed_[value]);
       if (!is_new) plan_.aliases.push_back({computed_[value], owner->second});
     }

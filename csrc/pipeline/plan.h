@@ -39,6 +39,8 @@ struct Plan {
   std::vector<Segment> segments;
   std::vector<std::vector<size_t>> saved;  // Slots, for each segment.
   std::vector<Alias> aliases;
+  std::vector<size_t>
+      opaque;  // Slots whose memory may, on some path, be an argument's or a tape's.
   std::vector<Step> steps;
   std::vector<size_t> results;
   // Nothing for an argument or a view, where PyTorch decides.

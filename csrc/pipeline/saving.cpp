@@ -31,6 +31,11 @@ class Chooser {
         needed_(manager_.free_variables(backward)),
         own_(segment.calls.begin(), segment.calls.end()) {
     for (Node* node : needed_) note_read(node);
+    for (Node* node : forward.controls->replay_inputs(needed_, forward.active)) {
+      note_read(node);
+      stored_.insert(memory_owner(node));
+      needed_.push_back(node);
+    }
     for (const Node* call : segment.calls) {
       // Eager's checkpoint keeps its inputs.
       if (call->origin.recompute == 0) continue;
@@ -131,7 +136,7 @@ class Chooser {
 
   const Forward& forward_;
   Manager manager_;
-  const Nodes& needed_;
+  Nodes needed_;
   NodeSet own_;
   NodeSet eager_saves_;  // As the owners of their memory.
   NodeSet stored_;       // Backward needs these in memory.

@@ -14,7 +14,8 @@ struct Saving {
   bool needs_copy;
 };
 
-// `backward` is optimised, and reads forward's nodes as free variables.
+// `backward` is optimised, and reads forward's nodes as free variables. What the lists among those
+// are made from is saved too, since a tape may hold it and a replay will read it.
 std::vector<Saving> choose_saved(const Forward& forward, const SegmentCalls& segment,
                                  Graph* backward);
 

@@ -4,6 +4,7 @@
 
 #include "ad/pullback.h"
 #include "ir/clone.h"
+#include "ops/control.h"
 #include "opt/passes.h"
 #include "pipeline/saving.h"
 
@@ -40,6 +41,7 @@ Nodes late_results(const Forward& forward, const SegmentCalls& segment, Graph* b
 
 Segment::Segment(const Forward& forward, SegmentCalls calls)
     : name_(forward.graph->name + "_backward"),
+      controls_(forward.controls),
       calls_(std::move(calls)),
       visible_outputs_(calls_.outputs.size()) {
   // Backward must not read what an input was made from, as t(t(x)) would: that has no edge here.
@@ -81,7 +83,9 @@ Segment::Segment(const Forward& forward, SegmentCalls calls)
   for (size_t i = 0; i < outputs().size(); ++i) edges[outputs()[i]] = {Saved::History::Output, i};
   for (auto [node, needs_copy] : choose_saved(forward, calls_, graph)) {
     if (sizes.contains(node)) continue;
-    if (own.contains(node) && forward.active.contains(node) && !edges.contains(node)) {
+    if (node->type.is(Kind::List) && forward.active.contains(node)) {
+      edges[node] = {Saved::History::Replayed, 0};
+    } else if (own.contains(node) && forward.active.contains(node) && !edges.contains(node)) {
       edges[node] = {Saved::History::Output, outputs().size()};
       calls_.outputs.push_back(node);
     }
@@ -109,7 +113,7 @@ Graph* Segment::pull(std::span<const Type> douts, const std::vector<bool>& wante
   for (size_t i = 0; i < wanted.size(); ++i) {
     if (wanted[i]) wrt.push_back(inputs()[i]);
   }
-  const Nodes found = pull_back(builder, calls_.calls, seeds, wrt);
+  const Nodes found = pull_back(builder, calls_.calls, seeds, wrt, &controls_->tapes());
   Nodes gradients;
   size_t next = 0;
   for (const bool is_wanted : wanted)
@@ -137,10 +141,11 @@ void Segment::read_sizes_from_forward(Graph* graph) const {
 }
 
 // Turns the free variables into parameters, or into copies of the calls that give them.
-void Segment::close(Graph* graph) const {
+void Segment::close(Graph* graph, bool replays) const {
   const Nodes douts = std::exchange(graph->parameters, {});
   NodeMap local;
   for (const Saved& entry : saved_) {
+    if (replays && entry.history == Saved::History::Replayed) continue;
     local[entry.original] = graph->add_parameter(entry.original->name, entry.value->type);
   }
   graph->parameters.insert(graph->parameters.end(), douts.begin(), douts.end());
@@ -150,7 +155,9 @@ void Segment::close(Graph* graph) const {
   const auto localize = [&](Node*& node) {
     if (node->is_constant() || node->graph == graph) return;
     Node*& copy = local[node];
-    if (!copy) {
+    if (!copy && is_control(node)) {
+      copy = controls_->replay(node, graph, todo);
+    } else if (!copy) {
       if (!node->primitive() || node->primitive()->has_effect || node->calls(Op::WithRule)) {
         throw Error("this gradient needs a value that forward had no reason to save", node->origin);
       }
@@ -168,12 +175,12 @@ void Segment::close(Graph* graph) const {
   }
 }
 
-Graph* Segment::backward(std::span<const Type> douts, const std::vector<bool>& wanted,
-                         Module& into) const {
+Graph* Segment::backward(std::span<const Type> douts, const std::vector<bool>& wanted, Module& into,
+                         bool create_graph) const {
   Module scratch(into.host());
   Graph* graph = pull(douts, wanted, scratch);
   read_sizes_from_forward(graph);
-  close(graph);
+  close(graph, create_graph);
   optimize(graph);
   return clone(graph, into);  // Leaves behind what the optimiser made and dropped.
 }

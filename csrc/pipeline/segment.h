@@ -2,7 +2,7 @@
 //
 // Its saved intermediates are hidden outputs of the node. Under create_graph they get that history,
 // so the next order's gradient flows back into this segment, as it does through a saved result in
-// eager. Nothing is replayed, and no draw is repeated.
+// eager. Only branches, loops and recursions are replayed: see pipeline/controls.h.
 #pragma once
 
 #include <map>
@@ -14,7 +14,8 @@ namespace anf {
 class Segment {
  public:
   struct Saved {
-    enum class History : uint8_t { None, Input, Output };
+    // A list has no place for a history, so under create_graph it is computed again.
+    enum class History : uint8_t { None, Input, Output, Replayed };
 
     const Node* original;
     Node* value;  // What forward returns for it: the same node, or a copy.
@@ -35,7 +36,8 @@ class Segment {
 
   // (saved..., the douts that aren't Zero...) -> a gradient or zero for each input. Forward's
   // module is only read, so threads may do this at once.
-  Graph* backward(std::span<const Type> douts, const std::vector<bool>& wanted, Module& into) const;
+  Graph* backward(std::span<const Type> douts, const std::vector<bool>& wanted, Module& into,
+                  bool create_graph = false) const;
 
   // For the usual call: a dout for each visible output.
   std::vector<Type> usual_douts() const;
@@ -44,9 +46,10 @@ class Segment {
   Graph* pull(std::span<const Type> douts, const std::vector<bool>& wanted, Module& into) const;
   void read_sizes_from_forward(Graph* graph) const;
   void add_size(Node* tensor, int64_t dim);
-  void close(Graph* graph) const;
+  void close(Graph* graph, bool replays) const;
 
   std::string name_;
+  std::shared_ptr<const Controls> controls_;
   SegmentCalls calls_;
   size_t visible_outputs_;
   std::vector<Saved> saved_;

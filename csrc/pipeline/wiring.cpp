@@ -122,7 +122,21 @@ class Planner {
     return finals_.contains(node) && !is_differentiable_write(node);
   }
 
+  // An edge between autograd nodes holds a tensor, so whatever reads a list joins its maker.
   void find_reach() {
+    for (bool has_grown = true; std::exchange(has_grown, false);) {
+      spread_reach();
+      for (const Node* call : forward_.calls) {
+        for (const Node* list : gradient_operands(call)) {
+          if (!list->type.is(Kind::List) || reach_[call] == 0) continue;
+          const int reach = reach_[list->calls(Op::GetItem) ? list->operand(0) : list];
+          has_grown |= std::exchange(reach_[call], reach) != reach;
+        }
+      }
+    }
+  }
+
+  void spread_reach() {
     for (Node* call : std::views::reverse(forward_.calls)) {
       const int reach = reach_[call];
       if (reach == 0 || is_settled(call)) continue;

@@ -9,7 +9,7 @@
 #include <torch/csrc/MemoryFormat.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "vm/values.h"
+#include "vm/sums.h"
 
 namespace anf::python {
 namespace {
@@ -35,6 +35,7 @@ const std::array<std::pair<Kind, py::handle>, 4>& number_classes() {
 Value to_value(py::handle object) {
   PyObject* raw = object.ptr();
   if (object.is_none()) return None{};
+  if (raw == Py_Ellipsis) return Zero{};
   if (PyBool_Check(raw)) return raw == Py_True;
   if (PyLong_Check(raw)) {
     int overflow = 0;
@@ -116,10 +117,12 @@ py::object from_runtime(c10::IValue value) {
   if (value.isComplexDouble()) return py::cast(std::complex<double>(value.toComplexDouble()));
   if (value.isString()) return py::str(value.toStringRef());
   if (value.isDevice()) return py::reinterpret_steal<py::object>(THPDevice_New(value.toDevice()));
-  if (!value.isTuple()) return py::none();
+  if (!value.isTuple() && !value.isCapsule()) return py::none();
   py::list elements;
-  for (const c10::IValue& element : value.toTupleRef().elements())
+  for (const c10::IValue& element :
+       value.isTuple() ? value.toTupleRef().elements().asArrayRef() : vm::entries_of(value)) {
     elements.append(from_runtime(element));
+  }
   return elements;
 }
 

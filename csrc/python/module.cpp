@@ -4,10 +4,14 @@
 
 #include "ir/print.h"
 #include "ops/number.h"
+#include "python/generic.h"
 #include "python/python_host.h"
+#include "python/reader.h"
 #include "python/recording.h"
 #include "python/tape.h"
 #include "torch/call.h"
+#include "vm/builtins.h"
+#include "vm/sums.h"
 
 namespace anf::python {
 namespace {
@@ -15,10 +19,11 @@ namespace {
 class PythonFunction {
  public:
   PythonFunction(const GraphRecorder& graph, py::object host, const py::sequence& constants,
-                 std::vector<size_t> fixed, std::vector<std::optional<bool>> requires_grad)
+                 std::vector<size_t> fixed, std::vector<std::optional<bool>> requires_grad,
+                 Guards::Dimensions loose)
       : host_(std::make_shared<PythonHost>(std::move(host))),
         function_(graph.module(), graph.finished(), host_,
-                  {std::move(fixed), std::move(requires_grad)}) {
+                  {std::move(fixed), std::move(requires_grad), std::move(loose)}) {
     for (const py::handle constant : constants) constants_.push_back(to_runtime(constant));
   }
 
@@ -55,7 +60,10 @@ class PythonFunction {
   std::vector<IValue> arguments(const py::args& objects) const {
     std::vector<IValue> values;
     values.reserve(objects.size() + constants_.size());
-    for (const py::handle object : objects) values.push_back(to_runtime(object));
+    for (const py::handle object : objects) {
+      IValue& value = values.emplace_back(to_runtime(object));
+      if (value.isTuple()) value = vm::list_of(vm::unpack_tuple(std::move(value)));
+    }
     values.insert(values.end(), constants_.begin(), constants_.end());
     return values;
   }
@@ -65,9 +73,13 @@ class PythonFunction {
   std::vector<IValue> constants_;
 };
 
+py::handle exit_class;  // The module keeps it alive.
+
 void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
   try {
     std::rethrow_exception(thrown);
+  } catch (const vm::Exit& exit) {
+    py::set_error(exit_class, py::make_tuple(exit.number, from_runtime(exit.values)));
   } catch (const TypeError& error) {
     PyErr_SetString(PyExc_TypeError, error.what());
   } catch (const vm::RecursionError& error) {
@@ -87,13 +99,17 @@ void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-v
 PYBIND11_MODULE(_C, module) {
   using namespace anf::python;
   py::register_local_exception_translator(translate);
+  exit_class = py::exception<anf::vm::Exit>(module, "Exit");
+  bind_generic(module);
+  bind_reader(module);
   bind_recording(module);
   bind_tape(module);
   py::class_<PythonFunction>(module, "Function", py::dynamic_attr())
       .def(py::init<const GraphRecorder&, py::object, const py::sequence&, std::vector<size_t>,
-                    std::vector<std::optional<bool>>>(),
+                    std::vector<std::optional<bool>>, anf::Guards::Dimensions>(),
            py::arg("graph"), py::kw_only(), py::arg("host"), py::arg("constants") = py::tuple(),
-           py::arg("fixed") = py::tuple(), py::arg("requires_grad") = py::tuple())
+           py::arg("fixed") = py::tuple(), py::arg("requires_grad") = py::tuple(),
+           py::arg("loose") = py::tuple())
       .def("__call__", &PythonFunction::call)
       .def("stages", &PythonFunction::stages);
 }

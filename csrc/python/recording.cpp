@@ -43,15 +43,13 @@ void GraphRecorder::set_recompute(bool on) {
 Node* GraphRecorder::operand(py::handle object) {
   if (py::isinstance<NodeHandle>(object)) {
     const auto& handle = object.cast<const NodeHandle&>();
-    if (handle.module != module_ || (!handle.node->is_constant() && handle.node->graph != graph_)) {
-      throw Error("an operand belongs to another graph", origin_);
-    }
+    if (handle.module != module_) throw Error("an operand belongs to another program", origin_);
     return handle.node;
   }
   if (py::isinstance<GraphRecorder>(object)) {
     const auto& other = object.cast<const GraphRecorder&>();
     if (other.module_ != module_) throw Error("a graph belongs to another program", origin_);
-    return module_->constant(other.finished());
+    return module_->constant(other.graph_);  // Unfinished, in a recursion.
   }
   if (!PyList_Check(object.ptr()) && !PyTuple_Check(object.ptr()))
     return module_->constant(to_value(object));
@@ -76,12 +74,13 @@ NodeHandle GraphRecorder::call(const std::string& op, const py::sequence& argume
   return {module_, node};
 }
 
-void GraphRecorder::finish(const py::sequence& results) {
+void GraphRecorder::finish(const py::sequence& results, bool is_body) {
   expect_open();
   ++origin_.order;
   Node* tuple = operand(py::tuple(results));
-  graph_->output =
-      token_->is_constant() ? tuple : Builder(graph_, origin_).call(Op::After, {tuple, token_});
+  graph_->output = is_body || token_->is_constant()
+                       ? tuple
+                       : Builder(graph_, origin_).call(Op::After, {tuple, token_});
 }
 
 void bind_recording(py::module_& module) {
@@ -92,7 +91,8 @@ void bind_recording(py::module_& module) {
       .def_property("recompute", &GraphRecorder::recompute, &GraphRecorder::set_recompute)
       .def("call", &GraphRecorder::call, py::arg("op"), py::arg("args"),
            py::arg("type") = py::none())
-      .def("finish", &GraphRecorder::finish)
+      .def_property("token", &GraphRecorder::token, &GraphRecorder::set_token)
+      .def("finish", &GraphRecorder::finish, py::arg("results"), py::arg("is_body") = false)
       .def("__str__", [](const GraphRecorder& graph) { return print(graph.finished()); });
   py::class_<Program>(module, "Program")
       .def(py::init<>())

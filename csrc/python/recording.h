@@ -20,7 +20,10 @@ class GraphRecorder {
   bool recompute() const { return origin_.recompute != 0; }
   void set_recompute(bool on);
   NodeHandle call(const std::string& op, const py::sequence& arguments, py::handle type);
-  void finish(const py::sequence& results);
+  // A body with effects takes the token as a parameter, and lists it among its results.
+  NodeHandle token() const { return {module_, token_}; }
+  void set_token(const NodeHandle& token) { token_ = token.node; }
+  void finish(const py::sequence& results, bool is_body);
 
   const std::shared_ptr<Module>& module() const { return module_; }
   // Throws unless it is finished.

@@ -61,6 +61,7 @@ class Call {
 
   void run_forward() {
     std::vector<IValue> values = vm::unpack_tuple(compiled_->forward.run(slots_));
+    const size_t arguments = slots_.size();
     slots_.reserve(plan_.slots);
     slots_.resize(plan_.slots - values.size());
     for (IValue& value : values) {
@@ -70,12 +71,37 @@ class Call {
       slots_.push_back(is_shared ? without_history(value.toTensor()) : std::move(value));
       value = IValue();
     }
+    for (size_t slot : plan_.opaque) settle(slot, arguments);
     for (auto [slot, owner] : plan_.aliases) {
       if (!holds_tensor(slot) || !holds_tensor(owner)) continue;
       const at::Tensor& view = slots_[slot].toTensor();
       const at::Tensor& base = slots_[owner].toTensor();
       if (view.is_inference() || base.is_inference() || !view.is_alias_of(base)) continue;
       autograd::impl::set_version_counter(view, autograd::impl::version_counter(base));
+    }
+  }
+
+  // A tensor from a branch or loop shares the version of an argument or a result whose memory it
+  // turns out to have. Memory that a tape holds is copied, since a tape checks no versions.
+  void settle(size_t slot, size_t arguments) {
+    if (!holds_tensor(slot)) return;
+    const at::Tensor& tensor = slots_[slot].toTensor();
+    if (tensor.is_inference() || !tensor.has_storage() || tensor.storage().use_count() == 1) return;
+    size_t holders = 0;
+    std::optional<size_t> first;
+    for (size_t other = 0; other < slots_.size(); ++other) {
+      if (!holds_tensor(other) || !tensor.is_alias_of(slots_[other].toTensor())) continue;
+      ++holders;
+      first = first.value_or(other);
+    }
+    if (first >= arguments && holders < tensor.storage().use_count()) {
+      slots_[slot] = tensor.clone();
+    } else if (const at::Tensor& owner = slots_[first.value()].toTensor(); !owner.is_inference()) {
+      for (size_t other = arguments; other < slots_.size(); ++other) {
+        if (!holds_tensor(other) || !owner.is_alias_of(slots_[other].toTensor())) continue;
+        autograd::impl::set_version_counter(slots_[other].toTensor(),
+                                            autograd::impl::version_counter(owner));
+      }
     }
   }
 

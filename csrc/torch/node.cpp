@@ -34,7 +34,12 @@ void AnfBackward::save(const IValue& value) {
 void AnfBackward::release_variables() {
   const std::scoped_lock lock(mutex_);
   for (auto& entry : saved_) {
-    if (auto* variable = std::get_if<SavedVariable>(&entry)) variable->reset_data();
+    if (auto* variable = std::get_if<SavedVariable>(&entry)) {
+      variable->reset_data();
+    } else if (std::get<IValue>(entry).isCapsule()) {
+      entry = IValue();
+      has_lost_tape_ = true;
+    }
   }
 }
 
@@ -58,9 +63,11 @@ at::Tensor AnfBackward::with_history(const at::Tensor& tensor, const Segment::Sa
 std::vector<IValue> AnfBackward::unpack(bool create_graph) {
   const std::scoped_lock lock(mutex_);
   const std::vector<Segment::Saved>& facts = compiled_->plan.segments[segment_].saved();
+  TORCH_CHECK(!has_lost_tape_, torch::autograd::ERR_BACKWARD_TWICE);
   std::vector<IValue> values;
   values.reserve(saved_.size() + num_inputs());
   for (size_t i = 0; i < saved_.size(); ++i) {
+    if (create_graph && facts[i].history == Segment::Saved::History::Replayed) continue;
     const auto* variable = std::get_if<SavedVariable>(&saved_[i]);
     if (!variable) {
       values.push_back(std::get<IValue>(saved_[i]));

@@ -29,6 +29,7 @@ class AnfBackward : public torch::autograd::Node {
   size_t segment_;
   std::vector<std::variant<IValue, torch::autograd::SavedVariable>> saved_;
   std::atomic<bool> is_last_run_ = false;
+  bool has_lost_tape_ = false;
 };
 
 // A new tensor with the same memory and version counter, and no history.

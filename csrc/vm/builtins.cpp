@@ -1,12 +1,13 @@
 #include "vm/builtins.h"
 
-#include <ATen/ops/add.h>
+#include <ATen/Context.h>
 
 #include <algorithm>
 
 #include "ops/host.h"
 #include "ops/number.h"
 #include "ops/primitives.h"
+#include "vm/sums.h"
 
 namespace anf::vm {
 namespace {
@@ -29,11 +30,6 @@ IValue element(const IValue& tuple, const IValue& index) {
   return elements[to_index(index, elements.size())];
 }
 
-bool is_true(const IValue& value) {
-  return value.isTensor() ? value.toTensor().is_nonzero()
-                          : to_constant(value).number().value_or(0) != 0;
-}
-
 IValue place(const IValue& index, IValue value, int64_t count) {
   if (is_zero(index) || is_zero(value)) return zero();
   std::vector<IValue> elements(count, zero());
@@ -48,42 +44,18 @@ IValue env_get(const IValue& env, int64_t key) {
   return found == held->keys.end() ? zero() : held->values[found - held->keys.begin()];
 }
 
-IValue accumulate(const IValue& a, const IValue& b);
-
-// Adds to whatever the key holds, which for env_set is nothing.
-IValue env_add(const IValue& env, c10::ArrayRef<int64_t> keys, c10::ArrayRef<IValue> values) {
-  auto sum = c10::make_intrusive<Env>();
-  if (const Env* held = capsule<Env>(env)) {
-    sum->keys = held->keys;
-    sum->values = held->values;
-  }
-  for (size_t i = 0; i < keys.size(); ++i) {
-    const auto position =
-        static_cast<size_t>(std::ranges::find(sum->keys, keys[i]) - sum->keys.begin());
-    if (position < sum->keys.size()) {
-      sum->values[position] = accumulate(sum->values[position], values[i]);
-    } else {
-      sum->keys.push_back(keys[i]);
-      sum->values.push_back(values[i]);
-    }
-  }
-  return IValue::make_capsule(std::move(sum));
+IValue swap_random(const IValue& device, const IValue& state) {
+  at::Generator generator = at::globalContext().defaultGenerator(device.toDevice());
+  const std::scoped_lock lock(generator.mutex());
+  at::Tensor before = generator.get_state();
+  if (state.isTensor()) generator.set_state(state.toTensor());
+  return before;
 }
 
-IValue accumulate(const IValue& a, const IValue& b) {
-  if (is_zero(a) || is_zero(b)) return is_zero(a) ? b : a;
-  if (a.isTensor()) return at::add(a.toTensor(), b.toTensor());
-  if (const Env* env = capsule<Env>(b)) return env_add(a, env->keys, env->values);
-  std::vector<IValue> sums = a.toTupleRef().elements().vec();
-  for (size_t i = 0; i < sums.size(); ++i)
-    sums[i] = accumulate(sums[i], b.toTupleRef().elements().at(i));
-  return Tuple::create(std::move(sums));
-}
-
-IValue number(const Primitive& primitive, const std::vector<IValue>& operands) {
+IValue number(const NumberFunction& function, const std::vector<IValue>& operands) {
   c10::SmallVector<Value, 3> values;
   for (const IValue& operand : operands) values.push_back(to_constant(operand));
-  return to_runtime(number_function(primitive.name).evaluate({values.data(), values.size()}));
+  return to_runtime(function.evaluate({values.data(), values.size()}));
 }
 
 }  // namespace
@@ -101,7 +73,7 @@ IValue run_builtin(const Instruction& instruction, const Bytecode& bytecode,
   if (absorbs_zero(primitive) && has_zero(x)) return zero();
   switch (primitive.op) {
     case Op::Number:
-      return number(primitive, x);
+      return number(number_functions()[instruction.target], x);
     case Op::Size:
       return x[0].toTensor().size(x[1].toInt());
     case Op::Tuple:
@@ -120,7 +92,26 @@ IValue run_builtin(const Instruction& instruction, const Bytecode& bytecode,
     case Op::EnvGet:
       return env_get(x[0], x[1].toInt());
     case Op::Accumulate:
-      return accumulate(x[0], x[1]);
+      return accumulate(std::move(x[0]), std::move(x[1]));
+    case Op::AddAt:
+      return add_at(x);
+    case Op::ListAdd:
+      return list_add(std::move(x[0]), x[1].toInt(), std::span(x).subspan(2));
+    case Op::ListSize:
+      return static_cast<int64_t>(entries_of(x[0]).size());
+    case Op::ListStack:
+      return list_stack(x[0], x[1].toInt(), x[2]);
+    case Op::ListUnbind: {
+      const std::vector<at::Tensor> slices = x[0].toTensor().unbind(x[1].toInt());
+      return list_of({slices.begin(), slices.end()});
+    }
+    case Op::Present:
+      return !is_zero(element(x[0], x[1]));
+    case Op::Exit:
+      if (!is_true(x[0])) throw Exit(x[1].toInt(), std::move(x[2]));
+      return {};
+    case Op::SwapRandom:
+      return swap_random(x[0], x[1]);
     case Op::Materialize:
       return std::move(x[is_zero(x[0]) ? 1 : 0]);
     case Op::Callback:

@@ -6,6 +6,19 @@
 
 namespace anf::vm {
 
+// Thrown by `exit`. The front end knows what each number means.
+struct Exit : std::exception {
+  Exit(int64_t number, IValue values) : number(number), values(std::move(values)) {}
+  int64_t number;
+  IValue values;
+};
+
+inline bool is_true(const IValue& value) {
+  if (value.isBool()) return value.toBool();
+  return value.isTensor() ? value.toTensor().is_nonzero()
+                          : to_constant(value).number().value_or(0) != 0;
+}
+
 // The operands may be moved from.
 IValue run_builtin(const Instruction& instruction, const Bytecode& bytecode,
                    std::vector<IValue>& operands);

@@ -18,9 +18,22 @@ std::string instruction_text(const Instruction& instruction, const Bytecode& byt
                               : register_text(source.index);
   });
   const std::string result = register_text(instruction.result) + " = ";
+  const std::string results = comma_separated(instruction.results, register_text);
   switch (instruction.opcode) {
     case Opcode::Aten:
       return result + "aten " + instruction.primitive->label + "(" + operands + ")";
+    case Opcode::Branch:
+      return results + " = branch " + std::to_string(instruction.target) + " " +
+             std::to_string(instruction.otherwise) + "(" + operands + ")";
+    case Opcode::Loop:
+      return results + " = loop " + std::to_string(instruction.target) + "(" + operands + ")";
+    case Opcode::Yield:
+      return "yield " + operands;
+    case Opcode::Entries:
+      return results + " = entries(" + operands + ")";
+    case Opcode::Move:
+      return result + operands;
+    case Opcode::Integer:
     case Opcode::Builtin:
       return result + instruction.primitive->label + "(" + operands + ")";
     case Opcode::Raw:

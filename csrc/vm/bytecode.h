@@ -1,6 +1,8 @@
 // The VM's instructions. Each graph becomes one Code, whose closure holds its free variables.
 #pragma once
 
+#include <array>
+
 #include "ir/graph.h"
 #include "kernels/region.h"
 
@@ -16,7 +18,17 @@ enum class Opcode : uint8_t {
   Call,      // result = operands[0](operands[1:]...)
   TailCall,  // return operands[0](operands[1:]...), in this frame
   Return,    // return operands[0]
+  Branch,    // results = code `target` if operands[0] else code `otherwise`, on operands[1:]
+  Loop,      // results = the carries, once code `target` has made the first false
+  Yield,     // return operands..., as a body's results
+  Entries,   // results = the list operands[0]'s entries from operands[1] on
+  Integer,   // as Builtin, for the commonest arithmetic on two ints
+  Move,      // result = operands[0]
 };
+
+enum class IntegerMath : uint8_t { Add, Sub, Less, LessEqual, Equal, NotEqual };
+inline constexpr std::array<std::string_view, 6> kIntegerMath = {"num.add", "num.sub", "num.lt",
+                                                                 "num.le",  "num.eq",  "num.ne"};
 
 struct Source {
   int index = 0;  // Of a register, or of a constant.
@@ -44,6 +56,9 @@ struct Instruction {
   Opcode opcode = Opcode::Return;
   int result = -1;
   int target = 0;
+  int otherwise = 0;
+  IntegerMath math = IntegerMath::Add;
+  std::vector<int> results;
   std::vector<Source> operands;
   std::vector<int> releases;  // Registers to clear afterwards.
   const Primitive* primitive = nullptr;
@@ -51,6 +66,11 @@ struct Instruction {
   std::shared_ptr<const kernels::Kernel> kernel;
   std::vector<Buffer> inputs;
   std::vector<Buffer> outputs;
+  // If a register among a kernel's `guards` holds a zero, `slow` runs in the kernel's place, one
+  // call at a time. It reads only the `kept` registers.
+  std::vector<int> guards;
+  std::vector<int> kept;
+  std::vector<Instruction> slow;
   std::string label;  // What a kernel computes.
 
   TensorType type;
@@ -62,6 +82,7 @@ struct Code {
   std::string name;
   int parameters = 0;  // The first registers. The captures come next.
   int registers = 0;
+  int carries = -1;  // Of a loop's body. Its other parameters stay in place from trip to trip.
   std::vector<Instruction> instructions;
 };
 

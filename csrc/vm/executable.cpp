@@ -6,7 +6,9 @@
 
 #include "ops/host.h"
 #include "vm/builtins.h"
+#include "vm/pool.h"
 #include "vm/raw_call.h"
+#include "vm/sums.h"
 
 namespace anf::vm {
 
@@ -42,6 +44,7 @@ class Executable::Machine {
   struct Caller {
     const Instruction* call;
     size_t base;
+    const Code* loop = nullptr;  // The callee, if it is to be repeated.
   };
 
   IValue& at(int index) { return registers_[base_ + index]; }
@@ -58,8 +61,27 @@ class Executable::Machine {
   void execute(const Instruction& instruction) {
     switch (instruction.opcode) {
       case Opcode::Raw:
-        run_raw(instruction, &at(0), workspace_.data());
+        if (std::ranges::none_of(instruction.guards,
+                                 [&](int index) { return is_zero(at(index)); })) {
+          run_raw(instruction, &at(0), workspace_.data());
+        } else {
+          for (const Instruction& step : instruction.slow) execute(step);
+        }
         break;
+      case Opcode::Integer:
+        compute_integer(instruction);
+        break;
+      case Opcode::Move:
+        at(instruction.result) = load(instruction.operands[0]);
+        break;
+      case Opcode::Entries:
+        read_entries(instruction);
+        break;
+      case Opcode::Branch:
+      case Opcode::Loop:
+        return enter(instruction);
+      case Opcode::Yield:
+        return yield(instruction);
       case Opcode::Conform:
         conform(at(instruction.result), instruction.type);
         break;
@@ -71,9 +93,7 @@ class Executable::Machine {
         at(instruction.result) = run_builtin(instruction, bytecode_, stack_);
         break;
       case Opcode::View:
-        at(instruction.result) =
-            view_of(load(instruction.operands[0]).toTensor(), instruction.type.sizes,
-                    instruction.type.strides.value(), instruction.offset);
+        at(instruction.result) = take_view(instruction);
         break;
       case Opcode::Closure:
         at(instruction.result) = make_closure(instruction);
@@ -87,7 +107,110 @@ class Executable::Machine {
         break;
     }
     stack_.clear();
-    for (int index : instruction.releases) at(index) = IValue();
+    release(instruction);
+  }
+
+  void release(const Instruction& instruction) {
+    for (int index : instruction.releases) recycle(at(index));
+  }
+
+  const IValue& peek(const Source& source) {
+    return source.is_constant ? executable_.constants_[source.index] : at(source.index);
+  }
+
+  IValue take_view(const Instruction& instruction) {
+    IValue base = load(instruction.operands[0]);
+    if (is_zero(base)) return base;
+    return view_of(base.toTensor(), instruction.type.sizes, instruction.type.strides.value(),
+                   instruction.offset);
+  }
+
+  void compute_integer(const Instruction& instruction) {
+    const int64_t a = peek(instruction.operands[0]).toInt();
+    const int64_t b = peek(instruction.operands[1]).toInt();
+    IValue& result = at(instruction.result);
+    int64_t exact = 0;
+    switch (instruction.math) {
+      case IntegerMath::Add:
+      case IntegerMath::Sub:
+        if (instruction.math == IntegerMath::Add ? __builtin_add_overflow(a, b, &exact)
+                                                 : __builtin_sub_overflow(a, b, &exact)) {
+          throw std::overflow_error("an int outgrew 64 bits");
+        }
+        result = exact;
+        break;
+      case IntegerMath::Less:
+      case IntegerMath::LessEqual:
+        result = instruction.math == IntegerMath::Less ? a < b : a <= b;
+        break;
+      case IntegerMath::Equal:
+      case IntegerMath::NotEqual:
+        result = (a == b) == (instruction.math == IntegerMath::Equal);
+        break;
+    }
+  }
+
+  void read_entries(const Instruction& instruction) {
+    const c10::ArrayRef<IValue> entries = entries_of(peek(instruction.operands[0]));
+    auto position = static_cast<size_t>(peek(instruction.operands[1]).toInt());
+    for (int index : instruction.results) {
+      if (index >= 0) at(index) = position < entries.size() ? entries[position] : zero();
+      ++position;
+    }
+    if (instruction.operands[0].is_last_use) at(instruction.operands[0].index) = IValue();
+  }
+
+  void poll() {
+    constexpr unsigned kCallsPerPoll = 4096;
+    if (++calls_ % kCallsPerPoll == 0 && executable_.host_) executable_.host_->poll();
+  }
+
+  void push_frame(const Instruction& call, size_t base, const Code* loop = nullptr) {
+    if (callers_.size() >= kMaxCallDepth) {
+      throw RecursionError("calls nest deeper than " + std::to_string(kMaxCallDepth));
+    }
+    callers_.push_back({&call, std::exchange(base_, base), loop});
+  }
+
+  void enter(const Instruction& instruction) {
+    poll();
+    const bool is_loop = instruction.opcode == Opcode::Loop;
+    const bool is_taken = is_true(peek(instruction.operands[0]));
+    const Code& code =
+        bytecode_.codes[is_taken || is_loop ? instruction.target : instruction.otherwise];
+    const size_t base = registers_.size();
+    registers_.resize(base + code.registers);
+    IValue* parameter = &registers_[base];
+    for (const Source& source : std::span(instruction.operands).subspan(is_loop ? 0 : 1)) {
+      *parameter++ = load(source);
+    }
+    push_frame(instruction, base, is_loop ? &code : nullptr);
+    next_ = code.instructions.data();
+    if (is_loop && !is_taken) finish_body(&at(0));
+  }
+
+  void yield(const Instruction& instruction) {
+    load_operands(instruction);
+    if (const Code* loop = callers_.back().loop; loop && is_true(stack_[0])) {
+      std::ranges::move(stack_, &at(0));
+      next_ = loop->instructions.data();
+      poll();
+    } else {
+      finish_body(stack_.data());
+    }
+    stack_.clear();
+  }
+
+  void finish_body(IValue* results) {
+    const Caller caller = callers_.back();
+    callers_.pop_back();
+    const size_t end = std::exchange(base_, caller.base);
+    for (int index : caller.call->results) {
+      if (index >= 0) at(index) = std::move(*results);
+      ++results;
+    }
+    registers_.resize(end);
+    next_ = caller.call + 1;
   }
 
   IValue call_aten(const Instruction& instruction) {
@@ -107,8 +230,7 @@ class Executable::Machine {
   }
 
   void call(const Instruction& instruction) {
-    constexpr unsigned kCallsPerPoll = 4096;
-    if (++calls_ % kCallsPerPoll == 0 && executable_.host_) executable_.host_->poll();
+    poll();
     load_operands(instruction);
     const Closure* closure = capsule<Closure>(stack_[0]);
     TORCH_CHECK_TYPE(closure, "a value that is no function was called");
@@ -118,10 +240,7 @@ class Executable::Machine {
     if (instruction.opcode == Opcode::TailCall) {
       registers_.resize(base_);
     } else {
-      if (callers_.size() >= kMaxCallDepth) {
-        throw RecursionError("calls nest deeper than " + std::to_string(kMaxCallDepth));
-      }
-      callers_.push_back({&instruction, std::exchange(base_, registers_.size())});
+      push_frame(instruction, registers_.size());
     }
     std::move(stack_.begin() + 1, stack_.end(), std::back_inserter(registers_));
     registers_.insert(registers_.end(), closure->values.begin(), closure->values.end());
@@ -160,15 +279,19 @@ Executable::Executable(Bytecode bytecode, std::shared_ptr<Host> host)
   // A constant outlives the mode that it was made in.
   const c10::InferenceMode normal_tensors(false);
   for (const Value& constant : bytecode_.constants) constants_.push_back(to_runtime(constant));
+  const auto prepare = [&](Instruction& instruction) {
+    if (instruction.opcode != Opcode::Aten) return;
+    std::vector<const Value*> known;
+    for (const Source& source : instruction.operands) {
+      known.push_back(source.is_constant ? &bytecode_.constants[source.index] : nullptr);
+    }
+    instruction.target = static_cast<int>(calls_.size());
+    calls_.emplace_back(*instruction.primitive, known);
+  };
   for (Code& code : bytecode_.codes) {
     for (Instruction& instruction : code.instructions) {
-      if (instruction.opcode != Opcode::Aten) continue;
-      std::vector<const Value*> known;
-      for (const Source& source : instruction.operands) {
-        known.push_back(source.is_constant ? &bytecode_.constants[source.index] : nullptr);
-      }
-      instruction.target = static_cast<int>(calls_.size());
-      calls_.emplace_back(*instruction.primitive, known);
+      prepare(instruction);
+      std::ranges::for_each(instruction.slow, prepare);
     }
   }
 }

@@ -6,8 +6,9 @@
 
 namespace anf::vm {
 
-// Of calls that aren't tail calls. Frames live on the heap, so this only stops runaway recursion.
-inline constexpr size_t kMaxCallDepth = 500'000;
+// Of calls and branches that are under way. Frames live on the heap, so this only stops runaway
+// recursion.
+inline constexpr size_t kMaxCallDepth = 1'000'000;
 
 class RecursionError : public std::runtime_error {
   using std::runtime_error::runtime_error;

@@ -178,6 +178,7 @@ class Table {
 
   void add_arithmetic() {
     add({"add.Tensor", "add.Scalar"}, [](const Call& x) { return x.tensor(0) + x[1] * x[2]; });
+    binary({"accumulate"}, Add);
     add({"sub.Tensor", "sub.Scalar"}, [](const Call& x) { return x.tensor(0) - x[1] * x[2]; });
     add({"rsub.Tensor", "rsub.Scalar"}, [](const Call& x) { return x[1] - x.tensor(0) * x[2]; });
     add({"mul.Tensor", "mul.Scalar"}, [](const Call& x) { return x.tensor(0) * x[1]; });

@@ -8,8 +8,7 @@ namespace anf::vm {
 
 bool is_addressable(const Type& type) {
   const TensorType* tensor = type.tensor();
-  return tensor && !type.maybe_zero() && tensor->device.is_cpu() && tensor->strides &&
-         tensor->numel() > 0;
+  return tensor && tensor->device.is_cpu() && tensor->strides && tensor->numel() > 0;
 }
 
 Locations::Locations(NodeSpan calls) {

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "ops/infer.h"
+#include "ops/number.h"
 #include "ops/primitives.h"
 #include "vm/fuse.h"
 #include "vm/memory_plan.h"
@@ -19,6 +20,8 @@ struct Program {
   Bytecode bytecode;
   std::unordered_map<const Graph*, int> codes;
   std::unordered_map<Value, int, Hash> constants;
+  std::unordered_map<const Graph*, Nodes> results;
+  std::unordered_map<const Graph*, Op> bodies;  // With the kind of call that runs each.
 };
 
 class Lowering {
@@ -37,7 +40,7 @@ class Lowering {
         fuse(graph_, program_.manager, program_.tier == Tier::Raw ? &locations_ : nullptr);
     // Backwards, since what a unit must store depends on its readers.
     std::vector<std::optional<RawWork>> works(units.size());
-    need(graph_->output);
+    for (Node* result : results()) need(result);
     for (size_t i = units.size(); i-- > 0;) works[i] = plan(units[i]);
     for (size_t i = 0; i < units.size(); ++i) {
       if (const auto& work = works[i]) {
@@ -51,6 +54,21 @@ class Lowering {
   }
 
  private:
+  // A body's results go straight to its caller's registers, with no tuple.
+  Nodes results() const {
+    const bool is_body = program_.bodies.contains(graph_);
+    return is_body ? program_.results.at(graph_) : Nodes{graph_->output};
+  }
+
+  static bool has_registers(const Node* call) {
+    return is_control(call) || call->calls(Op::ListGet);
+  }
+
+  bool reads_register(const Node* call) const {
+    return call->calls(Op::GetItem) && call->operand(0)->graph == graph_ &&
+           has_registers(call->operand(0)) && call->operand(1)->type.integer() >= 0;
+  }
+
   // after(x, y) only orders the schedule, and is x. A captured one has a register of its own.
   Node* local(Node* node) const {
     while (node->graph == graph_ && node->calls(Op::After)) node = node->operand(0);
@@ -80,8 +98,11 @@ class Lowering {
     Node* first = unit.members[0];
     if (unit.sort == Unit::Sort::Plain) {
       // A function may have effects, whether or not its result is read.
-      if (!first->primitive() || first->primitive()->has_effect) needed_.insert(first);
-      if (!needed_.contains(first)) return std::nullopt;
+      if (has_registers(first) && needed_.contains(first)) whole_.insert(first);
+      if (!first->primitive() || first->primitive()->has_effect || has_registers(first)) {
+        needed_.insert(first);
+      }
+      if (!needed_.contains(first) || reads_register(first)) return std::nullopt;
       if (locations_.is_view(first)) {
         need(locate(first).base);
       } else {
@@ -99,7 +120,106 @@ class Lowering {
     for (const RawWork::Input& input : work.inputs) {
       if (input.node) need(locate(input.node).base);
     }
+    for (Node* base : slow_inputs(unit)) need(base);
     return work;
+  }
+
+  static bool is_fill(const Node* node) {
+    return node->calls("full") && std::ranges::all_of(node->operands(), &Node::is_constant);
+  }
+
+  // What a unit's calls read from outside it, if any of that may be absent. Otherwise nothing.
+  Nodes slow_inputs(const Unit& unit) const {
+    Nodes bases;
+    for (const Node* member : unit.members) {
+      for (Node* operand : member->operands()) {
+        Node* base = locate(operand).base;
+        if (base->is_constant() || is_fill(base) || std::ranges::count(unit.members, base) > 0)
+          continue;
+        if (std::ranges::count(bases, base) == 0) bases.push_back(base);
+      }
+    }
+    const auto may_be_absent = [](const Node* base) { return base->type.maybe_zero(); };
+    return std::ranges::any_of(bases, may_be_absent) ? bases : Nodes();
+  }
+
+  // The unit's calls one by one, which lets each be absorbed by a zero.
+  void add_slow_path(const Unit& unit, const RawWork& work, Instruction& raw) {
+    std::unordered_map<const Node*, int> known;
+    for (const Node* base : slow_inputs(unit)) {
+      raw.kept.push_back(known[base] = registers_.at(base));
+      if (base->type.maybe_zero()) raw.guards.push_back(raw.kept.back());
+    }
+    if (known.empty()) return;
+    const auto trusted = trusted_;
+    const int first_temporary = code_.registers;
+    std::swap(registers_, known);
+    std::swap(code_.instructions, raw.slow);
+    for (Node* member : unit.members) {
+      for (Node* operand : member->operands()) {
+        for (Node* node : {locate(operand).base, local(operand)}) {
+          if (!node->is_constant() && !registers_.contains(node)) emit_plain(node);
+        }
+      }
+      if (!registers_.contains(member)) emit_plain(member);
+    }
+    for (size_t i = 0; i < work.outputs.size(); ++i) {
+      if (!work.outputs[i].node) continue;
+      Instruction& move = add(Opcode::Move, raw.origin);
+      move.operands = {{registers_.at(work.outputs[i].node)}};
+      move.result = raw.outputs[i].index;
+      Instruction& conform = add(Opcode::Conform, raw.origin);
+      conform.result = raw.outputs[i].index;
+      conform.type = raw.outputs[i].type;
+    }
+    for (int index = first_temporary; index < code_.registers; ++index) {
+      code_.instructions.back().releases.push_back(index);
+    }
+    std::swap(code_.instructions, raw.slow);
+    std::swap(registers_, known);
+    trusted_ = trusted;
+  }
+
+  void emit_with_registers(Node* call) {
+    std::vector<Source> operands;
+    if (call->calls(Op::Invoke)) operands.push_back(source(graph_->module->constant(true), {}));
+    for (Node* operand : call->operands()) {
+      if (!operand->as_graph()) operands.push_back(source(operand, call->origin));
+    }
+    const std::vector<Graph*> bodies = bodies_of(call);
+    const Opcode opcode = bodies.empty()          ? Opcode::Entries
+                          : call->calls(Op::Loop) ? Opcode::Loop
+                                                  : Opcode::Branch;
+    Instruction& instruction = add(opcode, call->origin);
+    instruction.operands = std::move(operands);
+    size_t count = call->type.elements().size();
+    if (!bodies.empty()) {
+      instruction.target = program_.codes.at(bodies.front());
+      instruction.otherwise = program_.codes.at(bodies.back());
+      count = program_.results.at(bodies[0]).size();
+    }
+    first_results_[call] = code_.registers;
+    std::vector<Source> results;
+    for (size_t i = 0; i < count; ++i) {
+      results.push_back({instruction.results.emplace_back(code_.registers++)});
+    }
+    if (!whole_.contains(call)) return;
+    Instruction& tuple = add(Opcode::Builtin, call->origin);
+    tuple.primitive = primitive(Op::Tuple);
+    tuple.operands = std::move(results);
+    tuple.result = define(call);
+  }
+
+  static void choose_arithmetic(const Node* call, Instruction& instruction) {
+    const std::string& name = call->primitive()->name;
+    instruction.target = static_cast<int>(&number_function(name) - number_functions().data());
+    const auto* quick = std::ranges::find(kIntegerMath, name);
+    const auto is_int = [](const Node* x) {
+      return x->type.is(Kind::Int) && !x->type.maybe_zero();
+    };
+    if (quick == kIntegerMath.end() || !std::ranges::all_of(call->operands(), is_int)) return;
+    instruction.opcode = Opcode::Integer;
+    instruction.math = static_cast<IntegerMath>(quick - kIntegerMath.begin());
   }
 
   int define(const Node* node) { return registers_[node] = code_.registers++; }
@@ -150,6 +270,12 @@ class Lowering {
 
   void emit_plain(Node* call) {
     if (locations_.is_view(call)) return emit_view(call);
+    if (has_registers(call)) return emit_with_registers(call);
+    if (reads_register(call)) {
+      const auto index = static_cast<int>(call->operand(1)->type.integer().value());
+      registers_[call] = first_results_.at(call->operand(0)) + index;
+      return;
+    }
     const Primitive* primitive = call->primitive();
     if (primitive && !can_run(*primitive)) {
       throw Unsupported(primitive->name + " is left in code that is about to run", call->origin);
@@ -164,6 +290,7 @@ class Lowering {
     instruction.primitive = primitive;
     instruction.operands = std::move(operands);
     instruction.result = define(call);
+    if (call->calls(Op::Number)) choose_arithmetic(call, instruction);
   }
 
   static bool can_run(const Primitive& primitive) {
@@ -206,10 +333,18 @@ class Lowering {
         if (is_taken[i]) buffer.reusable = raw.inputs[i].index;
       }
     }
+    add_slow_path(unit, work, raw);
     code_.instructions.push_back(std::move(raw));
   }
 
   void emit_return() {
+    if (const auto body = program_.bodies.find(graph_); body != program_.bodies.end()) {
+      std::vector<Source> operands;
+      for (Node* result : results()) operands.push_back(source(result, {}));
+      if (body->second == Op::Loop) code_.carries = static_cast<int>(operands.size());
+      add(Opcode::Yield, {}).operands = std::move(operands);
+      return;
+    }
     const Source result = source(graph_->output, {});
     Instruction* last = code_.instructions.empty() ? nullptr : &code_.instructions.back();
     if (last && last->opcode == Opcode::Call && !result.is_constant &&
@@ -226,6 +361,9 @@ class Lowering {
   Locations locations_;
   Code code_;
   std::unordered_set<const Node*> needed_;
+  std::unordered_set<const Node*>
+      whole_;  // Calls whose several registers are also read as a tuple.
+  std::unordered_map<const Node*, int> first_results_;
   std::unordered_map<const Node*, int> registers_;
   std::unordered_set<int> trusted_;  // Registers known to hold the layout that their type says.
 };
@@ -238,6 +376,15 @@ Bytecode lower(Graph* root, Tier tier) {
     throw Error("a closure can't be run on its own");
   for (const Graph* graph : program.manager.graphs()) {
     program.codes.emplace(graph, static_cast<int>(program.codes.size()));
+    for (const Node* call : program.manager.calls(graph)) {
+      for (Graph* body : bodies_of(call)) {
+        if (!program.manager.free_variables(body).empty()) {
+          throw Error("the body " + body->name + " was never lifted", call->origin);
+        }
+        program.bodies[body] = call->primitive()->op;
+        program.results[body] = results_of(body);
+      }
+    }
   }
   for (const Graph* graph : program.manager.graphs()) {
     Code code = Lowering(program, graph).run();

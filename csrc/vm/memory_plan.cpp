@@ -46,6 +46,9 @@ int64_t padded_bytes(const TensorType& type) {
 
 std::vector<Life> mark_last_uses(Code& code) {
   std::vector<Life> lives(code.registers);
+  for (int index = code.carries; index >= 0 && index < code.parameters; ++index) {
+    lives[index].last_use = static_cast<int>(code.instructions.size());
+  }
   for (auto at = static_cast<int>(code.instructions.size()); at-- > 0;) {
     Instruction& instruction = code.instructions[at];
     const auto is_last = [&](int index) {
@@ -54,6 +57,16 @@ std::vector<Life> mark_last_uses(Code& code) {
     if (instruction.result >= 0 && instruction.opcode != Opcode::Call &&
         is_last(instruction.result)) {
       instruction.releases.push_back(instruction.result);
+    }
+    for (int& index : instruction.results) {
+      if (lives[index].last_use < 0) index = -1;
+    }
+    for (int index : instruction.kept) {
+      if (is_last(index)) instruction.releases.push_back(index);
+      lives[index].needs_tensor = true;
+    }
+    for (const Buffer& output : instruction.outputs) {
+      if (!instruction.slow.empty() && is_register(output)) lives[output.index].needs_tensor = true;
     }
     for (size_t i = instruction.operands.size(); i-- > 0;) {
       Source& source = instruction.operands[i];
@@ -78,7 +91,9 @@ int64_t plan_memory(Code& code) {
   // Frames share one workspace, so a callee would overwrite it.
   std::vector<int> calls_before = {0};
   for (const Instruction& instruction : code.instructions) {
-    calls_before.push_back(calls_before.back() + (instruction.opcode == Opcode::Call ? 1 : 0));
+    const Opcode opcode = instruction.opcode;
+    const bool calls = opcode == Opcode::Call || opcode == Opcode::Branch || opcode == Opcode::Loop;
+    calls_before.push_back(calls_before.back() + (calls ? 1 : 0));
   }
   Workspace workspace;
   for (int at = 0; at < std::ssize(code.instructions); ++at) {

@@ -56,7 +56,8 @@ std::optional<Match> match_product(const Node* call, kernels::Element element) {
   if (has_addend && (!is_number(call->operand(3), 1) || !is_number(call->operand(4), 1))) return {};
   // The shape function has checked the operands against each other only if it gives a result.
   const std::vector<Type> types = types_of(call->operands());
-  if (!is_addressable(call->type) || infer_shape(*call->primitive(), types) != call->type)
+  if (!is_addressable(call->type) ||
+      infer_shape(*call->primitive(), types) != call->type.not_zero())
     return {};
 
   Node* left = call->operand(has_addend ? 1 : 0);

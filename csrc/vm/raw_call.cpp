@@ -1,24 +1,13 @@
 #include "vm/raw_call.h"
 
-#include <ATen/EmptyTensor.h>
 #include <c10/core/impl/alloc_cpu.h>
+
+#include "vm/pool.h"
 
 namespace anf::vm {
 namespace {
 
 using Place = Buffer::Place;
-
-at::Tensor allocate(const TensorType& type) {
-  return at::detail::empty_strided_cpu(type.sizes, type.strides.value(), type.dtype);
-}
-
-bool has_layout(const at::Tensor& tensor, const TensorType& type) {
-  const c10::IntArrayRef strides = tensor.strides();
-  for (size_t d = 0; d < type.sizes.size(); ++d) {
-    if (strides[d] != type.strides.value()[d] && type.sizes[d] != 1) return false;
-  }
-  return true;
-}
 
 }  // namespace
 
@@ -39,8 +28,7 @@ std::vector<Workspace::Block>& Workspace::spare_blocks() {
 
 void run_raw(const Instruction& instruction, IValue* registers, std::byte* workspace) {
   c10::SmallVector<void*, 32> pointers;
-  thread_local std::vector<double> numbers;
-  if (numbers.size() < instruction.inputs.size()) numbers.resize(instruction.inputs.size());
+  c10::SmallVector<double, 32> numbers(instruction.inputs.size());
   for (const Buffer& input : instruction.inputs) {
     const void* pointer = nullptr;
     if (input.place == Place::Workspace) {
@@ -63,9 +51,14 @@ void run_raw(const Instruction& instruction, IValue* registers, std::byte* works
     // A piece of a larger storage would keep the rest of it alive.
     const bool takes_over =
         dying && is_sole_owner(*dying) && dying->nbytes() == dying->storage().nbytes();
-    registers[output.index] =
-        takes_over ? view_of(*dying, output.type.sizes, output.type.strides.value(), 0)
-                   : allocate(output.type);
+    if (!takes_over) {
+      registers[output.index] = allocate(output.type);
+    } else if (has_layout(*dying, output.type, true) &&
+               !dying->unsafeGetTensorImpl()->autograd_meta()) {
+      registers[output.index] = *dying;
+    } else {
+      registers[output.index] = view_of(*dying, output.type.sizes, output.type.strides.value(), 0);
+    }
     pointers.push_back(registers[output.index].toTensor().mutable_data_ptr());
   }
   instruction.kernel->run(pointers.data());
@@ -73,14 +66,14 @@ void run_raw(const Instruction& instruction, IValue* registers, std::byte* works
 
 void conform(IValue& value, const TensorType& type) {
   const at::Tensor& tensor = value.toTensor();
-  TORCH_CHECK(tensor.defined() && tensor.scalar_type() == type.dtype && tensor.is_cpu() &&
-                  tensor.sizes() == c10::IntArrayRef(type.sizes),
-              "expected a tensor of type ", Type(type).str(), ", but got ",
-              tensor.defined() ? type_of(tensor).str() : "none");
-  if (is_plain(tensor) && has_layout(tensor, type)) {
+  if (!tensor.defined()) return;  // Whatever reads a gradient checks that it is there.
+  const bool has_dtype = tensor.scalar_type() == type.dtype && tensor.is_cpu();
+  if (has_dtype && is_plain(tensor) && has_layout(tensor, type)) {
     TORCH_CHECK(tensor.storage().data() != nullptr, "a tensor's memory has been freed");
     return;
   }
+  TORCH_CHECK(has_dtype && tensor.sizes() == c10::IntArrayRef(type.sizes),
+              "expected a tensor of type ", Type(type).str(), ", but got ", type_of(tensor).str());
   const at::Tensor copy = allocate(type);
   at::Tensor to = copy;
   at::Tensor from = tensor;

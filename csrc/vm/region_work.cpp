@@ -97,7 +97,7 @@ class RegionBuilder {
   // Of a number, or of every element of a filled tensor.
   std::optional<double> known_value(Node* node) const {
     const Node* base = locations_.of(node).base;
-    const bool is_filled = base->calls("full");
+    const bool is_filled = base->calls("full") && !base->type.maybe_zero();
     const Value* value = (is_filled ? base->operand(1) : node)->type.constant();
     const auto number = value ? value->number() : std::nullopt;
     if (!number || !is_filled) return number;
@@ -117,7 +117,7 @@ class RegionBuilder {
 }  // namespace
 
 std::optional<Space> region_space(const Node* call) {
-  const Formula* formula = call->calls(Op::Aten) ? find_formula(*call->primitive()) : nullptr;
+  const Formula* formula = call->primitive() ? find_formula(*call->primitive()) : nullptr;
   if (!formula || !is_readable(call->type) || !call->type.tensor()) return std::nullopt;
   const TensorType& result = *call->type.tensor();
   const std::vector<Type> operands = types_of(call->operands());

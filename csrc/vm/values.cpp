@@ -1,6 +1,7 @@
 #include "vm/values.h"
 
 #include "ir/graph.h"
+#include "vm/pool.h"
 
 namespace anf::vm {
 
@@ -73,8 +74,9 @@ Holder::~Holder() {
   }
   pending = &values;
   while (!values.empty()) {
-    const IValue dying = std::move(values.back());
+    IValue dying = std::move(values.back());
     values.pop_back();
+    recycle(dying);
   }
   pending = nullptr;
 }

@@ -1,5 +1,5 @@
-// Run-time values. They are IValues: a zero is an undefined tensor, and closures and envs are
-// capsules.
+// Run-time values. They are IValues: a zero is an undefined tensor, and closures, envs and lists
+// are capsules.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -31,13 +31,33 @@ bool is_sole_owner(const at::Tensor& tensor);
 at::Tensor view_of(const at::Tensor& base, c10::IntArrayRef sizes, c10::IntArrayRef strides,
                    int64_t offset);
 
-// Holds other values. A chain of these may be as long as a loop was, so freeing one frees the
-// rest in a loop, rather than by recursion.
+// Whether a tensor has these sizes and strides. Unless `exactly`, a dimension of 1 has any stride.
+inline bool has_layout(const at::Tensor& tensor, const TensorType& type, bool exactly = false) {
+  const c10::IntArrayRef sizes = tensor.sizes();
+  const c10::IntArrayRef strides = tensor.strides();
+  const Shape& wanted = type.strides.value();
+  if (sizes.size() != type.sizes.size()) return false;
+  for (size_t d = 0; d < sizes.size(); ++d) {
+    if (sizes[d] != type.sizes[d]) return false;
+    if (strides[d] != wanted[d] && (exactly || sizes[d] != 1)) return false;
+  }
+  return true;
+}
+
+// A list, or the base of whatever else holds values. A chain of these may be as long as a loop was,
+// so freeing one frees the rest in a loop, rather than by recursion.
 struct Holder : torch::CustomClassHolder {
   ~Holder() override;
 
   std::vector<IValue> values;
 };
+
+// Borrowed from a capsule, without touching its count of references.
+inline Holder& holder(const IValue& value) {
+  auto* target = static_cast<c10::intrusive_ptr_target*>(
+      const_cast<void*>(value.internalToPointer()));  // NOLINT(*-const-cast)
+  return *static_cast<Holder*>(target);
+}
 
 struct Closure : Holder {
   int code = 0;
@@ -50,7 +70,7 @@ struct Env : Holder {
 // The capsule that a value holds, or null if it holds none of that sort.
 template <typename T>
 const T* capsule(const IValue& value) {
-  return value.isCapsule() ? dynamic_cast<const T*>(value.toCapsule().get()) : nullptr;
+  return value.isCapsule() ? dynamic_cast<const T*>(&holder(value)) : nullptr;
 }
 
 }  // namespace anf::vm

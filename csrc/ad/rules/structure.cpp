@@ -4,6 +4,7 @@
 #include "ad/rules/rules.h"
 #include "composite/sensitivity.h"
 #include "ir/clone.h"
+#include "ops/infer.h"
 
 namespace anf::rules {
 namespace {
@@ -65,9 +66,40 @@ Nodes callback(Bprop& g) {
   return gradients;
 }
 
+// Entries past a list's end may reach its gradient, where nothing reads them.
+Nodes list_add(Bprop& g) {
+  const Builder& builder = g.out.builder();
+  const Type added = Type::tuple(types_of(g.inputs.subspan(2)));
+  Node* count = builder.constant(static_cast<int64_t>(added.elements().size()));
+  Nodes gradients = builder.items(
+      builder.call(Op::ListGet, {g.dout.node(), g["index"].node(), count}, gradient_types(added)));
+  gradients.insert(gradients.begin(), {g.dout.node(), builder.zero()});
+  return gradients;
+}
+
+Nodes list_get(Bprop& g) {
+  const Builder& builder = g.out.builder();
+  Nodes operands = {builder.zero(), g["index"].node()};
+  for (size_t i = 0; i < g.out.length(); ++i) operands.push_back(g.dout[i].node());
+  return results(g, {Expr(builder, builder.call(Op::ListAdd, std::move(operands)))});
+}
+
+Nodes list_unbind(Bprop& g) {
+  const Builder& builder = g.out.builder();
+  const Nodes operands = {g.dout.node(), g["dim"].node(),
+                          Operand(g["self"].sizes()).in(builder).node()};
+  return results(
+      g, {Expr(builder, builder.call(Op::ListStack, operands, g["self"].type().sensitivity()))});
+}
+
 }  // namespace
 
 void define_structure(Registry& rules) {
+  rules.define_meta(Op::ListAdd, list_add);
+  rules.define_meta(Op::ListGet, list_get);
+  rules.define_meta(Op::ListUnbind, list_unbind);
+  rules.define_meta(Op::ListStack,
+                    [](Bprop& g) { return results(g, {call("list_unbind", {g.dout, g["dim"]})}); });
   rules.define_meta(Op::Tuple, make_tuple);
   rules.define_meta(Op::GetItem, [](Bprop& g) { return results(g, {placed(g)}); });
   rules.define_meta(Op::Switch, branch);

@@ -82,13 +82,13 @@ void define_embedding(Registry& rules, const char* view, const char* embed) {
 
 // `scatter` replaces the part that `view` reads.
 void define_replacement(Registry& rules, const char* view, const char* scatter) {
+  // The part is copied out first, so that the rest can be blanked in dout's own memory.
   rules.define(scatter)
-      .wrt("self",
-           [scatter](Bprop& g) {
-             const Expr blank = expand(zeros(List(), g.out), g["src"].sizes());
-             return recall(g, scatter, {g.dout, blank}, 2);
-           })
-      .wrt("src", [view](Bprop& g) { return recall(g, view, {g.dout}, 2); });
+      .wrt("src", [view](Bprop& g) { return recall(g, view, {g.dout}, 2).call("clone"); })
+      .wrt("self", [scatter](Bprop& g) {
+        const Expr blank = expand(zeros(List(), g.out), g["src"].sizes());
+        return recall(g, scatter, {g.dout, blank}, 2);
+      });
 }
 
 Rule::Formula embedded_by(const char* embed) {

@@ -1,0 +1,108 @@
+#include "pipeline/controls.h"
+
+#include <algorithm>
+
+#include "ad/pullback.h"
+#include "ir/clone.h"
+#include "ops/aliasing.h"
+#include "ops/control.h"
+
+namespace anf {
+namespace {
+
+bool draws(const Node* call) { return call->primitive() && call->primitive()->is_random; }
+
+Device device_of(const Node* draw) {
+  const Type& type = draw->type.is(Kind::Tuple) ? draw->type.elements()[0] : draw->type;
+  return type.tensor() ? type.tensor()->device : c10::kCPU;
+}
+
+Node*& token_of(Node* call) {
+  return *std::ranges::find(call->inputs, Kind::Token,
+                            [](Node* node) { return node->type.kind(); });
+}
+
+}  // namespace
+
+Controls::Controls(Graph* graph, NodeSpan sources,
+                   const std::unordered_set<const Node*>& overwritten) {
+  for (Node* call : Nodes(Manager(graph).calls(graph))) {
+    if (!is_control(call) && !call->calls(Op::ListAdd)) continue;
+    // A tape or a result may hold on to these after they have been overwritten.
+    for (Node*& input : call->inputs) {
+      if (!input->type.tensor() || !overwritten.contains(memory_owner(input))) continue;
+      input = Builder(graph, call->origin).call("clone", {input});
+    }
+  }
+  const Nodes calls = Manager(graph).calls(graph);
+  const auto active = active_nodes(calls, sources);
+  for (Node* call : calls) {
+    const Node* draw = active.contains(call) ? find_inside(call, draws) : nullptr;
+    if (!draw) continue;
+    const Builder builder(graph, call->origin);
+    Node*& token = token_of(call);
+    Node* state = random_states_[call] = builder.call(
+        Op::SwapRandom, {builder.constant(device_of(draw)), builder.constant(None{}), token},
+        TensorType::dense(DType::Byte, c10::kCPU, {kUnknown}));
+    token = builder.call(Op::After, {token, state});
+  }
+  tapes_.record(calls, active);
+}
+
+Nodes Controls::replay_inputs(NodeSpan values,
+                              const std::unordered_set<const Node*>& active) const {
+  const auto is_replayed = [&](const Node* node) {
+    return node->calls(Op::Tuple) || is_control(node) || node->calls(Op::ListGet) ||
+           (node->type.is(Kind::List) && active.contains(node));
+  };
+  Nodes todo;
+  std::ranges::copy_if(values, std::back_inserter(todo), [&](const Node* value) {
+    return value->type.is(Kind::List) && is_replayed(value);
+  });
+  std::unordered_set<const Node*> seen(todo.begin(), todo.end());
+  Nodes inputs;
+  while (!todo.empty()) {
+    const Node* call = todo.back();
+    todo.pop_back();
+    if (const auto state = random_states_.find(call); state != random_states_.end()) {
+      inputs.push_back(state->second);
+    }
+    for (Node* input : call->inputs) {
+      if (input->is_constant() || input->type.is(Kind::Token) || !seen.insert(input).second)
+        continue;
+      (is_replayed(input) ? todo : inputs).push_back(input);
+    }
+  }
+  return inputs;
+}
+
+Node* Controls::replay(const Node* call, Graph* into, Nodes& unclosed) const {
+  Module& module = *into->module;
+  Node* copy = unclosed.emplace_back(copy_call(call, into, call->inputs));
+  copy->pinned = false;
+  for (Node*& input : copy->inputs) {
+    if (Graph* body = input->as_graph()) input = module.constant(clone(body, module));
+    if (input->type.is(Kind::Token)) input = module.constant(Token{});
+  }
+  const auto state = random_states_.find(call);
+  if (state == random_states_.end()) return copy;
+
+  // Replays come one after another, since they share the generator.
+  const Builder builder(into, call->origin);
+  Node* device = state->second->operand(0);
+  const bool has_token = into->output->calls(Op::After);
+  Node* token = has_token ? into->output->operand(1) : builder.constant(Token{});
+  const Type& type = state->second->type;
+  Node* present = builder.call(Op::SwapRandom, {device, state->second, token}, type);
+  unclosed.push_back(present);
+  token_of(copy) = builder.call(Op::After, {token, present});
+  const auto& results = copy->type.elements();
+  token =
+      builder.item(copy, std::ranges::find(results, Kind::Token, &Type::kind) - results.begin());
+  Node* restored = builder.call(Op::SwapRandom, {device, present, token}, type);
+  into->output = builder.call(Op::After, {has_token ? into->output->operand(0) : into->output,
+                                          builder.call(Op::After, {token, restored})});
+  return copy;
+}
+
+}  // namespace anf

@@ -1,0 +1,30 @@
+// A forward graph's branches, loops and recursions, under autograd.
+//
+// Each that a gradient passes through returns a tape. A tape has no history, so under create_graph
+// backward makes it again from the call's arguments, with the generator set back if the call draws.
+#pragma once
+
+#include "ad/taping.h"
+
+namespace anf {
+
+class Controls {
+ public:
+  // Edits the graph. `overwritten` are the parameters that it writes to.
+  Controls(Graph* graph, NodeSpan sources, const std::unordered_set<const Node*>& overwritten);
+
+  const Tapes& tapes() const { return tapes_; }
+
+  // What it takes to make again those of `values` that are lists with a gradient.
+  Nodes replay_inputs(NodeSpan values, const std::unordered_set<const Node*>& active) const;
+
+  // A copy of a control call in another graph. The calls that still read forward's nodes are added
+  // to `unclosed`.
+  Node* replay(const Node* call, Graph* into, Nodes& unclosed) const;
+
+ private:
+  Tapes tapes_;
+  NodeMap random_states_;  // From just before each taped call that draws.
+};
+
+}  // namespace anf

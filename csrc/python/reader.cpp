@@ -1,0 +1,199 @@
+#include "python/reader.h"
+
+#include <ATen/Context.h>
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/autocast_mode.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <bit>
+
+#include "python/convert.h"
+
+namespace anf::python {
+namespace {
+
+enum class Action : uint8_t {
+  // Each of these fills the next slot.
+  Object,
+  Item,
+  Attribute,
+  Inherited,
+  Call,
+  // Each of these checks a slot.
+  Is,
+  Equals,
+  Type,
+  Length,
+  Keys,
+  Same,
+  Other,
+  Integers,
+  Tensor,
+};
+
+constexpr std::array<std::string_view, 14> kActions = {
+    "object", "item",   "attribute", "inherited", "call",  "is",       "equals",
+    "type",   "length", "keys",      "same",      "other", "integers", "tensor"};
+
+// The settings that decide which operators a torch function calls.
+int64_t modes() {
+  int64_t word = static_cast<int64_t>(c10::get_default_dtype_as_scalartype());
+  for (const auto device : {at::kCPU, at::kCUDA}) {
+    const bool is_on = at::autocast::is_autocast_enabled(device);
+    word =
+        word * 256 + (is_on ? static_cast<int64_t>(at::autocast::get_autocast_dtype(device)) : 0);
+  }
+  const at::Context& context = at::globalContext();
+  for (const bool flag :
+       {c10::GradMode::is_enabled(), at::impl::PythonTorchFunctionTLS::stack_len() > 0,
+        context.userEnabledFlashSDP(), context.userEnabledMemEfficientSDP()}) {
+    word = word * 2 + (flag ? 1 : 0);
+  }
+  return word;
+}
+
+// 1, 1.0 and True differ, and so do 0.0 and -0.0. NaN equals itself.
+bool are_alike(py::handle a, py::handle b) {
+  if (a.is(b)) return true;
+  if (Py_TYPE(a.ptr()) != Py_TYPE(b.ptr())) return false;
+  if (!PyFloat_Check(a.ptr())) return a.equal(b);
+  return std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(a.ptr())) ==
+         std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(b.ptr()));
+}
+
+struct TensorCheck {
+  TensorType type;  // Without strides, it must be contiguous.
+  bool requires_grad = false;
+  bool is_leaf = false;
+  bool is_conj = false;
+  bool is_neg = false;
+
+  bool accepts(const at::Tensor& x) const {
+    if (x.layout() != at::kStrided || x.is_nested() || x.dim() != type.rank()) return false;
+    for (int64_t d = 0; d < type.rank(); ++d) {
+      if (type.sizes[d] != kUnknown && type.sizes[d] != x.size(d)) return false;
+    }
+    return x.scalar_type() == type.dtype && x.device() == type.device &&
+           (type.strides ? x.strides() == c10::IntArrayRef(*type.strides) : x.is_contiguous()) &&
+           x.requires_grad() == requires_grad && x.is_leaf() == is_leaf && x.is_conj() == is_conj &&
+           x.is_neg() == is_neg;
+  }
+};
+
+struct Step {
+  Action action;
+  size_t slot;
+  py::object key;
+  size_t number = 0;
+  TensorCheck tensor;
+};
+
+class Reader {
+ public:
+  Reader(const py::list& steps, const py::list& wanted, py::object missing)
+      : missing_(std::move(missing)), modes_(modes()) {
+    for (const py::handle spec : steps) {
+      const auto [name, slot, key] = spec.cast<std::tuple<std::string, size_t, py::object>>();
+      const auto action = static_cast<Action>(std::ranges::find(kActions, name) - kActions.begin());
+      Step& step = steps_.emplace_back(Step{action, slot, key});
+      if (action == Action::Length || action == Action::Same || action == Action::Other)
+        step.number = key.cast<size_t>();
+      if (action != Action::Tensor) continue;
+      const auto [type, is_contiguous, requires_grad, is_leaf, is_conj, is_neg] =
+          key.cast<std::tuple<py::object, bool, bool, bool, bool, bool>>();
+      step.tensor = {*to_type(type).tensor(), requires_grad, is_leaf, is_conj, is_neg};
+      if (is_contiguous) step.tensor.type.strides.reset();
+    }
+    for (const py::handle slot : wanted) wanted_.push_back(slot.cast<size_t>());
+  }
+
+  // The wanted slots or, if a check fails, its position. The modes are at position -1.
+  py::object read(py::handle root) const {
+    if (modes() != modes_) return py::int_(-1);
+    c10::SmallVector<py::object, 128> slots = {py::reinterpret_borrow<py::object>(root)};
+    for (const Step& step : steps_) {
+      if (step.action <= Action::Call) {
+        slots.push_back(fetch(step, slots[step.slot].ptr()));
+      } else if (!holds(step, slots[step.slot], slots)) {
+        return py::int_(&step - steps_.data());
+      }
+    }
+    py::tuple values(wanted_.size());
+    for (size_t i = 0; i < wanted_.size(); ++i) {
+      PyTuple_SET_ITEM(values.ptr(), i, slots[wanted_[i]].inc_ref().ptr());
+    }
+    return values;
+  }
+
+ private:
+  py::object or_missing(PyObject* borrowed) const {
+    return borrowed ? py::reinterpret_borrow<py::object>(borrowed) : missing_;
+  }
+
+  py::object fetch(const Step& step, PyObject* from) const {
+    PyObject* key = step.key.ptr();
+    switch (step.action) {
+      case Action::Object:
+        return step.key;
+      case Action::Item: {
+        if (PyDict_Check(from)) return or_missing(PyDict_GetItem(from, key));
+        const Py_ssize_t index = PyLong_AsSsize_t(key);
+        const bool is_there = (PyList_Check(from) || PyTuple_Check(from)) && index < Py_SIZE(from);
+        return or_missing(is_there ? PySequence_Fast_GET_ITEM(from, index) : nullptr);
+      }
+      case Action::Attribute: {
+        // The user's own __getattr__ is compiled, so it must not run here.
+        PyObject* found = PyObject_GenericGetAttr(from, key);
+        PyErr_Clear();
+        return found ? py::reinterpret_steal<py::object>(found) : missing_;
+      }
+      case Action::Inherited:
+        return or_missing(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(from), key));
+      default:
+        return step.key(py::handle(from));
+    }
+  }
+
+  static bool holds(const Step& step, const py::object& value, c10::ArrayRef<py::object> slots) {
+    switch (step.action) {
+      case Action::Is:
+        return value.is(step.key);
+      case Action::Equals:
+        return are_alike(value, step.key);
+      case Action::Type:
+        return py::type::handle_of(value).is(step.key);
+      case Action::Length:
+        return py::len(value) == step.number;
+      case Action::Keys: {
+        const py::tuple keys(value);
+        const auto wanted = py::reinterpret_borrow<py::tuple>(step.key);
+        return keys.size() == wanted.size() &&
+               std::equal(keys.begin(), keys.end(), wanted.begin(), are_alike);
+      }
+      case Action::Same:
+      case Action::Other:
+        return value.is(slots[step.number]) == (step.action == Action::Same);
+      case Action::Integers:
+        return std::all_of(value.begin(), value.end(),
+                           [](py::handle x) { return PyLong_CheckExact(x.ptr()); });
+      default:
+        return THPVariable_CheckExact(value.ptr()) &&
+               step.tensor.accepts(THPVariable_Unpack(value.ptr()));
+    }
+  }
+
+  py::object missing_;
+  int64_t modes_;
+  std::vector<Step> steps_;
+  std::vector<size_t> wanted_;
+};
+
+}  // namespace
+
+void bind_reader(py::module_& module) {
+  py::class_<Reader>(module, "Reader")
+      .def(py::init<const py::list&, const py::list&, py::object>())
+      .def("read", &Reader::read);
+}
+
+}  // namespace anf::python
