@@ -1,13 +1,13 @@
 """The public functions."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
+import torch
 from torch import nn
 
-from torch_anf._fallback import Location, Reporter, caller_location
+from torch_anf._fallback import Reporter, describe
 
 Compilable = TypeVar("Compilable", bound=Callable[..., Any])
 
@@ -19,31 +19,28 @@ def compile(obj: Compilable, strict: bool = False) -> Compilable: ...
 @overload
 def compile(*, strict: bool = False) -> Callable[[Compilable], Compilable]: ...
 def compile(obj: Any = _ABSENT, strict: bool = False) -> Any:
-    """Compiles an `fx.GraphModule`. The result is called as `obj` is, and shares its state.
+    """Compiles a function, method, module, FX graph, ExportedProgram or TorchScript object.
 
-    What cannot be compiled, as any other kind of callable, runs through PyTorch with a
-    `FallbackWarning`. With `strict=True` it raises `UnsupportedError` instead.
+    The result is called as `obj` is, and shares its state. What cannot be compiled runs through
+    PyTorch with a `FallbackWarning`. With `strict=True` it raises `UnsupportedError` instead.
     """
     if obj is _ABSENT:
         return functools.partial(compile, strict=strict)
-    if isinstance(obj, nn.Module):
-        # Imported here since it brings in Dynamo, which takes seconds.
-        from torch_anf._module import CompiledModule
+    # Imported here since they bring in Dynamo, which takes seconds.
+    from torch_anf._module import CompiledModule
+    from torch_anf._source.function import Variants, make_wrapper
 
+    if isinstance(obj, torch.export.ExportedProgram):
+        obj = obj.module()
+    if isinstance(obj, nn.Module):
         return CompiledModule(obj, strict)
     if not callable(obj):
         raise TypeError(f"torch_anf.compile takes a callable, not a {type(obj).__name__}")
-    return _run_eagerly(obj, Reporter(strict))
+    return make_wrapper(obj, Variants(*describe(obj), Reporter(strict)))
 
 
-def _run_eagerly(function: Callable[..., Any], reporter: Reporter) -> Callable[..., Any]:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    location = Location(code.co_filename, code.co_firstlineno) if code else caller_location()
-    name = getattr(function, "__qualname__", type(function).__name__)
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        reporter.report(f"{name}, which is no fx.GraphModule", location)
-        return function(*args, **kwargs)
-
-    return call
+def as_function(obj: Any, strict: bool = False) -> type[torch.autograd.Function]:
+    """Compiles `obj` as a subclass of torch.autograd.Function, which is called through `apply`."""
+    # The compiled call makes its own autograd nodes, which also reach a module's parameters.
+    members = {"apply": staticmethod(compile(obj, strict))}
+    return type(f"Anf_{describe(obj)[0]}", (torch.autograd.Function,), members)

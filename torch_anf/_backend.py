@@ -10,6 +10,18 @@ from torch_anf._backward_graph import restore_grad_modes
 from torch_anf._compiler import Flat, Job, compile_program, logged
 from torch_anf._fallback import Location, Reporter, Unsupported, caller_location
 from torch_anf._interpreter import Runner
+from torch_anf._source.function import Variants, is_wrapper, make_wrapper
+
+
+def _has_control_flow(module: fx.GraphModule) -> bool:
+    """Control-flow operators and compiled functions need the front end that stages Python."""
+    targets = [
+        node.target
+        for graph in module.modules()
+        if isinstance(graph, fx.GraphModule)
+        for node in graph.graph.nodes
+    ]
+    return any(_torch.is_control_operator(target) or is_wrapper(target) for target in targets)
 
 
 class _Backend:
@@ -35,6 +47,10 @@ class _Backend:
             raise TypeError(f"the anf backend has no option {min(options)!r}, only 'strict'")
         file, line, name = _torch.traced_function() or (*caller_location(), "graph")
         job = Job(name, Location(file, line), reporter, gm)
+
+        if _has_control_flow(gm):
+            restore_grad_modes(gm)
+            return make_wrapper(gm, Variants(name, job.location, reporter))
 
         def program(runner: Runner) -> Any:
             placeholders = gm.graph.find_nodes(op="placeholder")

@@ -28,8 +28,8 @@ def restore_grad_modes(module: fx.GraphModule) -> None:
                 _restore(getattr(owner, node.args[1].target), outer)
 
 
-def is_once_differentiable(backward: fx.GraphModule) -> bool:
-    return bool(backward.meta.get("once_differentiable"))
+def is_once_differentiable(backward: object) -> bool:
+    return isinstance(backward, fx.GraphModule) and bool(backward.meta.get("once_differentiable"))
 
 
 def _restore(backward: fx.GraphModule, outer_frames: int) -> None:

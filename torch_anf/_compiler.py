@@ -22,11 +22,18 @@ log = logging.getLogger("torch_anf")
 # Takes flat tensors and numbers, and returns a tuple of them.
 Flat = Callable[..., Any]
 
-_recording = threading.RLock()  # Dispatch modes keep part of their state in globals.
+recording_lock = threading.RLock()  # Dispatch modes keep part of their state in globals.
 
 
 class RecordingError(Unsupported):
     """PyTorch raised on the fakes: either it cannot follow the program, or the program is wrong."""
+
+    @staticmethod
+    def of(error: Exception) -> Unsupported:
+        """A plain refusal, where the error is known to be about fakes alone."""
+        summary = str(error).strip().partition("\n")[0]
+        kind = Unsupported if _torch.is_undecidable(error) else RecordingError
+        return kind(f"a call that fails on fake tensors ({summary})")
 
 
 @dataclass
@@ -55,18 +62,17 @@ def compile_program(
 ) -> Flat:
     """Records `program`, which adds its inputs and returns flat results. Raises Unsupported."""
     recorder = Recorder(job.name, job.location)
-    with _recording, _torch.faking(shapes), Runner(recorder, trusts_functions) as runner:
+    with recording_lock, _torch.faking(shapes), Runner(recorder, trusts_functions) as runner:
         try:
             with recorder:
                 results = program(runner)
             recorder.finish(results)
-            requires_grad = [_requires_grad(recorder, result) for result in results]
+            requires_grad = [requires_grad_of(recorder, result) for result in results]
         except Unsupported as refusal:
             refusal.location = refusal.location or recorder.location
             raise
         except Exception as error:
-            summary = str(error).strip().partition("\n")[0]
-            failure = RecordingError(f"a call that fails on fake tensors ({summary})")
+            failure = RecordingError.of(error)
             failure.location = recorder.location
             raise failure from error
     for op, location in recorder.without_rule:
@@ -85,7 +91,7 @@ def compile_program(
     return _guarded(function, host, inner) if inner else function
 
 
-def _requires_grad(recorder: Recorder, result: Any) -> bool | None:
+def requires_grad_of(recorder: Recorder, result: Any) -> bool | None:
     if not isinstance(result, Tensor):
         return None
     if result.requires_grad and result.is_leaf and not recorder.is_input(result):

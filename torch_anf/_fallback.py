@@ -58,6 +58,16 @@ def caller_location() -> Location:
     return Location("<unknown>", 0)
 
 
+def describe(obj: object) -> tuple[str, Location]:
+    """A callable's name, and where the user wrote it or else is using it."""
+    function = getattr(obj, "forward", None) if isinstance(obj, torch.nn.Module) else obj
+    code = getattr(function, "__code__", None)
+    name = getattr(obj, "__name__", None) or type(obj).__name__
+    if code is None or code.co_filename.startswith((*_LIBRARIES, "<eval_with_key>")):
+        return name, caller_location()
+    return name, Location(code.co_filename, code.co_firstlineno)
+
+
 class Reporter:
     """Warns once for each source line that falls back or, if strict, raises."""
 

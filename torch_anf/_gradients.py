@@ -5,7 +5,7 @@ The values come from the IR's `grad`.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,23 +19,6 @@ from torch_anf._recorder import Recorder
 from torch_anf._trace import Value, map_operands
 
 _GRAD_SIGNATURE = inspect.signature(torch.autograd.grad)
-
-
-def _history(start: Sequence[Any]) -> Iterator[Any]:
-    """The autograd nodes that these lead to, themselves included."""
-    seen, todo = set(), list(start)
-    while todo:
-        if (node := todo.pop()) is not None and node not in seen:
-            seen.add(node)
-            todo += [child for child, _ in node.next_functions]
-            yield node
-
-
-def _leaves(tensors: Sequence[Tensor]) -> set[int]:
-    """The ids of the leaves that these tensors' gradients would reach."""
-    nodes = _history([tensor.grad_fn for tensor in tensors])
-    found = {id(node.variable) for node in nodes if hasattr(node, "variable")}
-    return found | {id(tensor) for tensor in tensors if tensor.requires_grad and tensor.is_leaf}
 
 
 @dataclass
@@ -56,7 +39,9 @@ class InnerGradient:
                 return False
         ends = {args[position].grad_fn for position in self.targets}
         starts = [args[i].grad_fn for i in self.sources]
-        earlier = _history([child for node in starts if node for child, _ in node.next_functions])
+        earlier = _torch.nodes_behind(
+            [child for node in starts if node for child, _ in node.next_functions]
+        )
         return not any(
             node in ends or any(getattr(node, "variable", None) is args[i] for i in self.targets)
             for node in earlier
@@ -144,7 +129,11 @@ class Gradients:
             return
         targets = [i for i, given in enumerate(recorder.inputs) if any(given is x for x in xs)]
         if targets:
-            sources = [recorder.leaves[leaf] for leaf in _leaves(ys) if leaf in recorder.leaves]
+            sources = [
+                recorder.leaves[leaf]
+                for leaf in _torch.leaves_behind(ys)
+                if leaf in recorder.leaves
+            ]
             self.with_respect_to_inputs.append(InnerGradient(targets, sources, recorder.location))
 
     # torch.func, as plain autograd on fresh aliases whose own history ends with the transform
@@ -194,6 +183,8 @@ class Gradients:
         )
 
     def _without_ended_history(self, tensor: Tensor, levels: list[_Level]) -> Tensor:
-        if tensor.requires_grad and not _leaves([tensor]).difference(*(e.leaves for e in levels)):
+        if tensor.requires_grad and not _torch.leaves_behind([tensor]).difference(
+            *(e.leaves for e in levels)
+        ):
             return tensor.detach()
         return tensor

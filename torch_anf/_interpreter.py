@@ -10,8 +10,8 @@ from torch import Tensor, fx
 
 from torch_anf import _rules, _torch
 from torch_anf._fallback import Unsupported, user_location
+from torch_anf._functional import REGISTERED
 from torch_anf._gradients import Gradients
-
 from torch_anf._recorder import Recorder
 
 # Methods and attributes that read or change what is no part of a tensor's value.
@@ -180,6 +180,11 @@ class _Interpreter(fx.Interpreter):
         required_grad = first is not None and first.requires_grad
         if marker := self._runner.marker(node):
             result = marker(*args, **kwargs)
+        elif _torch.is_custom(node.target) and (
+            rule := REGISTERED.get(_torch.only_overload(node.target))
+        ):
+            call = functools.partial(node.target, **kwargs)  # type: ignore[arg-type]
+            result = _rules.apply_rule(self._recorder, call, rule, rule.__name__, args)
         else:
             with self._recorder.step():
                 result = self._call(node, args, kwargs)
@@ -195,12 +200,3 @@ class _Interpreter(fx.Interpreter):
             # Dynamo's symbols for data-dependent sizes carry what torch._check has told it.
             _torch.rebind_unbacked(_torch.traced_shapes(), node, result)
         return result
-
-    def _follow_requires_grad(self, tensor: Tensor) -> None:
-        """After requires_grad_() or detach_(), a tensor is a new variable with no history."""
-        if tensor.grad_fn is not None:
-            return  # A write gave it a history.
-        if self._recorder.is_input(tensor):
-            raise Unsupported("a change to an input's requires_grad")
-        detached = self._recorder.emit("detach", [self._recorder.operand(tensor)], type_of(tensor))
-        self._recorder.bind(tensor, self._recorder.emit("alias", [detached], type_of(tensor)))

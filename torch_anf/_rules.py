@@ -1,23 +1,23 @@
 """The user's own gradient code, autograd.Function and tensor hooks, as the IR's `with_rule`."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from torch_anf import _torch
 from torch_anf._backward_graph import is_once_differentiable
 from torch_anf._fallback import Unsupported
+from torch_anf._functional import checked_gradients
 from torch_anf._operators import is_inexact, operator_named, type_of
 from torch_anf._recorder import Recorder
 from torch_anf._trace import CONTROL, Trace, Value, is_own, map_operands, values_in
 
 # Records a graph's calls on these arguments, and returns its results.
 Run = Callable[..., Any]
-
-
 
 
 class _Joined(torch.autograd.Function):
@@ -111,8 +111,8 @@ def _forbid_second_derivative(
 def apply_function(
     recorder: Recorder,
     run: Run,
-    forward: fx.GraphModule,
-    backward: fx.GraphModule,
+    forward: Run,
+    backward: Run,
     *args: Any,
     non_differentiable_idx: Sequence[int],
     dirty_idx: Sequence[int] = (),
@@ -169,8 +169,30 @@ def apply_function(
     return tuple(finals)
 
 
+def apply_rule(recorder: Recorder, function: Run, rule: Run, name: str, args: Sequence[Any]) -> Any:
+    """function(*args), with the gradients that rule(*args, out, dout) gives."""
+    is_tuple = False
+
+    def forward(*given: Any) -> tuple[Any, Any]:
+        nonlocal is_tuple
+        is_tuple = isinstance(out := function(*given), tuple)
+        # Fresh identities: a result that is an argument must not give that argument its history.
+        results = [y.detach() if isinstance(y, Tensor) else y for y in (out if is_tuple else [out])]
+        return results, results
+
+    def backward(*given: Any) -> Any:
+        douts, outs = given[: len(given) // 2], given[len(given) // 2 :]
+        found = rule(*args, *((outs, douts) if is_tuple else (outs[0], douts[0])))
+        return checked_gradients(name, found, args)
+
+    finals = apply_function(
+        recorder, operator.call, forward, backward, *args, non_differentiable_idx=()
+    )
+    return finals if is_tuple else finals[0]
+
+
 def register_hook(
-    recorder: Recorder, run: Run, tensor: Tensor, hook: fx.GraphModule, *captured: Any
+    recorder: Recorder, run: Run, tensor: Tensor, hook: Run, *captured: Any
 ) -> Tensor:
     """Routes every use of a tensor through its hook, the uses before this call included."""
     plain, calls = recorder.operand(tensor), recorder.trace.calls

@@ -1,8 +1,9 @@
 """Every private or version-dependent name of torch that the package uses."""
 
 import contextlib
+import types
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -11,9 +12,21 @@ from torch._compile import _disable_dynamo
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
 from torch.fx._pytree import tree_flatten_spec
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv, rebind_unbacked
+from torch.fx.experimental.symbolic_shapes import (
+    SYMPY_INTERP,
+    DimDynamic,
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    rebind_unbacked,
+)
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
@@ -74,7 +87,58 @@ MARKERS = {
 # The other transforms keep their state in these, where the recorder cannot see it.
 TRANSFORM_MODULES = ("torch._functorch", "torch._C._functorch", "torch.autograd.forward_ad")
 HARMLESS = {torch._check, torch._assert, torch._check_is_size, torch.is_grad_enabled}
-HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+CHECKS = (torch._check, torch._assert, aten._assert_scalar.default)
+
+# The control-flow operators, and the public functions that have the same arguments.
+COND = ("torch.cond", "torch._higher_order_ops.cond.cond")
+WHILE_LOOP = ("torch.while_loop", "torch._higher_order_ops.while_loop.while_loop")
+SCAN = ("torch.scan",)
+MAP = ("torch.map_impl",)
+
+
+def is_control_operator(target: Any) -> bool:
+    return isinstance(target, HigherOrderOperator) and f"torch.{target.__name__}" in (
+        *COND,
+        *WHILE_LOOP,
+        *SCAN,
+        *MAP,
+    )
+
+
+def keep_whole_in_dynamo(function: Callable[..., Any]) -> None:
+    """Dynamo puts a call of it in its graph, and never looks at the frames that it runs."""
+    from torch._C._dynamo import eval_frame
+
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    torch.compiler.allow_in_graph(function)
+
+
+def is_dynamo_example(tree: Any) -> bool:
+    """Whether these are the fakes on which Dynamo learns types, and nothing records the call."""
+    is_recorded = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    has_fake = any(type(leaf) is FakeTensor for leaf in tree_leaves(tree))
+    return has_fake and not is_recorded and torch._guards.TracingContext.try_get() is not None
+
+
+def real_example(fake: Any) -> Any:
+    """Dynamo guards the sizes and numbers that this reads."""
+    if isinstance(fake, Symbolic):
+        return fake.node.pytype(fake)
+    if not isinstance(fake, Tensor):
+        return fake
+    sizes, strides = [int(n) for n in fake.shape], [int(n) for n in fake.stride()]
+    with without_modes():
+        made = torch.empty_strided(sizes, strides, dtype=fake.dtype, device=fake.device)
+        return made.requires_grad_(fake.requires_grad)
+
+
+def break_graph() -> NoReturn:
+    raise DataDependentOutputException(aten._local_scalar_dense.default)
+
+
+def is_under_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
 
 
 def is_tensor_function(target: Any) -> bool:
@@ -123,8 +187,120 @@ def placeholder_values(module: fx.GraphModule, arguments: Sequence[Any]) -> Sequ
     return arguments if layout is None else tree_flatten_spec(list(arguments), layout.in_spec)
 
 
-def has_global_module_hooks() -> bool:
-    return bool(torch.nn.modules.module._has_any_global_hook())
+def takes_trees(module: fx.GraphModule) -> bool:
+    return getattr(module.graph._codegen, "pytree_info", None) is not None
+
+
+def is_lazy(module: fx.GraphModule) -> bool:
+    return type(module).forward.__name__ == "_lazy_forward"
+
+
+# Modules
+
+FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
+GLOBAL_HOOKS = tuple(
+    getattr(torch.nn.modules.module, f"_global{table}") for table in FORWARD_HOOKS + BACKWARD_HOOKS
+)
+
+
+def call_with_hooks(module: Any, args: Any, kwargs: Any) -> Any:
+    """A module's call, as the source front end compiles it."""
+    for key, hook in module._forward_pre_hooks.items():
+        if key in module._forward_pre_hooks_with_kwargs:
+            args, kwargs = hook(module, args, kwargs) or (args, kwargs)
+        elif (changed := hook(module, args)) is not None:
+            args = changed if isinstance(changed, tuple) else (changed,)
+    result = module.forward(*args, **kwargs)
+    for key, hook in module._forward_hooks.items():
+        given = (args, kwargs) if key in module._forward_hooks_with_kwargs else (args,)
+        if (changed := hook(module, *given, result)) is not None:
+            result = changed
+    return result
+
+
+# Functions
+
+# Their Python functions only call operators, whatever they are given.
+_OPERATOR_MODULES = {
+    *("torch.nn.functional", "torch.functional", "torch._tensor", "torch._jit_internal"),
+    *("torch.nn.init", "torch.nn.utils.rnn", "torch.nn.modules.utils", "torch._lowrank"),
+    *("torch.nn._reduction", "torch.overrides", "torch.signal.windows.windows"),
+}
+_QUESTIONS = ("is_", "_is_", "get_", "_get_", "_has_", "_are_", "_len_", "_log_api", "_check_")
+_SETTINGS = ("_set_grad_enabled", "set_autocast_", "autocast_", "clear_autocast", "_set_sdp_")
+_VALUES = (torch.device, torch.finfo, torch.iinfo, torch.FloatTensor, torch.LongTensor)
+
+
+def is_recordable(function: Any) -> bool:
+    """Whether a torch function can run on fakes: it calls operators, or reads or sets a mode."""
+    if isinstance(function, type):
+        return function in _VALUES
+    if isinstance(function, types.FunctionType):
+        return function.__globals__.get("__name__") in _OPERATOR_MODULES
+    home, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
+    if getattr(torch._C._VariableFunctions, name, None) is function:
+        return True
+    if home in ("torch", "torch._C", "torch._C._functorch"):
+        return name.startswith(_QUESTIONS + _SETTINGS) or name in ("from_numpy", "_jit_is_tracing")
+    return home in ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
+
+
+def is_undecidable(error: Exception) -> bool:
+    """Whether an error says that fakes cannot do something, and not that the program is wrong."""
+    limits = DataDependentOutputException, DynamicOutputShapeException, UnsupportedOperatorException
+    return isinstance(error, (*limits, GuardOnDataDependentSymNode))
+
+
+def is_custom(target: Any) -> bool:
+    if isinstance(target, OpOverloadPacket):
+        return not target._qualified_op_name.startswith("aten::")
+    return isinstance(target, OpOverload) and target.namespace != "aten"
+
+
+def only_overload(op: Any) -> Any:
+    return getattr(op, op.overloads()[0]) if isinstance(op, OpOverloadPacket) else op
+
+
+def operator_of_node(node: Any) -> OpOverload | None:
+    """The operator that a TorchScript node calls."""
+    if node.schema() == "(no schema)":
+        return None
+    signature = torch._C.parse_schema(node.schema())
+    namespace, _, name = signature.name.partition("::")
+    packet = getattr(getattr(torch.ops, namespace), name)
+    found: OpOverload = getattr(packet, signature.overload_name or "default")
+    return found
+
+
+def is_endless(trips: Any) -> bool:
+    """Whether a TorchScript loop's bound is the one that `while` gets."""
+    return bool(trips.toIValue() == 2**63 - 1)
+
+
+def random_state(values: Sequence[Any]) -> list[tuple[torch.Generator, Tensor]]:
+    devices = {x.device.index for x in values if isinstance(x, Tensor) and x.is_cuda}
+    generators = [torch.default_generator, *(torch.cuda.default_generators[i] for i in devices)]
+    return [(generator, generator.get_state()) for generator in generators]
+
+
+def restore_random_state(states: list[tuple[torch.Generator, Tensor]]) -> None:
+    for generator, state in states:
+        generator.set_state(state)
+
+
+@contextlib.contextmanager
+def keep_modes() -> Iterator[None]:
+    """Puts back what an abandoned recording has entered and not left."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(keep_attention_choice())
+        for device in ("cpu", "cuda"):
+            stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+            stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+        nesting = torch.autocast_increment_nesting()
+        yield
+        while torch.autocast_decrement_nesting() >= nesting:
+            pass
 
 
 # Tensors and operators
@@ -162,7 +338,9 @@ def size_test(shapes: ShapeEnv, sizes: Sequence[torch.SymInt]) -> Callable[[list
     """Whether what was recorded for these symbols holds when they have some values."""
     text = shapes.produce_guards_expression(sizes, ignore_static=False)
     code = compile(text or "True", "<size guards>", "eval")
-    return lambda values: bool(eval(code, SYMPY_INTERP, {"L": {f"t{i}": n for i, n in enumerate(values)}}))
+    return lambda values: bool(
+        eval(code, SYMPY_INTERP, {"L": {f"t{i}": n for i, n in enumerate(values)}})
+    )
 
 
 def kind_of_tensor(x: Any) -> tuple[Any, ...]:
@@ -178,6 +356,23 @@ def storage_id(tensor: Tensor) -> int:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
+
+
+def nodes_behind(start: Sequence[Any]) -> Iterator[Any]:
+    """The autograd nodes that these lead to, themselves included."""
+    seen, todo = set(), list(start)
+    while todo:
+        if (node := todo.pop()) is not None and node not in seen:
+            seen.add(node)
+            todo += [child for child, _ in node.next_functions]
+            yield node
+
+
+def leaves_behind(tensors: Sequence[Tensor]) -> set[int]:
+    """The ids of the leaves that these tensors' gradients would reach."""
+    nodes = nodes_behind([tensor.grad_fn for tensor in tensors])
+    found = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+    return found | {id(tensor) for tensor in tensors if tensor.requires_grad and tensor.is_leaf}
 
 
 def has_hooks(tensor: Tensor) -> bool:

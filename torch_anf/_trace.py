@@ -94,7 +94,8 @@ class _Builder:
         inside = (c for body in bodies for trace in body.all_traces() for c in trace.calls)
         has_token = any(is_ordered(inner.op) for inner in inside)
         operands = [
-            self.graph(x, has_token) if isinstance(x, Trace) else self._operand(x) for x in call.args
+            self.graph(x, has_token) if isinstance(x, Trace) else self._operand(x)
+            for x in call.args
         ]
         node = graph.call(call.op, [*operands, graph.token] if has_token else operands)
         if has_token:

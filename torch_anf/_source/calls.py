@@ -3,18 +3,28 @@
 import ast
 import dataclasses
 import functools
-import inspect
 import types
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
-from torch_anf import _torch
+from torch_anf import _functional, _torch
 from torch_anf._fallback import Unsupported
-from torch_anf._source import containers, intrinsics, numbers, objects, scopes, staging, tensors
+from torch_anf._source import (
+    containers,
+    intrinsics,
+    modules,
+    numbers,
+    objects,
+    scopes,
+    script,
+    staging,
+    tensors,
+    transforms,
+)
 from torch_anf._source.heap import CONTAINERS
 from torch_anf._source.outside import is_library
 from torch_anf._source.patterns import Conflict, Joiner, Same
@@ -75,32 +85,51 @@ def call(m: "Machine", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if intrinsic := intrinsics.find(function):
         if (result := intrinsic(m, *args, **kwargs)) is not MISSING:
             return result
-    if numbers.can_apply(function, args) if isinstance(function, types.BuiltinFunctionType) else False:
+    if isinstance(function, types.BuiltinFunctionType) and numbers.can_apply(function, args):
         return numbers.apply(m, function, *args)
+    if isinstance(function, torch.ScriptFunction):
+        return script.call(m, function, "", *args, **kwargs)
+    if isinstance(function, nn.Module) and is_library(type(function).__call__.__module__):
+        return modules.call_module(m, function, args, kwargs)
     if isinstance(function, types.FunctionType):
         return _call_function(m, function, args, kwargs)
     if isinstance(function, types.MethodDescriptorType | types.WrapperDescriptorType):
         return _call_descriptor(m, function, args, kwargs)
     if isinstance(function, _torch.OpOverload | _torch.OpOverloadPacket):
+        rule = (
+            m.outside.entry(m.outside.adopt(_functional.REGISTERED), _torch.only_overload(function))
+            if _torch.is_custom(function)
+            else MISSING
+        )
+        if rule is not MISSING:
+            operator = Intrinsic(functools.partial(m.run_torch, function, **kwargs))
+            return transforms.with_rule(m, operator, rule, *args)
         return m.run_torch(function, *args, **kwargs)
     if isinstance(function, type):
         return _construct(m, function, args, kwargs)
     if type(function) is functools.partial:
-        bound = m.attribute(function, "args"), dict(objects.pairs(m, m.attribute(function, "keywords")))
+        bound = (
+            m.attribute(function, "args"),
+            dict(objects.pairs(m, m.attribute(function, "keywords"))),
+        )
         return call(m, m.attribute(function, "func"), (*bound[0], *args), bound[1] | kwargs)
     if method := objects.special(m, function, "__call__"):
         return call(m, method, args, kwargs)
     if hasattr(function, "cache_info"):
         return _call_cached(m, function, args, kwargs)
     if not callable(function):
-        raise Raised(TypeError(f"{objects.class_of(m, function).__name__!r} object is not callable"))
+        raise Raised(
+            TypeError(f"{objects.class_of(m, function).__name__!r} object is not callable")
+        )
     return _call_builtin(m, function, args, kwargs)
 
 
 def _call_builtin(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
     name = getattr(function, "__name__", type(function).__name__)
     owner = getattr(function, "__self__", None)
-    home = getattr(function, "__module__", None) or getattr(owner, "__module__", type(function).__module__)
+    home = getattr(function, "__module__", None) or getattr(
+        owner, "__module__", type(function).__module__
+    )
     if _torch.is_recordable(function):
         return m.run_torch(function, *args, **kwargs)
     if name == "__new__" and not args[1:]:
@@ -110,7 +139,9 @@ def _call_builtin(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
     if isinstance(owner, type) and name == "fromkeys":
         return m.run_python(function, map(m.key, m.iterate(args[0])), *args[1:])
     if home == "math" and any(isinstance(x, Tensor) for x in args):
-        return call(m, function, [numbers.item(m, x) if isinstance(x, Tensor) else x for x in args], kwargs)
+        return call(
+            m, function, [numbers.item(m, x) if isinstance(x, Tensor) else x for x in args], kwargs
+        )
     if _is_pure(home) or any(function is pure for pure in _PURE_BUILTINS):
         m.outside.pin(function)
         return _run_pure(m, function, args, kwargs)
@@ -135,12 +166,23 @@ def _call_descriptor(m: "Machine", method: Any, args: Any, kwargs: Any) -> Any:
         return m.run_python(method, *args, **kwargs)
     if owner is types.GeneratorType:
         m.iterate(receiver)  # Refuses one from outside the region.
-        return m.run_python(method, receiver, *([Raised(args[-2 if len(args) > 2 else 1])] if method.__name__ == "throw" else args[1:]))
+        return m.run_python(
+            method,
+            receiver,
+            *(
+                [Raised(args[-2 if len(args) > 2 else 1])]
+                if method.__name__ == "throw"
+                else args[1:]
+            ),
+        )
     if owner is str and method.__name__ == "join":
         args = receiver, list(m.iterate(args[1]))
     if owner is torch.Size:
         return m.run_python(method, *m.fixed(args, keeps_sizes=True))
-    is_value = not m.outside.owns(receiver) and owner.__module__.partition(".")[0] in ("builtins", "torch")
+    is_value = not m.outside.owns(receiver) and owner.__module__.partition(".")[0] in (
+        "builtins",
+        "torch",
+    )
     if is_value or _is_pure(owner.__module__):
         return _run_pure(m, method, args, kwargs)
     raise Unsupported(f"a call of {method.__qualname__}")
@@ -150,16 +192,22 @@ def _call_function(m: "Machine", function: types.FunctionType, args: Any, kwargs
     home = function.__globals__.get("__name__") or ""
     if _torch.is_recordable(function):
         m.outside.pin(function)
-        if args and isinstance(args[0], Tensor) and getattr(Tensor, function.__name__, None) is function:
+        if (
+            args
+            and isinstance(args[0], Tensor)
+            and getattr(Tensor, function.__name__, None) is function
+        ):
             return tensors.call_method(m, function, args[0], args[1:], kwargs)
         return m.run_torch(function, *args, **kwargs)
-    if _is_pure(home) and not intrinsics.is_compiled_anyway(function):
+    if _is_pure(home):
         return _run_pure(m, function, args, kwargs)
     if function.__code__.co_filename == "<string>" and function.__name__ == "__init__":
         if dataclasses.is_dataclass(args[0]):
             return containers.initialize_dataclass(m, function, args, kwargs)
-    if (graph := _torch.graph_of_forward(function, args)) is not None:
-        return intrinsics.run_graph(m, graph, function, args[1:], kwargs)
+    if args and isinstance(args[0], fx.GraphModule) and function is type(args[0]).forward:
+        return modules.run_graph(m, args[0], args[1:], kwargs)
+    if home == "torch_anf._source.function":  # Another compiled function becomes part of this one.
+        return call(m, m.attribute(function, "__wrapped__"), args, kwargs)
     if m.outside.owns(function):
         m.outside.pin(m.outside.attribute(function, "__code__"))
     definition = definition_of(function.__code__, function.__globals__.get("__file__"))
@@ -171,13 +219,20 @@ def _construct(m: "Machine", kind: Any, args: Any, kwargs: Any) -> Any:
         return m.run_python(kind, *args, **kwargs)
     if _torch.is_recordable(kind):
         return m.run_torch(kind, *args, **kwargs)
-    if _is_pure(kind.__module__) or any(kind is pure for pure in _PURE_BUILTINS) or type(kind).__module__ == "enum":
+    if (
+        _is_pure(kind.__module__)
+        or any(kind is pure for pure in _PURE_BUILTINS)
+        or type(kind).__module__ == "enum"
+    ):
         return _run_pure(m, kind, args, kwargs)
     if issubclass(kind, tuple) and "_tuple_new" in getattr(kind.__new__, "__globals__", ()):
         return m.run_python(kind, *args, **kwargs)  # A named tuple.
-    if not kind.__flags__ & HEAP_TYPE and kind not in (object, OrderedDict) or issubclass(kind, Tensor | torch.nn.Module):
-        if not _torch.is_stateless_module(kind):
-            raise Unsupported(f"making a {kind.__name__}")
+    if (
+        not kind.__flags__ & HEAP_TYPE
+        and kind not in (object, OrderedDict)
+        or issubclass(kind, Tensor)
+    ):
+        raise Unsupported(f"making a {kind.__name__}")
     if isinstance(new := objects.inherited(m, kind, "__new__"), staticmethod):
         made = call(m, m.outside.attribute(new, "__func__"), (kind, *args), kwargs)
     else:
@@ -198,7 +253,9 @@ def _defaults(m: "Machine", function: Any, name: str) -> Any:
     return getattr(function, name)
 
 
-def bind(m: "Machine", function: Any, given: ast.arguments, args: Any, kwargs: Any) -> dict[str, Any]:
+def bind(
+    m: "Machine", function: Any, given: ast.arguments, args: Any, kwargs: Any
+) -> dict[str, Any]:
     positional = [a.arg for a in given.posonlyargs + given.args]
     named = [a.arg for a in given.args + given.kwonlyargs]
     bound = dict(zip(positional, args))
@@ -274,7 +331,8 @@ def _interpret(m: "Machine", function: Any, definition: Definition, args: Any, k
 def _is_worth_staging(m: "Machine", outer: list[Activation], arguments: list[Any]) -> bool:
     """Whether a function that has called itself does so on arguments of one form, to no set depth."""
     is_steered = len(m.regions) > outer[-1].regions or any(
-        isinstance(new, Number) and new is not old for old, new in zip(outer[-1].arguments, arguments)
+        isinstance(new, Number) and new is not old
+        for old, new in zip(outer[-1].arguments, arguments)
     )
     if not is_steered and len(outer) < SHALLOW_RECURSION:
         return False

@@ -64,7 +64,9 @@ def call_method(m: "Machine", method: Any, receiver: Any, args: Any, kwargs: Any
 
 def _search(m: "Machine", name: str, receiver: Any, items: list[Any], wanted: Any) -> Any:
     def matches(item: Any) -> bool:
-        return item is wanted or m.static(operators.truth(m, operators.binary(m, ast.Eq, item, wanted)))
+        return item is wanted or m.static(
+            operators.truth(m, operators.binary(m, ast.Eq, item, wanted))
+        )
 
     if name in ("count", "__contains__"):
         return (sum if name == "count" else any)(map(matches, items))
@@ -85,7 +87,11 @@ def _update(m: "Machine", base: type, table: Any, args: Any, kwargs: Any) -> Non
     found: list[Any] = []
     for source in args:
         is_mapping = hasattr(type(source), "keys")
-        found += objects.pairs(m, source) if is_mapping else [tuple(m.iterate(x)) for x in m.iterate(source)]
+        found += (
+            objects.pairs(m, source)
+            if is_mapping
+            else [tuple(m.iterate(x)) for x in m.iterate(source)]
+        )
     for key, value in [*found, *kwargs.items()]:
         # An OrderedDict goes through a subclass's own __setitem__, and a dict does not.
         setter = m.attribute(table, "__setitem__") if base is OrderedDict else None
@@ -98,7 +104,9 @@ def initialize_dataclass(m: "Machine", function: Any, args: Any, kwargs: Any) ->
     kind = next(c for c in type(made).__mro__ if vars(c).get("__init__") is function)
     given = m.run_python(inspect.signature(function).bind, *args, **kwargs).arguments
     fields = dataclasses.fields(kind)
-    if len(fields) != sum("ClassVar" not in str(x.type) for x in kind.__dataclass_fields__.values()):  # type: ignore[attr-defined]
+    if len(fields) != sum(
+        "ClassVar" not in str(x.type) for x in kind.__dataclass_fields__.values()
+    ):  # type: ignore[attr-defined]
         raise Unsupported("a dataclass with an InitVar")
     is_frozen = kind.__dataclass_params__.frozen  # type: ignore[attr-defined]
     for field in fields:
@@ -110,6 +118,8 @@ def initialize_dataclass(m: "Machine", function: Any, args: Any, kwargs: Any) ->
             value = m.outside.adopt(field.default)
         else:
             continue
-        (objects.set_plain_attribute if is_frozen else objects.set_attribute)(m, made, field.name, value)
+        (objects.set_plain_attribute if is_frozen else objects.set_attribute)(
+            m, made, field.name, value
+        )
     if hasattr(kind, "__post_init__"):
         m.call(m.attribute(made, "__post_init__"))

@@ -46,7 +46,9 @@ class Evaluator:
             return truth
         return bool(self.m.static(truth, lightly=not self.m.can_pin(truth)))
 
-    def choose(self, site: Site, truth: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    def choose(
+        self, site: Site, truth: Any, then: Callable[[], Any], otherwise: Callable[[], Any]
+    ) -> Any:
         condition = self.condition(site, truth)
         if isinstance(condition, Number):
             return staging.branch(self.m, site, condition, then, otherwise)
@@ -58,7 +60,9 @@ class Evaluator:
             return operators.truth(self.m, self.value(node))
         return self._short_circuit(node, 0, self.test)
 
-    def _short_circuit(self, node: ast.BoolOp, position: int, evaluate: Callable[[Any], Any]) -> Any:
+    def _short_circuit(
+        self, node: ast.BoolOp, position: int, evaluate: Callable[[Any], Any]
+    ) -> Any:
         left = evaluate(node.values[position])
         if position + 1 == len(node.values):
             return left
@@ -71,7 +75,10 @@ class Evaluator:
 
     def _IfExp(self, node: ast.IfExp) -> Any:
         return self.choose(
-            node, self.test(node.test), lambda: self.value(node.body), lambda: self.value(node.orelse)
+            node,
+            self.test(node.test),
+            lambda: self.value(node.body),
+            lambda: self.value(node.orelse),
         )
 
     def _Compare(self, node: ast.Compare) -> Any:
@@ -81,7 +88,9 @@ class Evaluator:
             if position + 1 == len(node.ops):
                 return result
             truth = operators.truth(self.m, result)
-            return self.choose((node, position), truth, lambda: compare(right, position + 1), lambda: result)
+            return self.choose(
+                (node, position), truth, lambda: compare(right, position + 1), lambda: result
+            )
 
         return compare(self.value(node.left), 0)
 
@@ -106,7 +115,9 @@ class Evaluator:
         owner = self.value(node.value.value)
         if node.value.attr == "shape" and self.m.outside.input_for(owner):
             return tensors.size(self.m, owner, self.value(node.slice))  # One size, not all of them.
-        return operators.item(self.m, self.m.attribute(owner, node.value.attr), self.value(node.slice))
+        return operators.item(
+            self.m, self.m.attribute(owner, node.value.attr), self.value(node.slice)
+        )
 
     # Names and displays
 
@@ -123,7 +134,11 @@ class Evaluator:
     def _spread(self, nodes: Iterable[ast.expr]) -> list[Any]:
         items: list[Any] = []
         for node in nodes:
-            items += self.m.iterate(self.value(node.value)) if isinstance(node, ast.Starred) else [self.value(node)]
+            items += (
+                self.m.iterate(self.value(node.value))
+                if isinstance(node, ast.Starred)
+                else [self.value(node)]
+            )
         return items
 
     def _Tuple(self, node: ast.Tuple) -> Any:
@@ -172,7 +187,9 @@ class Evaluator:
     def closure(self, node: FunctionNode) -> Closure:
         given = node.args
         named = {a.arg: self.value(x) for a, x in zip(given.kwonlyargs, given.kw_defaults) if x}
-        made: Closure = self.m.heap.born(Closure(define(node), self.scope, tuple(map(self.value, given.defaults)), named))
+        made: Closure = self.m.heap.born(
+            Closure(define(node), self.scope, tuple(map(self.value, given.defaults)), named)
+        )
         return made
 
     _Lambda = closure
@@ -190,7 +207,9 @@ class Evaluator:
         args, kwargs = self._spread(node.args), self.keywords(node)
         if function is super and not args:
             scope = self.scope
-            while not (names := scope.definition.arguments.posonlyargs + scope.definition.arguments.args):
+            while not (
+                names := scope.definition.arguments.posonlyargs + scope.definition.arguments.args
+            ):
                 scope = scope.parent  # type: ignore[assignment]
             args = [scopes.load(self.m, scope, name) for name in ("__class__", names[0].arg)]
         self.locate(node)

@@ -140,7 +140,11 @@ class JoiningRecorder(Recorder):
         for node, _ in _edges([tensor]) if self.joins else ():
             join = self.joins.get(node)
             sources = [x for path in join.paths for x in path] if join else []
-            if join and any(x is not None and not x.requires_grad for x, flag in zip(sources, itertools.cycle(join.has_grad)) if flag):
+            if join and any(
+                x is not None and not x.requires_grad
+                for x, flag in zip(sources, itertools.cycle(join.has_grad))
+                if flag
+            ):
                 return join.site
         return None
 

@@ -28,7 +28,9 @@ def wrapped(m: "Machine", index: Any, size: Any, error: BaseException) -> Any:
     """An index counted from the front, once it is known to be in range."""
     is_negative = numbers.apply(m, lt, index, 0)
     index = numbers.apply(m, add, index, numbers.apply(m, mul, is_negative, size))
-    is_inside = numbers.apply(m, mul, numbers.apply(m, le, 0, index), numbers.apply(m, lt, index, size))
+    is_inside = numbers.apply(
+        m, mul, numbers.apply(m, le, 0, index), numbers.apply(m, lt, index, size)
+    )
     m.require(is_inside, error)
     return index
 

@@ -1,6 +1,8 @@
 """The state of one recording, and the two boundaries: calls into torch, and calls into Python."""
 
+import contextlib
 import functools
+import operator
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -18,7 +20,7 @@ from torch_anf._source import calls, numbers, objects
 from torch_anf._source.heap import CONTAINERS, Heap, snapshot
 from torch_anf._source.identity import JoiningRecorder
 from torch_anf._source.outside import Outside
-from torch_anf._source.results import Template
+from torch_anf._source.results import Maker, Template
 from torch_anf._source.scopes import Closure
 from torch_anf._source.values import (
     Diverges,
@@ -45,7 +47,7 @@ class Exit:
     """A way out of the middle of a run: the user's exception or, without one, a wrong assumption."""
 
     location: Location
-    error: Template | None = None
+    error: Maker | None = None
 
 
 class Machine:
@@ -115,7 +117,7 @@ class Machine:
     def parts_of(self, thing: Any) -> list[Any]:
         """The containers that hold an object's state."""
         parts = [self.outside.contents(thing)] if isinstance(thing, CONTAINERS) else []
-        return parts + [vars(thing)] * (type(thing).__dictoffset__ != 0)
+        return [*parts, vars(thing)] if type(thing).__dictoffset__ != 0 else parts
 
     def is_outer_size(self, size: Any) -> bool:
         return not isinstance(size, torch.SymInt) or bool(size.node.has_hint())
@@ -139,9 +141,13 @@ class Machine:
             self.outside.pins |= number.sources
             return number.hint
         if self.regions:
-            raise self.lessons.unstage(number.loop if number.loop in self.regions else self.regions[-1])
+            raise self.lessons.unstage(
+                number.loop if number.loop in self.regions else self.regions[-1]
+            )
         if self.decisions >= MAX_DECISIONS:
-            raise Unsupported(f"code whose form depends on more than {MAX_DECISIONS} run-time values")
+            raise Unsupported(
+                f"code whose form depends on more than {MAX_DECISIONS} run-time values"
+            )
         self.decisions += 1
         value = self._probe(self, number.value) if number.hint is None else number.hint
         self.exit_unless(self.recorder.emit("num.eq", [number.value, value], bool))
@@ -150,8 +156,10 @@ class Machine:
 
     def exit_unless(self, condition: Any, error: BaseException | None = None) -> None:
         template = None if error is None else Template(self, error)
-        self.exits.append(Exit(self.recorder.location, template))
-        self.recorder.emit("exit", [condition, len(self.exits) - 1, template.operands if template else []])
+        self.exits.append(Exit(self.recorder.location, template and template.make))
+        self.recorder.emit(
+            "exit", [condition, len(self.exits) - 1, template.operands if template else []]
+        )
 
     def require(self, condition: Any, error: BaseException) -> None:
         condition = numbers.as_number(self, condition)
@@ -160,25 +168,29 @@ class Machine:
         elif not condition:
             raise Raised(error)
 
-    def convert(self, value: Any, leaf: Callable[[Any], Any]) -> Any:
+    def convert(self, value: Any, leaf: Callable[[Any], Any], keeps_text: bool = False) -> Any:
         """The value with its containers read, and `leaf` applied to everything inside."""
-        kind = type(value)
-        if value is None or kind in (int, float, str, bool):
-            return value
-        if isinstance(value, tuple):
-            items = [self.convert(item, leaf) for item in value]
-            return value if all(a is b for a, b in zip(items, value)) else like_tuple(value, items)
-        if kind is list:
-            return [self.convert(item, leaf) for item in self.outside.contents(value)]
-        if kind in (dict, OrderedDict, defaultdict):
-            return {k: self.convert(x, leaf) for k, x in snapshot(self.outside.contents(value)).items()}
-        if kind is slice:
-            return slice(*self.convert((value.start, value.stop, value.step), leaf))
-        if isinstance(value, Run):
-            raise self.lessons.unstage(value.site)
-        if isinstance(value, Text):
-            return objects.text_of(self, value)
-        return self.outside.contents(value) if kind is set else leaf(value)
+
+        def walk(value: Any) -> Any:
+            kind = type(value)
+            if value is None or kind in (int, float, str, bool):
+                return value
+            if isinstance(value, tuple):
+                items = [walk(item) for item in value]
+                return value if all(map(operator.is_, items, value)) else like_tuple(value, items)
+            if kind is list:
+                return [walk(item) for item in self.outside.contents(value)]
+            if kind in (dict, OrderedDict, defaultdict):
+                return {k: walk(x) for k, x in snapshot(self.outside.contents(value)).items()}
+            if kind is slice:
+                return slice(*walk((value.start, value.stop, value.step)))
+            if kind is Run:
+                raise self.lessons.unstage(value.site)
+            if kind is Text:
+                return Text(walk(value.parts)) if keeps_text else objects.text_of(self, value)
+            return self.outside.contents(value) if kind is set else leaf(value)
+
+        return walk(value)
 
     def fixed(self, value: Any, keeps_sizes: bool = False) -> Any:
         """The value as plain Python, which it is then assumed to be on every call."""
@@ -209,7 +221,9 @@ class Machine:
             raise
         except Exception as error:
             if _torch.is_undecidable(error):
-                raise Unsupported("a choice that depends on a size known only at run time") from None
+                raise Unsupported(
+                    "a choice that depends on a size known only at run time"
+                ) from None
             raise Raised(error) from None
         if isinstance(result, (*CONTAINERS, Iterator)) and not self.outside.owns(result):
             self.heap.born(result)
@@ -220,6 +234,18 @@ class Machine:
         with _torch.without_modes():
             return self.run_python(function, *args, **kwargs)
 
+    def for_torch(self, item: Any) -> Any:
+        """What a torch function takes in the place of one of our values."""
+        if isinstance(item, Tensor):
+            self.outside.pin_sizes(item)
+        elif isinstance(item, Number):
+            return numbers.symbol(self, item)
+        elif isinstance(item, Indexed):
+            return objects.fixed_range(self, item)
+        elif type(item).__module__ == "numpy":
+            return float(item) if isinstance(item, float) else item.copy()
+        return item
+
     def run_torch(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Records the operators that a torch function calls."""
         self.torch_calls += 1
@@ -228,14 +254,7 @@ class Machine:
         symbols: list[Any] = []
 
         def leaf(item: Any) -> Any:
-            if isinstance(item, Tensor):
-                self.outside.pin_sizes(item)
-            elif isinstance(item, Number):
-                item = numbers.symbol(self, item)
-            elif isinstance(item, Indexed):
-                return objects.fixed_range(self, item)
-            elif type(item).__module__ == "numpy":
-                return item.item() if not item.shape and isinstance(item, float) else item.copy()
+            item = self.for_torch(item)
             if isinstance(item, _torch.Symbolic) and not item.node.has_hint():
                 symbols.append(item)
             return item
@@ -243,19 +262,21 @@ class Machine:
         given = self.convert((args, kwargs), leaf)
         try:
             return self.record(function, *given)
-        except RecordingError:
-            if not symbols:
+        except Unsupported as refusal:
+            if not symbols or refusal.__cause__ is None:
                 raise
         # PyTorch needed the value of a number.
         fix = functools.partial(self.convert, leaf=lambda item: leaf(self.static(item)))
         return self.record(function, *fix((args, kwargs)))
 
-    def record(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+    def record(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Any, is_step: bool = True
+    ) -> Any:
         first = args[0] if args and isinstance(args[0], Tensor) else None
         required_grad = first is not None and first.requires_grad
         self.runner.follow_symbols()
         try:
-            with self.recorder.step():
+            with self.recorder.step() if is_step else contextlib.nullcontext():
                 result = function(*args, **kwargs)
         except _OURS:
             raise

@@ -7,16 +7,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
 
 from torch_anf import _torch
 from torch_anf._fallback import Unsupported
-from torch_anf._source import lists, numbers, tensors
+from torch_anf._source import lists, numbers, script, tensors
 from torch_anf._source.heap import CONTAINERS, snapshot
 from torch_anf._source.outside import is_library
 from torch_anf._source.results import CONVERSIONS
 from torch_anf._source.scopes import Closure
-from torch_anf._source.values import MISSING, Indexed, Intrinsic, Number, Raised, Text, has_run
+from torch_anf._source.values import MISSING, Indexed, Intrinsic, Raised, Text, has_run
 
 if TYPE_CHECKING:
     from torch_anf._source.machine import Machine
@@ -44,8 +45,17 @@ def class_of(m: "Machine", thing: Any) -> type:
     if isinstance(thing, Tensor):
         given = m.outside.input_for(thing)
         return m.outside.result_of_slot(type, given.slot) if given else Tensor  # type: ignore[no-any-return]
-    stand_ins = {Closure: types.FunctionType, Intrinsic: types.FunctionType, Text: str, Range: range}
-    return numbers.kind_of(thing) if numbers.is_dynamic(thing) else stand_ins.get(type(thing), type(thing))  # type: ignore[return-value]
+    stand_ins = {
+        Closure: types.FunctionType,
+        Intrinsic: types.FunctionType,
+        Text: str,
+        Range: range,
+    }
+    return (
+        numbers.kind_of(thing)
+        if numbers.is_dynamic(thing)
+        else stand_ins.get(type(thing), type(thing))
+    )  # type: ignore[return-value]
 
 
 def _find(classes: tuple[type, ...], name: str) -> tuple[type, Any]:
@@ -74,7 +84,11 @@ def _bind(m: "Machine", found: Any, thing: Any, kind: type) -> Any:
         return function if isinstance(found, staticmethod) else types.MethodType(function, kind)
     if isinstance(found, types.ClassMethodDescriptorType):
         return found.__get__(None, kind)
-    if thing is MISSING or not hasattr(type(found), "__get__") or isinstance(found, types.MethodType):
+    if (
+        thing is MISSING
+        or not hasattr(type(found), "__get__")
+        or isinstance(found, types.MethodType)
+    ):
         return found
     if isinstance(found, _METHODS) or hasattr(found, "cache_info"):
         return types.MethodType(found, thing)
@@ -121,7 +135,11 @@ def _module_attribute(m: "Machine", module: Any, name: str) -> Any:
     if is_library(module.__name__):
         return m.outside.adopt(m.run_outside(getattr, module, name, MISSING))
     found = m.outside.entry(m.outside.adopt(vars(module)), name)
-    return m.outside.adopt(m.run_outside(getattr, module, name, MISSING)) if found is MISSING else found
+    return (
+        m.outside.adopt(m.run_outside(getattr, module, name, MISSING))
+        if found is MISSING
+        else found
+    )
 
 
 def _class_attribute(m: "Machine", kind: type, name: str) -> Any:
@@ -136,6 +154,8 @@ def _look_up(m: "Machine", thing: Any, name: str) -> Any:
         return tensors.attribute(m, thing, name)
     if isinstance(thing, types.ModuleType):
         return _module_attribute(m, thing, name)
+    if isinstance(thing, torch.jit.ScriptModule):
+        return script.attribute(m, thing, name)
     if isinstance(thing, type):
         return _class_attribute(m, thing, name)
     if isinstance(thing, Super):
@@ -174,7 +194,9 @@ def attribute(m: "Machine", thing: Any, name: str, default: Any = _REQUIRED) -> 
 
 
 def no_attribute(m: "Machine", thing: Any, name: str) -> Raised:
-    return Raised(AttributeError(f"{class_of(m, thing).__name__!r} object has no attribute {name!r}"))
+    return Raised(
+        AttributeError(f"{class_of(m, thing).__name__!r} object has no attribute {name!r}")
+    )
 
 
 def set_plain_attribute(m: "Machine", thing: Any, name: str, value: Any) -> None:
@@ -187,7 +209,9 @@ def set_plain_attribute(m: "Machine", thing: Any, name: str, value: Any) -> None
         set_entry(m, fields(m, thing), name, value)
     elif m.outside.owns(thing) and isinstance(found, types.MemberDescriptorType):
         m.outside.write("attribute", thing, name, value)
-    elif m.outside.owns(thing) or (m.heap.is_from_outer_region(thing) and not isinstance(thing, BaseException)):
+    elif m.outside.owns(thing) or (
+        m.heap.is_from_outer_region(thing) and not isinstance(thing, BaseException)
+    ):
         raise Unsupported(f"setting the attribute {name} of a {type(thing).__name__}")
     else:
         m.run_python(object.__setattr__, thing, name, value)
@@ -196,7 +220,7 @@ def set_plain_attribute(m: "Machine", thing: Any, name: str, value: Any) -> None
 def set_attribute(m: "Machine", thing: Any, name: str, value: Any) -> None:
     if isinstance(thing, Tensor) and name == "requires_grad":
         m.call(Tensor.requires_grad_, thing, value)
-    elif isinstance(thing, Tensor | type | types.ModuleType):
+    elif isinstance(thing, Tensor | type | types.ModuleType | torch.jit.ScriptModule):
         raise Unsupported(f"setting the attribute {name} of a {class_of(m, thing).__name__}")
     elif custom := special(m, thing, "__setattr__"):
         m.call(custom, name, value)
@@ -267,7 +291,10 @@ def combined(m: "Machine", function: Any, given: list[Any], rest: list[Any], nam
         length = functools.reduce(functools.partial(apply, min), [x.length for x in given])
         return Indexed(length, lambda i: tuple(x.item(i) for x in given))
     if function is reversed:
-        return Indexed(first.length, lambda i: first.item(apply(operator.sub, apply(operator.sub, first.length, 1), i)))
+        return Indexed(
+            first.length,
+            lambda i: first.item(apply(operator.sub, apply(operator.sub, first.length, 1), i)),
+        )
     start = [*rest, *named.values(), 0][0]
     return Indexed(first.length, lambda i: (apply(operator.add, i, start), first.item(i)))
 
@@ -281,7 +308,11 @@ def iterate(m: "Machine", thing: Any) -> Iterator[Any]:
         return iter(m.run_torch(Tensor.unbind, thing))
     if method := special(m, thing, "__iter__"):
         made = m.call(method)
-        return _each(m, special(m, made, "__next__"), StopIteration) if made is thing else iterate(m, made)
+        return (
+            _each(m, special(m, made, "__next__"), StopIteration)
+            if made is thing
+            else iterate(m, made)
+        )
     if not hasattr(type(thing), "__iter__") and (method := special(m, thing, "__getitem__")):
         counter = iter(range(2**62))
         return _each(m, Intrinsic(lambda: m.call(method, next(counter))), IndexError)
@@ -334,6 +365,8 @@ def formatted(m: "Machine", parts: list[Any]) -> Any:
 
 def text_of(m: "Machine", text: Text) -> str:
     return "".join(
-        part if isinstance(part, str) else m.run_python(format, CONVERSIONS[part[1]](m.fixed(part[0])), part[2])
+        part
+        if isinstance(part, str)
+        else m.run_python(format, CONVERSIONS[part[1]](m.fixed(part[0])), part[2])
         for part in text.parts
     )

@@ -93,13 +93,17 @@ def binary(m: "Machine", op: type, left: Any, right: Any) -> Any:
         if numbers.is_dynamic(left) != numbers.is_dynamic(right) and name in ("eq", "ne"):
             if left is None or right is None or isinstance(left, str) or isinstance(right, str):
                 return name == "ne"
-        return m.run_python(function, m.fixed(left, keeps_sizes=True), m.fixed(right, keeps_sizes=True))
+        return m.run_python(
+            function, m.fixed(left, keeps_sizes=True), m.fixed(right, keeps_sizes=True)
+        )
     if isinstance(left, Text) or isinstance(right, Text) and isinstance(left, str):
         if name == "add":
             return Text([part for x in (left, right) for part in getattr(x, "parts", [x])])
     if name == "add" and type(left) is list and has_run(m.outside.contents(left)):
         return m.heap.born([*m.outside.contents(left), *m.iterate(right)])
-    return m.run_python(function, _shallow(m, left), _shallow(m, right) if name != "mod" else m.fixed(right))
+    return m.run_python(
+        function, _shallow(m, left), _shallow(m, right) if name != "mod" else m.fixed(right)
+    )
 
 
 def _shallow(m: "Machine", value: Any) -> Any:
@@ -151,7 +155,9 @@ def contains(m: "Machine", container: Any, value: Any) -> Any:
         return objects.entry(m, container, m.key(value)) is not MISSING
     if isinstance(container, str | set | frozenset | range | type({}.keys())):
         return m.run_python(operator.contains, m.outside.contents(container), m.key(value))
-    return any(x is value or m.static(truth(m, binary(m, ast.Eq, x, value))) for x in m.iterate(container))
+    return any(
+        x is value or m.static(truth(m, binary(m, ast.Eq, x, value))) for x in m.iterate(container)
+    )
 
 
 def dict_item(m: "Machine", table: Any, key: Any) -> Any:
@@ -199,7 +205,9 @@ def _pick(m: "Machine", site: Any, items: list[Any], index: Number) -> Any:
         return staging.branch(m, site, numbers.apply(m, operator.lt, position, middle), *halves)
 
     if all(callable(x) or m.is_stand_in(x) for x in items):
-        return Intrinsic(lambda *args, **kwargs: among(0, len(items), lambda f: m.call(f, *args, **kwargs)))
+        return Intrinsic(
+            lambda *args, **kwargs: among(0, len(items), lambda f: m.call(f, *args, **kwargs))
+        )
     return among(0, len(items), lambda x: x)
 
 

@@ -5,13 +5,14 @@ call. The program never changes one while it is recorded: writes go to cells and
 carried out after each run.
 """
 
+import contextlib
 import enum
 import functools
 import operator
 import sys
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -76,6 +77,7 @@ class Outside:
         self._history = history  # What earlier recordings saw at each path.
         self.seen: dict[Hashable, Any] = {}
         self.steps: list[tuple[str, int, Any]] = []
+        self.steps_in_use: list[tuple[str, int, Any]] = []
         self.paths: list[Hashable] = [()]
         self.reals: list[Any] = [root]
         self.inputs: list[Input] = []
@@ -115,7 +117,9 @@ class Outside:
 
     def adopt(self, thing: Any) -> Any:
         """Reads an object that is the same on every call."""
-        if isinstance(thing, (*_BY_IDENTITY, *_BY_VALUE, int, float)) or _is_library_function(thing):
+        if isinstance(thing, (*_BY_IDENTITY, *_BY_VALUE, int, float)) or _is_library_function(
+            thing
+        ):
             return thing
         return self.read(self._fetch("object", 0, thing, thing))
 
@@ -182,7 +186,9 @@ class Outside:
             self._check("is", slot, real)
             return real
         numpy = sys.modules.get("numpy")
-        if issubclass(kind, (*_BY_VALUE, int, float)) or (numpy and issubclass(kind, numpy.generic)):
+        if issubclass(kind, (*_BY_VALUE, int, float)) or (
+            numpy and issubclass(kind, numpy.generic)
+        ):
             self._check("equals", slot, real)
             return real
         self._check("type", slot, kind)
@@ -283,7 +289,9 @@ class Outside:
         if isinstance(real, defaultdict):
             mirror = defaultdict(self._m.callable(self.attribute(real, "default_factory")))
         for key in keys + written:
-            mirror[self.adopt(key) if type(key).__eq__ is object.__eq__ else key] = self.entry(real, key)
+            mirror[self.adopt(key) if type(key).__eq__ is object.__eq__ else key] = self.entry(
+                real, key
+            )
         for key in written:
             self._m.heap.touch(mirror)
             del self._cells[id(real), key]
@@ -305,7 +313,9 @@ class Outside:
             return None
         if id(items) not in self._lists:
             self._check("integers", slot := self.slot_of(items))
-            self._lists[id(items)] = Run(self._add_input(slot, items, Value("items"), None).value, int, None)
+            self._lists[id(items)] = Run(
+                self._add_input(slot, items, Value("items"), None).value, int, None
+            )
         return self._lists[id(items)]
 
     def write(self, action: str, owner: Any, key: Any, value: Any) -> None:
@@ -315,9 +325,26 @@ class Outside:
             return
         if (id(owner), key) not in self._cells:
             # Only a path that doesn't write needs what was there.
-            old = self._m.regions and (self.entry if action == "item" else self.attribute)(owner, key)
+            old = self._m.regions and (self.entry if action == "item" else self.attribute)(
+                owner, key
+            )
             self._cells[id(owner), key] = owner, action, self._m.heap.born([old], is_old=True)
         self._m.heap.touch(self._cells[id(owner), key][2])[0] = value
+
+    @contextlib.contextmanager
+    def overlaid(self, places: list[tuple[Any, Any, Any]]) -> Iterator[None]:
+        """Each (dict, key, value) is read for a while, and never written."""
+        before = dict(self._cells)
+        for table, key, value in places:
+            if not self.is_unread(table):
+                raise Unsupported("functional_call on a module whose parameters have been listed")
+            self._cells[id(table), key] = table, "item", [value]
+        try:
+            yield
+        finally:
+            for table, key, _ in places:
+                self._cells.pop((id(table), key), None)
+            self._cells.update(before)
 
     def append(self, items: list[Any], item: Any) -> None:
         """A list that is only appended to, such as a log, is not read, and so may keep growing."""
@@ -346,17 +373,20 @@ class Outside:
             return []
         return [d for d in given.selected & given.walked if (given, d) not in self.pins]
 
-    def reader(self, wanted: list[int]) -> _C.Reader:
-        steps = list(self.steps)
+    def reader(self, wanted: list[int], is_refused: bool = False) -> _C.Reader:
+        """A refusal is taken to hold for tensors of any size."""
+        steps, slots = list(self.steps), len(self.reals)
         for given in self.inputs:
-            if isinstance(given.stand_in, Tensor):
+            if isinstance(given.real, Tensor) and is_refused:
+                facts = _torch.kind_of_tensor(given.real)
+                steps += [("call", given.slot, _torch.kind_of_tensor), ("equals", slots, facts)]
+                slots += 1
+            elif isinstance(given.real, Tensor):
                 steps[given.check] = "tensor", given.slot, self._tensor_check(given)
-            elif isinstance(given.real, Tensor):  # It was refused.
-                steps.append(("equals", len(self.reals), _torch.kind_of_tensor(given.real)))
-                steps[-1:-1] = [("call", given.slot, _torch.kind_of_tensor)]
             elif given in self.pins:
                 steps[given.check] = "equals", given.slot, given.real
-        return _C.Reader([step for step in steps if step[0]], wanted, MISSING)
+        self.steps_in_use = [step for step in steps if step[0]]
+        return _C.Reader(self.steps_in_use, wanted, MISSING)
 
     def _tensor_check(self, given: Input) -> tuple[Any, ...]:
         real: Tensor = given.real
@@ -367,12 +397,6 @@ class Outside:
         )
         kind = real.dtype, real.device, sizes, type_of(real)[3]  # type: ignore[index]
         return kind, -1 in sizes, real.requires_grad, real.is_leaf, real.is_conj(), real.is_neg()
-
-    def describe(self, step: tuple[str, int, Any]) -> str:
-        path: Any = self.paths[step[1]]
-        while path and not isinstance(path[1], str):
-            path = path[0]
-        return f"{path[1]} changed" if path else "an argument changed"
 
 
 def _array_facts(array: Any) -> tuple[Any, ...]:

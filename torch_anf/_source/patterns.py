@@ -207,7 +207,9 @@ class Joiner:
         if isinstance(value, Variables):
             keys = [*tree.children, *(key for key in children if key not in tree.children)]
             wider = {
-                key: self._widen_variable(key[1], tree.children.get(key), children.get(key, MISSING))
+                key: self._widen_variable(
+                    key[1], tree.children.get(key), children.get(key, MISSING)
+                )
                 for key in keys
             }
         elif type(value) is list and (
@@ -241,9 +243,6 @@ class Joiner:
             return self._widen(pattern, value)
         except Conflict:
             return Same(Lost(self._site, name, is_unbound=False))
-
-    def _is_outer(self, value: Any) -> bool:
-        return value is None or isinstance(value, str)
 
     def _as_list(self, tree: Tree, others: dict[Any, Any] | None = None) -> ListLeaf:
         """A list whose length varies. Its items must be tensors of one shape, or numbers."""
@@ -296,7 +295,9 @@ class Joiner:
                     self._gather(child, children.get(key, MISSING), found)
             case NumberLeaf():
                 number = pattern.kind() if value is MISSING else value
-                found.operands.append(numbers.operand(m, numbers.converted(m, number, pattern.kind)))
+                found.operands.append(
+                    numbers.operand(m, numbers.converted(m, number, pattern.kind))
+                )
             case TensorLeaf():
                 found.operands.append(ZERO if value is MISSING else m.recorder.operand(value))
                 found.tensors.append(None if value is MISSING else value)
@@ -342,7 +343,10 @@ class Joiner:
     # Building
 
     def build(
-        self, patterns: Sequence[Pattern], new_value: Callable[[], Value], paths: list[Leaves],
+        self,
+        patterns: Sequence[Pattern],
+        new_value: Callable[[], Value],
+        paths: list[Leaves],
         also: Sequence[Tensor | None] = (),
     ) -> tuple[list[Any], Join]:
         """Stand-ins for run-time values, which `new_value` gives in the order of the leaves."""
@@ -365,7 +369,9 @@ class Joiner:
             case NumberLeaf():
                 return Number(new_value(), pattern.kind)
             case Optional():
-                return Maybe(Number(new_value(), bool), self._build(pattern.value, new_value, fakes))
+                return Maybe(
+                    Number(new_value(), bool), self._build(pattern.value, new_value, fakes)
+                )
             case TensorLeaf():
                 return bind_opaque(m, next(fakes), new_value())
             case ListLeaf():
@@ -400,7 +406,10 @@ def _tensor_leaves(pattern: Pattern) -> Iterator[TensorLeaf]:
 
 
 def make_join(
-    m: "Machine", site: Site, leaves: list[TensorLeaf], paths: list[Sequence[Tensor | None]],
+    m: "Machine",
+    site: Site,
+    leaves: list[TensorLeaf],
+    paths: list[Sequence[Tensor | None]],
     also: Sequence[Tensor | None] = (),
 ) -> Join:
     """New fakes, with a history that leads to every tensor that any of them may be, and `also`."""

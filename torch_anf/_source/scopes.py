@@ -57,7 +57,9 @@ def _owner(scope: Scope, name: str) -> Scope | None:
 
 def _cell(m: "Machine", function: types.FunctionType, name: str) -> Any:
     names = function.__code__.co_freevars
-    return m.outside.attribute(function, "__closure__")[names.index(name)] if name in names else None
+    return (
+        m.outside.attribute(function, "__closure__")[names.index(name)] if name in names else None
+    )
 
 
 def load(m: "Machine", scope: Scope, name: str) -> Any:

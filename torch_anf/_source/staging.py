@@ -64,7 +64,9 @@ class Region:
         return self
 
     def state(self, containers: list[Any]) -> list[Any]:
-        return [self.changes[id(x)][1] if id(x) in self.changes else snapshot(x) for x in containers]
+        return [
+            self.changes[id(x)][1] if id(x) in self.changes else snapshot(x) for x in containers
+        ]
 
     def hand_over(self, joiner: Joiner, patterns: list[Pattern], values: list[Any]) -> Leaves:
         joiner.changes = self.changes
@@ -86,7 +88,11 @@ def _restore(m: "Machine", containers: list[Any], states: list[Any]) -> None:
 
 
 def branch(
-    m: "Machine", site: Site, condition: Number, then: Callable[[], Any], otherwise: Callable[[], Any]
+    m: "Machine",
+    site: Site,
+    condition: Number,
+    then: Callable[[], Any],
+    otherwise: Callable[[], Any],
 ) -> Any:
     joiner = Joiner(m, site)
     first, second = Region(m, site, "then").run(then), Region(m, site, "otherwise").run(otherwise)
@@ -165,7 +171,9 @@ def loop(m: "Machine", site: Site, go: Any, first: int, step: Callable[[Number],
             continue
         last = region.hand_over(joiner, patterns, region.state(containers))
         entry[0].paths.append(last.tensors)
-        call = recorder.emit("loop", [region.trace, numbers.operand(m, go), first, *initial.operands])
+        call = recorder.emit(
+            "loop", [region.trace, numbers.operand(m, go), first, *initial.operands]
+        )
         state, join = joiner.build(patterns, _results(m, call, 2), [initial, last])
         join.start = start
         return _restore(m, containers, state)
@@ -199,7 +207,11 @@ class Recursion:
 
 
 def recursion(
-    m: "Machine", site: Site, name: str, arguments: list[Any], run: Callable[[Recursion, list[Any]], Any]
+    m: "Machine",
+    site: Site,
+    name: str,
+    arguments: list[Any],
+    run: Callable[[Recursion, list[Any]], Any],
 ) -> Any:
     joiner = Joiner(m, site)
     state = Recursion(site, joiner, list(map(Same, arguments)))

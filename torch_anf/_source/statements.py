@@ -12,14 +12,12 @@ import operator
 from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-
-from torch_anf._fallback import Location, Unsupported
+from torch_anf._fallback import Unsupported
 from torch_anf._source import numbers, objects, operators, scopes, staging
 from torch_anf._source.expressions import Evaluator
 from torch_anf._source.objects import SHORT_LOOP
 from torch_anf._source.scopes import Scope
-from torch_anf._source.values import MISSING, Indexed, Number, Raised, Site, has_run
+from torch_anf._source.values import MISSING, Indexed, Number, Raised, Site
 
 if TYPE_CHECKING:
     from torch_anf._source.machine import Machine
@@ -89,7 +87,9 @@ class Executor(Evaluator):
                 raise Unsupported(f"a {type(statement).__name__.lower()} statement")
             if self._variables["$jump"] is not NONE:
                 if rest:
-                    yield from self._unless_jumped((statement, "rest"), functools.partial(self.block, rest))
+                    yield from self._unless_jumped(
+                        (statement, "rest"), functools.partial(self.block, rest)
+                    )
                 return
 
     # Branches and loops
@@ -101,9 +101,15 @@ class Executor(Evaluator):
             yield from self.block(node.body if condition else node.orelse)
             return False
         takes_rest = _always_leaves(node.body) or _always_leaves(node.orelse)
-        then, otherwise = ([*side, *rest] if takes_rest else side for side in (node.body, node.orelse))
+        then, otherwise = (
+            [*side, *rest] if takes_rest else side for side in (node.body, node.orelse)
+        )
         staging.branch(
-            self.m, node, condition, lambda: drain(self.block(then)), lambda: drain(self.block(otherwise))
+            self.m,
+            node,
+            condition,
+            lambda: drain(self.block(then)),
+            lambda: drain(self.block(otherwise)),
         )
         return takes_rest
 
@@ -142,7 +148,14 @@ class Executor(Evaluator):
             return staging.branch(self.m, site, condition, test, lambda: False)
         return condition and test()
 
-    def _roll(self, node: ast.stmt, go: Any, first: int, trip: Callable[[Number], Steps], test: Callable[[Number], Any]) -> None:
+    def _roll(
+        self,
+        node: ast.stmt,
+        go: Any,
+        first: int,
+        trip: Callable[[Number], Steps],
+        test: Callable[[Number], Any],
+    ) -> None:
         def step(counter: Number) -> Any:
             self._set("$jump", NONE)
             drain(trip(counter))
@@ -208,7 +221,9 @@ class Executor(Evaluator):
             end = apply(operator.sub, end, 1)
         go = self._goes_on(node, lambda: apply(operator.lt, first, end))
         if go is not False:
-            self._roll(node, go, first, trip, lambda i: apply(operator.lt, apply(operator.add, i, 1), end))
+            self._roll(
+                node, go, first, trip, lambda i: apply(operator.lt, apply(operator.add, i, 1), end)
+            )
         if peels_last:
             yield from self._unless_jumped((node, "trip"), lambda: trip(end))
 
@@ -239,7 +254,9 @@ class Executor(Evaluator):
     def _run_Raise(self, node: ast.Raise) -> None:
         if node.exc is None:
             handling = self.m.handling
-            raise Raised(handling[-1] if handling else RuntimeError("No active exception to reraise"))
+            raise Raised(
+                handling[-1] if handling else RuntimeError("No active exception to reraise")
+            )
         error = self.value(node.exc)
         self.locate(node)
         raise Raised(self.m.call(error) if isinstance(error, type) else error)
@@ -268,7 +285,9 @@ class Executor(Evaluator):
 
     def _run_Try(self, node: ast.Try) -> Steps:
         if node.finalbody:
-            return self._with_cleanup(self._catch(node), lambda _: drain(self.block(node.finalbody)))
+            return self._with_cleanup(
+                self._catch(node), lambda _: drain(self.block(node.finalbody))
+            )
         return self._catch(node)
 
     def _catch(self, node: ast.Try) -> Steps:
@@ -287,7 +306,9 @@ class Executor(Evaluator):
                 if handler.name:
                     scopes.store(m, self.scope, handler.name, error)
                 m.handling.append(error)
-                yield from self._with_cleanup(self.block(handler.body), lambda _: not m.handling.pop())
+                yield from self._with_cleanup(
+                    self.block(handler.body), lambda _: not m.handling.pop()
+                )
                 return
         raise Raised(error)
 
@@ -356,7 +377,12 @@ class Executor(Evaluator):
     def _run_Import(self, node: ast.Import) -> None:
         for alias in node.names:
             top, module = alias.name.partition(".")[0], self._import(alias.name)
-            scopes.store(self.m, self.scope, alias.asname or top, module if alias.asname else self._import(top))
+            scopes.store(
+                self.m,
+                self.scope,
+                alias.asname or top,
+                module if alias.asname else self._import(top),
+            )
 
     def _run_ImportFrom(self, node: ast.ImportFrom) -> None:
         module = self._import("." * node.level + (node.module or ""))

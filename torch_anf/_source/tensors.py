@@ -19,7 +19,15 @@ if TYPE_CHECKING:
 
 # These do not depend on a tensor's sizes.
 _ATTRIBUTES = {"dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_cpu"}
-_METHODS = {"dim", "is_floating_point", "is_complex", "new_zeros", "new_ones", "new_full", "new_empty"}
+_METHODS = {
+    "dim",
+    "is_floating_point",
+    "is_complex",
+    "new_zeros",
+    "new_ones",
+    "new_full",
+    "new_empty",
+}
 
 
 def attribute(m: "Machine", tensor: Tensor, name: str) -> Any:
@@ -38,7 +46,9 @@ def attribute(m: "Machine", tensor: Tensor, name: str) -> Any:
         raise m.lessons.unstage(site)  # It may depend on the path taken.
     if name in _ATTRIBUTES:
         return getattr(tensor, name)
-    return m.run_torch(Tensor.detach, tensor) if name == "data" else m.run_torch(getattr, tensor, name)
+    return (
+        m.run_torch(Tensor.detach, tensor) if name == "data" else m.run_torch(getattr, tensor, name)
+    )
 
 
 def size(m: "Machine", tensor: Tensor, dim: Any) -> Any:
@@ -50,7 +60,9 @@ def size(m: "Machine", tensor: Tensor, dim: Any) -> Any:
     dim %= tensor.dim()
     if isinstance(known := tensor.shape[dim], torch.SymInt):
         return known
-    return Number(m.recorder.emit("size", [given.value, dim], int), int, known, frozenset([(given, dim)]))
+    return Number(
+        m.recorder.emit("size", [given.value, dim], int), int, known, frozenset([(given, dim)])
+    )
 
 
 def call_method(m: "Machine", method: Any, tensor: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -59,7 +71,9 @@ def call_method(m: "Machine", method: Any, tensor: Any, args: Any, kwargs: dict[
         return size(m, tensor, *args, **kwargs)
     if name in ("item", "__float__", "__int__", "__bool__", "tolist"):
         found = _to_list(m, tensor) if name == "tolist" else numbers.item(m, tensor)
-        return m.call({"f": float, "i": int, "b": bool}[name[2]], found) if name[0] == "_" else found
+        return (
+            m.call({"f": float, "i": int, "b": bool}[name[2]], found) if name[0] == "_" else found
+        )
     if name == "requires_grad_" and m.outside.input_for(tensor):
         return _require_grad(m, tensor, *m.fixed(args), **m.fixed(kwargs))
     if name in ("__getitem__", "__setitem__"):
@@ -67,7 +81,9 @@ def call_method(m: "Machine", method: Any, tensor: Any, args: Any, kwargs: dict[
     if name in _METHODS and m.outside.input_for(tensor):
         # A stand-in of no size keeps the input's own out of it.
         like = m.run_torch(torch.empty, 0, dtype=tensor.dtype, device=tensor.device)
-        return m.run_torch(method, like, *args, **kwargs) if name.startswith("new") else method(tensor)
+        return (
+            m.run_torch(method, like, *args, **kwargs) if name.startswith("new") else method(tensor)
+        )
     return m.run_torch(method, tensor, *args, **kwargs)
 
 
@@ -94,7 +110,9 @@ def _require_grad(m: "Machine", tensor: Tensor, requires_grad: bool = True) -> T
 
 
 def _is_position(part: Any) -> bool:
-    is_scalar = isinstance(part, Tensor) and not part.dim() and part.dtype in (torch.int64, torch.int32)
+    is_scalar = (
+        isinstance(part, Tensor) and not part.dim() and part.dtype in (torch.int64, torch.int32)
+    )
     return is_scalar or numbers.kind_of(part) is int
 
 
@@ -122,7 +140,11 @@ def _take_positions(m: "Machine", tensor: Tensor, index: Any) -> tuple[Tensor, A
     """Applies the parts of an index that are ints, and gives the rest."""
     parts = list(index) if type(index) is tuple else [index]
     spare = tensor.dim() - sum(map(_dims_taken, parts))
-    if spare < 0 or any(isinstance(part, list) for part in parts) or not any(map(_is_position, parts)):
+    if (
+        spare < 0
+        or any(isinstance(part, list) for part in parts)
+        or not any(map(_is_position, parts))
+    ):
         return tensor, index
     selected, rest, dim = [], [], 0
     for part in parts:
@@ -141,7 +163,9 @@ def _take_positions(m: "Machine", tensor: Tensor, index: Any) -> tuple[Tensor, A
 
 def item(m: "Machine", tensor: Tensor, index: Any) -> Any:
     view, rest = _take_positions(m, tensor, index)
-    is_done = view is not tensor and all(x is ... or (type(x) is slice and x == slice(None)) for x in rest)
+    is_done = view is not tensor and all(
+        x is ... or (type(x) is slice and x == slice(None)) for x in rest
+    )
     return view if is_done else m.run_torch(operator.getitem, view, rest)
 
 
@@ -158,7 +182,9 @@ def from_data(m: "Machine", function: Any, data: Any, *args: Any, **options: Any
     leaves: list[Any] = []
     if not isinstance(data, Tensor):
         data = m.convert(data, lambda x: leaves.append(x) or x)  # type: ignore[func-returns-value]
-    is_late = [isinstance(x, Tensor) or (numbers.is_dynamic(x) and not m.can_pin(x)) for x in leaves]
+    is_late = [
+        isinstance(x, Tensor) or (numbers.is_dynamic(x) and not m.can_pin(x)) for x in leaves
+    ]
     if not any(is_late):
         return m.run_torch(function, data, *args, **options)
     sample = m.convert(data, lambda x: _sample(x))
@@ -172,7 +198,12 @@ def from_data(m: "Machine", function: Any, data: Any, *args: Any, **options: Any
             return m.run_torch(torch.stack, [build(x) for x in part])
         if isinstance(part, Tensor):
             return m.run_torch(lambda: part.detach().reshape(()).to(**options, copy=True))
-        return m.run_torch(torch.full, (), numbers.converted(m, part, int) if numbers.kind_of(part) is bool else part, **options)
+        return m.run_torch(
+            torch.full,
+            (),
+            numbers.converted(m, part, int) if numbers.kind_of(part) is bool else part,
+            **options,
+        )
 
     return m.run_torch(Tensor.requires_grad_, build(data), requires_grad)
 

@@ -1,0 +1,246 @@
+"""Gradient transforms and users' rules.
+
+Inside compiled code these functions are compiled with it, apart from the few at the end, which the
+front end carries out itself. Their bodies here are what runs when a program falls back.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from torch_anf import _torch
+from torch_anf._fallback import Reporter, describe
+
+Function = Callable[..., Any]
+
+REGISTERED: dict[Any, Function] = {}  # From an operator to its rule.
+
+
+def value_and_grad(
+    f: Function, argnums: int | tuple[int, ...] = 0, has_aux: bool = False
+) -> Function:
+    """A function that gives `(value, grads)`, or `((value, aux), grads)` with `has_aux`."""
+
+    def with_gradient(*args: Any, **kwargs: Any) -> Any:
+        return run_compiled(f, _value_and_grad, f, argnums, has_aux, args, kwargs)
+
+    return with_gradient
+
+
+def _value_and_grad(f: Function, argnums: Any, has_aux: bool, args: Any, kwargs: Any) -> Any:
+    positions = argnums if isinstance(argnums, tuple) else (argnums,)
+
+    def of_chosen(*chosen: Any) -> Any:
+        given = list(args)
+        for position, value in zip(positions, chosen):
+            given[position] = value
+        return f(*given, **kwargs)
+
+    result, pullback = pull_back(of_chosen, tuple(args[i] for i in positions), has_aux)
+    value = result[0] if has_aux else result
+    if not isinstance(value, Tensor) or value.dim() > 0:
+        raise RuntimeError("grad needs a function whose result is a scalar tensor. Use vjp instead")
+    grads = pullback(torch.ones_like(value))[0]
+    return result, grads if isinstance(argnums, tuple) else grads[0]
+
+
+def grad(f: Function, argnums: int | tuple[int, ...] = 0, has_aux: bool = False) -> Function:
+    """A function that gives f's gradient, as torch.func.grad does."""
+
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        result, grads = value_and_grad(f, argnums, has_aux)(*args, **kwargs)
+        return (grads, result[1]) if has_aux else grads
+
+    return gradient
+
+
+def grad_and_value(
+    f: Function, argnums: int | tuple[int, ...] = 0, has_aux: bool = False
+) -> Function:
+    return lambda *args, **kwargs: value_and_grad(f, argnums, has_aux)(*args, **kwargs)[::-1]
+
+
+def vjp(f: Function, *primals: Any, has_aux: bool = False) -> Any:
+    """`(out, pullback)` or `(out, pullback, aux)`, as torch.func.vjp gives."""
+    result, pullback = pull_back(_compiled(f), primals, has_aux)
+
+    def inputs_pullback(dout: Any) -> Any:
+        return pullback(dout)[0]
+
+    return (result[0], inputs_pullback, result[1]) if has_aux else (result, inputs_pullback)
+
+
+def _compiled(f: Function) -> Function:
+    return lambda *args: run_compiled(f, f, *args)
+
+
+class GradOperation:
+    """Makes gradient functions: of the first input, of all inputs, of weights, or of both."""
+
+    def __init__(
+        self, get_all: bool = False, get_by_list: bool = False, sens_param: bool = False
+    ) -> None:
+        self.get_all = get_all
+        self.get_by_list = get_by_list
+        self.sens_param = sens_param
+
+    def __call__(self, f: Function, weights: Sequence[Tensor] | None = None) -> Function:
+        if self.get_by_list and weights is None:
+            raise TypeError("GradOperation(get_by_list=True) needs the weights")
+        listed = list(weights or ()) if self.get_by_list else []
+        return lambda *args: run_compiled(f, self._gradients, f, listed, args)
+
+    def _gradients(self, f: Function, weights: Sequence[Tensor], args: Any) -> Any:
+        inputs = args[:-1] if self.sens_param else args
+        count = len(inputs) if self.get_all else 0 if self.get_by_list else 1
+        out, pullback = pull_back(lambda *x: f(*x, *inputs[count:]), inputs[:count], False, weights)
+        dinputs, dweights = pullback(
+            args[-1] if self.sens_param else map_tensors(torch.ones_like, out)
+        )
+        if self.get_by_list:
+            return (dinputs, dweights) if self.get_all else dweights
+        return dinputs if self.get_all else dinputs[0]
+
+
+def stop_gradient(tree: Any) -> Any:
+    """The tree with each tensor detached."""
+    return map_tensors(Tensor.detach, tree)
+
+
+def recompute(f: Function) -> Function:
+    """f, with its intermediate values computed again in backward and not saved."""
+    return lambda *args, **kwargs: run_compiled(
+        f, recomputed, functools.partial(f, **kwargs), *args
+    )
+
+
+def with_bprop(f: Function, rule: Function) -> Function:
+    """f, with the gradients that `rule(*inputs, out, dout)` gives."""
+    return lambda *args: run_compiled(rule, with_rule, f, rule, *args)
+
+
+def register_bprop(op: Any) -> Callable[[Function], Function]:
+    """Makes `rule(*inputs, out, dout)` the gradient of a custom operator in compiled code."""
+    if not _torch.is_custom(op):
+        raise TypeError(
+            f"register_bprop takes an operator from torch.ops that is not ATen's, not {op!r}"
+        )
+
+    def register(rule: Function) -> Function:
+        REGISTERED[_torch.only_overload(op)] = rule
+        return rule
+
+    return register
+
+
+def checked_gradients(name: str, gradients: Any, inputs: Sequence[Any]) -> Any:
+    if not isinstance(gradients, tuple | list) or len(gradients) != len(inputs):
+        raise TypeError(f"the rule {name} must give a tuple of {len(inputs)} gradients")
+    for position, (gradient, x) in enumerate(zip(gradients, inputs)):
+        if gradient is None or not isinstance(x, Tensor) or not x.requires_grad:
+            continue
+        if not isinstance(gradient, Tensor) or (gradient.shape, gradient.dtype) != (
+            x.shape,
+            x.dtype,
+        ):
+            raise TypeError(
+                f"the rule {name} must give input {position} a {x.dtype} tensor of shape {tuple(x.shape)}"
+            )
+    return gradients
+
+
+def check_primals(primals: Sequence[Any]) -> None:
+    for x in primals:
+        if not isinstance(x, Tensor) or not (x.is_floating_point() or x.is_complex()):
+            kind = x.dtype if isinstance(x, Tensor) else "a value that is no tensor"
+            raise RuntimeError(f"gradients are for floating-point tensors, not for {kind}")
+
+
+# What the front end carries out itself
+
+_variants: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+def run_compiled(key: Function, function: Function, *args: Any) -> Any:
+    """Compiles function(*args). Closures of the same code as `key` share what has been compiled."""
+    from torch_anf._source.function import Variants
+
+    code = getattr(key, "__code__", key if isinstance(key, nn.Module) else type(key))
+    table = _variants.setdefault(code, {})
+    purpose = getattr(function, "__code__", None)
+    purpose = None if purpose is code else purpose  # Or it would keep itself alive.
+    if purpose not in table:
+        table[purpose] = Variants(*describe(key), Reporter(strict=False))
+    return table[purpose].call(function, args, {})
+
+
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    return _torch.tree_map(lambda x: function(x) if isinstance(x, Tensor) else x, tree)
+
+
+def pull_back(f: Function, primals: Any, has_aux: bool, weights: Sequence[Tensor] = ()) -> Any:
+    """f(*primals), and a function from its dout to the gradients of the primals and the weights."""
+    flat, layout = _torch.tree_flatten(primals)
+    check_primals(flat)
+    if _torch.is_under_transform() and not weights:
+        out, back, *aux = torch.func.vjp(f, *primals, has_aux=has_aux)
+        return (out, *aux) if has_aux else out, lambda dout: (back(dout), ())
+    with torch.enable_grad():
+        watched = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in flat]
+        result = f(*_torch.tree_unflatten(watched, layout))
+    ys, own = (
+        _torch.tree_leaves(result[0] if has_aux else result),
+        [x for x in watched if x.is_leaf],
+    )
+
+    def outer(y: Tensor) -> Tensor:
+        """A history that leads only to our own leaves is none to the caller."""
+        is_kept = torch.is_grad_enabled() and _torch.leaves_behind([y]) - set(map(id, own))
+        return y if is_kept else y.detach()
+
+    def pullback(dout: Any) -> Any:
+        live = [
+            (y, d) for y, d in zip(ys, _torch.tree_leaves(dout), strict=True) if y.requires_grad
+        ]
+        xs = [*watched, *weights]
+        found: Sequence[Tensor | None] = [None] * len(xs)
+        if live:
+            outputs, douts = zip(*live)
+            found = torch.autograd.grad(
+                outputs, xs, douts, True, torch.is_grad_enabled(), allow_unused=True
+            )
+        grads = [torch.zeros_like(x) if g is None else outer(g) for g, x in zip(found, xs)]
+        return _torch.tree_unflatten(grads[: len(flat)], layout), tuple(grads[len(flat) :])
+
+    return map_tensors(outer, result), pullback
+
+
+def recomputed(f: Function, *args: Any) -> Any:
+    return checkpoint(f, *args, use_reentrant=False)
+
+
+class _Ruled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, f: Function, rule: Function, *args: Any) -> Any:
+        out = f(*args)
+        ctx.rule, ctx.is_tuple, ctx.count = rule, isinstance(out, tuple), len(args)
+        values = [*args, *(out if ctx.is_tuple else [out])]
+        ctx.others = [None if isinstance(x, Tensor) else x for x in values]
+        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in values))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *douts: Tensor) -> Any:
+        values = [other if x is None else x for x, other in zip(ctx.saved_tensors, ctx.others)]
+        args, outs = values[: ctx.count], tuple(values[ctx.count :])
+        found = ctx.rule(*args, *((outs, douts) if ctx.is_tuple else (outs[0], douts[0])))
+        return None, None, *checked_gradients(describe(ctx.rule)[0], found, args)
+
+
+def with_rule(f: Function, rule: Function, *args: Any) -> Any:
+    return _Ruled.apply(f, rule, *args)
