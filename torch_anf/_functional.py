@@ -138,9 +138,13 @@ def register_bprop(op: Any) -> Callable[[Function], Function]:
     return register
 
 
+class BadRule(TypeError):
+    """Falling back would only put this off until backward."""
+
+
 def checked_gradients(name: str, gradients: Any, inputs: Sequence[Any]) -> Any:
     if not isinstance(gradients, tuple | list) or len(gradients) != len(inputs):
-        raise TypeError(f"the rule {name} must give a tuple of {len(inputs)} gradients")
+        raise BadRule(f"the rule {name} must give a tuple of {len(inputs)} gradients")
     for position, (gradient, x) in enumerate(zip(gradients, inputs)):
         if gradient is None or not isinstance(x, Tensor) or not x.requires_grad:
             continue
@@ -148,7 +152,7 @@ def checked_gradients(name: str, gradients: Any, inputs: Sequence[Any]) -> Any:
             x.shape,
             x.dtype,
         ):
-            raise TypeError(
+            raise BadRule(
                 f"the rule {name} must give input {position} a {x.dtype} tensor of shape {tuple(x.shape)}"
             )
     return gradients

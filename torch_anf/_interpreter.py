@@ -183,7 +183,11 @@ class _Interpreter(fx.Interpreter):
         elif _torch.is_custom(node.target) and (
             rule := REGISTERED.get(_torch.only_overload(node.target))
         ):
-            call = functools.partial(node.target, **kwargs)  # type: ignore[arg-type]
+
+            def call(*given: Any) -> Any:
+                with self._recorder.step():
+                    return self._call(node, given, kwargs)
+
             result = _rules.apply_rule(self._recorder, call, rule, rule.__name__, args)
         else:
             with self._recorder.step():

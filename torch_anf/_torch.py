@@ -184,7 +184,19 @@ def is_recompilation() -> bool:
 def placeholder_values(module: fx.GraphModule, arguments: Sequence[Any]) -> Sequence[Any]:
     """What the placeholders hold when `forward` gets these arguments, one for each parameter."""
     layout = getattr(module.graph._codegen, "pytree_info", None)
-    return arguments if layout is None else tree_flatten_spec(list(arguments), layout.in_spec)
+    if layout is None:
+        return arguments
+    parts = layout.in_spec.children()
+    if layout.in_spec.type is tuple and [part.type for part in parts] == [tuple, dict]:
+        count = parts[0].num_children  # Export's form: the positional ones, then the named.
+        named = dict(zip(parts[1].context, arguments[count:]))
+        return tree_flatten_spec((list(arguments[:count]), named), layout.in_spec)
+    return tree_flatten_spec(list(arguments), layout.in_spec)
+
+
+def checks_export_inputs(module: Any) -> bool:
+    """Its forward is generated, and only asserts what export assumed of the sizes."""
+    return type(module).__module__ == "torch.export._unlift" and type(module).__name__ == "GuardsFn"
 
 
 def takes_trees(module: fx.GraphModule) -> bool:
@@ -324,6 +336,10 @@ def unknown_int(shapes: ShapeEnv, is_size: bool) -> torch.SymInt:
 
 def unknown_number(shapes: ShapeEnv, kind: type) -> torch.SymInt | torch.SymFloat:
     return shapes.create_unbacked_symint() if kind is int else shapes.create_unbacked_symfloat()
+
+
+def assume(fact: Any) -> None:
+    torch._check(fact)
 
 
 def varying_size(shapes: ShapeEnv, size: int, name: str) -> torch.SymInt:

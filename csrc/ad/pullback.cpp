@@ -52,19 +52,6 @@ class Results {
 
 }  // namespace
 
-std::unordered_set<const Node*> active_nodes(NodeSpan calls, NodeSpan sources) {
-  std::unordered_set<const Node*> active(sources.begin(), sources.end());
-  for (const Node* call : calls) {
-    for (size_t i = 0; i < call->operands().size(); ++i) {
-      if (active.contains(call->operand(i)) && Registry::instance().carries(call, i)) {
-        active.insert(call);
-        break;
-      }
-    }
-  }
-  return active;
-}
-
 Nodes pull_back(const Builder& where, NodeSpan calls, std::span<const Seed> seeds, NodeSpan wrt,
                 const Tapes* tapes) {
   const Registry& registry = Registry::instance();

@@ -6,6 +6,7 @@
 
 #include <unordered_set>
 
+#include "ad/activity.h"
 #include "ops/builder.h"
 
 namespace anf {
@@ -21,8 +22,5 @@ struct Seed {
 // differentiate, in the order that they run. `tapes` has recorded the control calls among them.
 Nodes pull_back(const Builder& builder, NodeSpan calls, std::span<const Seed> seeds, NodeSpan wrt,
                 const Tapes* tapes = nullptr);
-
-// The calls, out of `calls`, that a gradient can flow through to one of `sources`; and those too.
-std::unordered_set<const Node*> active_nodes(NodeSpan calls, NodeSpan sources);
 
 }  // namespace anf

@@ -217,10 +217,11 @@ void Tapes::record(NodeSpan calls, const std::unordered_set<const Node*>& active
     const size_t carries = call->calls(Op::Loop) ? call->type.elements().size() : 0;
     std::vector<bool> is_active;
     for (Node* argument : passed_by(call)) {
+      is_active.push_back(active.contains(argument->current()));
+    }
+    if (carries > 0) {
       // A carry that starts with no gradient may gain one on any trip.
-      const size_t i = is_active.size();
-      is_active.push_back(i < carries ? call->type.elements()[i].can_have_gradient()
-                                      : active.contains(argument->current()));
+      std::ranges::copy(active_results(call, is_active), is_active.begin());
     }
     const Taped& taped = *(calls_[call] = &tape(call, std::move(is_active)));
     Module& module = *call->graph->module;

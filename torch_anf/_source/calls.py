@@ -313,7 +313,7 @@ def _interpret(m: "Machine", function: Any, definition: Definition, args: Any, k
             m.activations.pop()
         result = scope.variables["$result"]
         if isinstance(result, Lost):
-            raise m.lessons.learn(m.lessons.first_peeled, result.site, result.site)
+            raise m.lessons.recover(result)
         return result.value if isinstance(result, Maybe) else result
 
     if definition in m.lessons.unstaged or definition.is_generator:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch_anf import _torch
 from torch_anf._compiler import RecordingError, logged, recording_lock
 from torch_anf._fallback import Location, Reporter, Unsupported
+from torch_anf._functional import BadRule
 from torch_anf._source import linking
 from torch_anf._source.linking import Refused, Variant, WrongAssumption
 from torch_anf._source.machine import Machine
@@ -106,23 +107,12 @@ class Variants:
             raise Refused
         return result
 
-    @contextlib.contextmanager
-    def _recording(self, root: tuple[Any, ...], lessons: Lessons, probe: Any) -> Iterator[Machine]:
-        m = Machine(self._name, self._location, root, lessons, self._history, probe)
-        with (
-            recording_lock,
-            _room_to_recurse(),
-            _torch.faking(m.shapes),
-            _torch.keep_modes(),
-            m.runner,
-        ):
-            yield m
-
-    def _record(self, root: tuple[Any, ...], probe: Any) -> tuple[Machine, Any]:
+    def _record(self, root: tuple[Any, ...], history: dict[Hashable, Any], probe: Any) -> tuple[Machine, Any]:
         """The recording, with what `linking.link` takes or the reason that there is nothing."""
         lessons = Lessons()
         for _ in range(MAX_RESTARTS):
-            with self._recording(root, lessons, probe) as m:
+            m = Machine(self._name, self._location, root, lessons, history, probe)
+            with recording_lock, _room_to_recurse(), _torch.faking(m.shapes), _torch.keep_modes(), m.runner:
                 modes = _torch.ambient_modes()
                 try:
                     with m.recorder:
@@ -137,7 +127,10 @@ class Variants:
                 except Restart:
                     continue
                 except Raised as raised:
-                    return m, RecordingError(f"code that raises {raised.error!r} as it is compiled")
+                    failure = RecordingError(f"code that raises {raised.error!r} as it is compiled")
+                    return m, failure.with_traceback(raised.__traceback__)
+                except BadRule:
+                    raise
                 except RecursionError:
                     return m, Unsupported("data or code that is nested this deeply")
                 except Unsupported as refusal:
@@ -154,8 +147,11 @@ class Variants:
 
     def compile(self, root: tuple[Any, ...]) -> tuple[Variant, bool]:
         """Also says whether a refusal may be the program's own fault."""
-        m, outcome = self._record(root, linking.probe)
+        m, outcome = self._record(root, self._history, linking.probe)
         self._history.update(m.outside.seen)
+        if isinstance(outcome, Unsupported) and None in m.outside.seen.values():
+            # PyTorch may have taken a constant where it could not take a symbol.
+            m, outcome = self._record(root, {}, linking.probe)
         if isinstance(outcome, Unsupported):
             return linking.refusing(m, outcome), isinstance(outcome, RecordingError)
         return linking.link(m, *outcome, self.reporter, self._location), False
@@ -167,11 +163,7 @@ class Variants:
             raise Unsupported("a value that only a run can give")
 
         examples = _torch.tree_map(_torch.real_example, root[1:])
-        history, self._history = self._history, {}
-        try:
-            m, outcome = self._record((root[0], *examples), unknown)
-        finally:
-            self._history = history
+        m, outcome = self._record((root[0], *examples), {}, unknown)
         values = [] if isinstance(outcome, Unsupported) else outcome[1].values
         is_known = all(x is not None and all(type(n) is int for n in x.shape) for x in values)
         if not values or not is_known or m.wanted_slots or m.effects or m.recorder.written:

@@ -50,9 +50,8 @@ class Joined(torch.autograd.Function):
 
 
 def edge_of(tensor: Tensor) -> Edge:
-    with torch.enable_grad():
-        edge = torch.autograd.graph.get_gradient_edge(tensor)
-    return edge.node, edge.output_nr
+    """A leaf's id stands for its node, which may not exist yet."""
+    return tensor.grad_fn or id(tensor), tensor.output_nr
 
 
 def _edges(tensors: Iterable[Tensor | None], stop: Any = None) -> set[Edge]:
@@ -62,9 +61,9 @@ def _edges(tensors: Iterable[Tensor | None], stop: Any = None) -> set[Edge]:
     nodes = {None, stop}
     while todo:
         edges.add(edge := todo.pop())
-        if edge[0] not in nodes:
+        if edge[0] not in nodes and not isinstance(edge[0], int):
             nodes.add(edge[0])
-            todo += edge[0].next_functions
+            todo += [(id(x.variable) if hasattr(x, "variable") else x, n) for x, n in edge[0].next_functions]
     return edges
 
 

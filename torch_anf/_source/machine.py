@@ -252,9 +252,12 @@ class Machine:
         if self.torch_calls > MAX_CALLS:
             raise Unsupported(f"a program of more than {MAX_CALLS} calls into torch")
         symbols: list[Any] = []
+        tensors: list[Tensor] = []
 
         def leaf(item: Any) -> Any:
             item = self.for_torch(item)
+            if isinstance(item, Tensor):
+                tensors.append(item)
             if isinstance(item, _torch.Symbolic) and not item.node.has_hint():
                 symbols.append(item)
             return item
@@ -263,9 +266,12 @@ class Machine:
         try:
             return self.record(function, *given)
         except Unsupported as refusal:
-            if not symbols or refusal.__cause__ is None:
+            sizes = {id(n): n for x in tensors for n in x.shape if not self.is_outer_size(n)}
+            if refusal.__cause__ is None or not (symbols or sizes):
                 raise
-        # PyTorch needed the value of a number.
+        # PyTorch needed the value of a number or a size.
+        for size in sizes.values():
+            _torch.assume(size == self.static(size))
         fix = functools.partial(self.convert, leaf=lambda item: leaf(self.static(item)))
         return self.record(function, *fix((args, kwargs)))
 

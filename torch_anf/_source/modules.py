@@ -45,6 +45,9 @@ def _set_member(m: "Machine", module: nn.Module, name: str, value: Any) -> None:
 
 
 def call_module(m: "Machine", module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    if _torch.checks_export_inputs(module):
+        return m.run_torch(module.forward, *args)
+
     def is_hooked(owner: Any, tables: tuple[str, ...]) -> bool:
         return any([operators.truth(m, m.attribute(owner, table)) for table in tables])
 

@@ -89,7 +89,7 @@ def binary(m: "Machine", op: type, left: Any, right: Any) -> Any:
         if not isinstance(left, Tensor) and numbers.is_dynamic(left):
             return m.run_torch(getattr(Tensor, mirrored), right, left)
         return m.run_torch(function, left, right)
-    if name in _MIRRORS:
+    if name in _MIRRORS or isinstance(left, torch.Size) or isinstance(right, torch.Size):
         if numbers.is_dynamic(left) != numbers.is_dynamic(right) and name in ("eq", "ne"):
             if left is None or right is None or isinstance(left, str) or isinstance(right, str):
                 return name == "ne"
@@ -108,10 +108,10 @@ def binary(m: "Machine", op: type, left: Any, right: Any) -> Any:
 
 def _shallow(m: "Machine", value: Any) -> Any:
     """A container keeps its stand-ins."""
-    if isinstance(value, tuple) and not isinstance(value, torch.Size):
+    if isinstance(value, tuple):
         return value
     if not isinstance(value, CONTAINERS):
-        return m.fixed(value, keeps_sizes=isinstance(value, torch.Size))
+        return m.fixed(value)
     m.iterate(value)  # Refuses a list of unknown length.
     return m.outside.contents(value)
 

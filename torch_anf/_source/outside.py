@@ -412,7 +412,9 @@ def is_library(module: str) -> bool:
 
 def _is_library_function(real: Any) -> bool:
     if isinstance(real, types.BuiltinFunctionType):
-        return real.__self__ is None or isinstance(real.__self__, types.ModuleType | type)
+        owner = real.__self__
+        is_free = owner is None or type(owner).__name__.startswith(("pybind11", "PyCapsule"))
+        return is_free or isinstance(owner, types.ModuleType | type)
     if isinstance(real, types.FunctionType):
         return not real.__closure__ and is_library(real.__globals__.get("__name__", ""))
     return False

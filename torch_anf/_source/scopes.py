@@ -68,10 +68,7 @@ def load(m: "Machine", scope: Scope, name: str) -> Any:
         value = owner.variables.get(name, MISSING)
         error = UnboundLocalError(f"the local variable {name!r} has no value yet")
         if isinstance(value, Lost):
-            lessons, site = m.lessons, value.site
-            if value.is_unbound:
-                raise lessons.learn(lessons.kept, (site, value.name), site)
-            raise lessons.learn(lessons.first_peeled, site, site)
+            raise m.lessons.recover(value)
         if isinstance(value, Maybe):
             m.require(value.is_bound, error)
             return value.value

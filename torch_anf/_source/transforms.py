@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from torch_anf import _functional, _generic, _rules, _torch
 from torch_anf._fallback import Unsupported
@@ -78,7 +79,7 @@ intrinsic(_functional.run_compiled)(lambda m, key, function, *args: m.call(funct
 intrinsic(_functional.map_tensors)(lambda m, f, tree: _on_tensors(m.callable(f), _tree(m, tree)))
 
 
-@intrinsic(_functional.recomputed, "torch.utils.checkpoint.checkpoint")
+@intrinsic(_functional.recomputed, checkpoint)
 def _recomputed(m: "Machine", function: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs.pop("use_reentrant", False) or "context_fn" in kwargs:
         raise Unsupported("a reentrant or selective checkpoint")

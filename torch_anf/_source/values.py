@@ -1,5 +1,6 @@
 """What stands in for the values that are known only at run time. All others are themselves."""
 
+import ast
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -108,6 +109,13 @@ class Lessons:
             self.unstaged.add(site)
         table.add(entry)
         return Restart()
+
+    def recover(self, lost: Lost) -> Restart:
+        """A variable has been read after all. A loop's first trip often gives it its type."""
+        if lost.is_unbound:
+            return self.learn(self.kept, (lost.site, lost.name), lost.site)
+        is_loop = isinstance(lost.site, ast.For | ast.While)
+        return self.learn(self.first_peeled if is_loop else self.unstaged, lost.site, lost.site)
 
     def unstage(self, site: Site) -> Restart:
         return self.learn(self.unstaged, site, site)

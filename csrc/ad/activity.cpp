@@ -1,0 +1,90 @@
+#include "ad/activity.h"
+
+#include <algorithm>
+#include <map>
+
+#include "ad/registry.h"
+#include "ops/control.h"
+
+namespace anf {
+namespace {
+
+using Flags = std::vector<bool>;
+using NodeSet = std::unordered_set<const Node*>;
+
+class Activity {
+ public:
+  NodeSet of_calls(NodeSpan calls, NodeSet active) {
+    std::unordered_map<const Node*, Flags> results;
+    for (const Node* call : calls) {
+      bool is_active = false;
+      const auto source = call->calls(Op::GetItem) ? results.find(call->operand(0)) : results.end();
+      if (is_control(call)) {
+        Flags arguments;
+        for (Node* argument : passed_by(call))
+          arguments.push_back(active.contains(argument->current()));
+        is_active =
+            std::ranges::count(results[call] = of_control(call, std::move(arguments)), true) > 0;
+      } else if (source != results.end() && call->operand(1)->type.integer() >= 0) {
+        const auto index = static_cast<size_t>(call->operand(1)->type.integer().value());
+        is_active = index < source->second.size() && source->second[index];
+      } else {
+        for (size_t i = 0; i < call->operands().size() && !is_active; ++i) {
+          is_active = active.contains(call->operand(i)) && Registry::instance().carries(call, i);
+        }
+      }
+      if (is_active) active.insert(call);
+    }
+    return active;
+  }
+
+  // A recursive call sees the answer so far, so the bodies are walked until that stops growing.
+  Flags of_control(const Node* call, Flags arguments) {
+    const std::vector<Graph*> bodies = bodies_of(call);
+    const auto [entry, is_new] =
+        open_.try_emplace({bodies[0], arguments}, call->type.elements().size());
+    Flags& results = entry->second;
+    if (!is_new || std::ranges::count(arguments, true) == 0) return results;
+    const bool is_loop = call->calls(Op::Loop);
+    if (is_loop) std::copy_n(arguments.begin(), results.size(), results.begin());
+    for (Flags before; before != results;) {
+      before = results;
+      for (Graph* body : bodies) add_results(body, arguments, results);
+      if (is_loop) {
+        std::ranges::copy(results, arguments.begin());
+      } else if (!call->calls(Op::Invoke)) {
+        break;
+      }
+    }
+    return std::move(open_.extract(entry).mapped());
+  }
+
+ private:
+  void add_results(Graph* body, const Flags& arguments, Flags& results) {
+    NodeSet sources;
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (arguments[i]) sources.insert(body->parameters[i]);
+    }
+    const NodeSet active = of_calls(Manager(body).calls(body), std::move(sources));
+    const Node* output = body->output;
+    for (size_t i = 0; i < results.size(); ++i) {
+      // A body that is being taped has yet to gain its last result.
+      const bool is_listed = output->calls(Op::Tuple) && i < output->operands().size();
+      if (active.contains(is_listed ? output->operand(i) : output)) results[i] = true;
+    }
+  }
+
+  std::map<std::pair<const Graph*, Flags>, Flags> open_;
+};
+
+}  // namespace
+
+NodeSet active_nodes(NodeSpan calls, NodeSpan sources) {
+  return Activity().of_calls(calls, {sources.begin(), sources.end()});
+}
+
+Flags active_results(const Node* call, Flags arguments) {
+  return Activity().of_control(call, std::move(arguments));
+}
+
+}  // namespace anf

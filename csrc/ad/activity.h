@@ -1,0 +1,16 @@
+// Which values a gradient can flow through, on its way to some sources.
+#pragma once
+
+#include <unordered_set>
+
+#include "ir/graph.h"
+
+namespace anf {
+
+// The calls, out of `calls`, that depend on one of `sources` in that way; and the sources too.
+std::unordered_set<const Node*> active_nodes(NodeSpan calls, NodeSpan sources);
+
+// The same for each result of a control call, given which of its arguments are active.
+std::vector<bool> active_results(const Node* call, std::vector<bool> arguments);
+
+}  // namespace anf
