@@ -3,13 +3,14 @@
 import edges
 import models
 import parity
+import programs
 import pytest
 import real_work
 from support import may_fall_back
 
 
-def cases(module):
-    found = {name[5:]: case for name, case in vars(module).items() if name.startswith("case_")}
+def cases(*modules):
+    found = {k[5:]: v for x in modules for k, v in vars(x).items() if k.startswith("case_")}
     return pytest.mark.parametrize("case", found.values(), ids=found)
 
 
@@ -21,6 +22,17 @@ def test_edge(case):
 @cases(models)
 def test_model(case):
     assert parity.fault("backend", case, allow_native=False) is None
+
+
+# Those that the source front end leaves to PyTorch.
+FALL_BACK = (real_work.case_deep_equilibrium, models.case_t5)
+
+
+@may_fall_back
+@cases(programs, edges, models, real_work)
+def test_from_source(case):
+    falls_back = case in FALL_BACK
+    assert parity.fault("compile" if falls_back else "strict", case, falls_back) is None
 
 
 @may_fall_back

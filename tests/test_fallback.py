@@ -1,7 +1,5 @@
 """What cannot be compiled runs eagerly and says so, or raises if strict."""
 
-import functools
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,32 +10,32 @@ import torch_anf
 from torch_anf import _C
 
 
-def branches(x, calls):
+def forward_mode(x, calls):
     calls.add_(1)
-    return torch.cond(x.sum() > 0, lambda v: v.sin(), lambda v: v.cos(), (x,))
+    return torch.func.jvp(torch.cos, (x,), (-torch.ones_like(x),))[1]
 
 
-BRANCH_LINE = f"{__file__}:{branches.__code__.co_firstlineno + 2}"
+UNSUPPORTED_LINE = f"{__file__}:{forward_mode.__code__.co_firstlineno + 2}"
 
 
 def test_one_warning_for_a_line_however_often_it_compiles():
-    compiled, calls = lenient(branches), torch.zeros(())
+    compiled, calls = lenient(forward_mode), torch.zeros(())
 
     def run():
         for x in (data(3).abs(), data(4).abs(), data(2, 2).abs()):
             assert_close(compiled(x, calls), x.sin())
 
     (message,) = fallbacks(run)
-    assert BRANCH_LINE in message and "cond" in message and calls == 3
+    assert UNSUPPORTED_LINE in message and "a call of" in message and calls == 3
 
 
 def test_strict_raises_before_any_effect():
     calls = torch.zeros(())
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed) as error:
-        backend(branches)(data(3), calls)
+        backend(forward_mode)(data(3), calls)
     cause = error.value.inner_exception
     assert isinstance(cause, torch_anf.UnsupportedError) and calls == 0
-    assert BRANCH_LINE in str(cause) and "cond" in str(cause)
+    assert UNSUPPORTED_LINE in str(cause) and "a call of" in str(cause)
 
 
 def test_unknown_option():
@@ -103,22 +101,6 @@ def test_operator_without_a_rule_or_a_decomposition_is_named(without_rule):
     assert_parity(lambda x, b: x + b @ b, lambda: (leaf(3, 3), data(3, 3)))
 
 
-def test_other_callables_run_eagerly():
-    @torch_anf.compile
-    def double(x):
-        return x * 2
-
-    (message,) = fallbacks(lambda: [assert_close(double(1), 2) for _ in range(2)])
-    assert "double" in message and __file__ in message
-    with pytest.raises(torch_anf.UnsupportedError, match="partial"):
-        torch_anf.compile(strict=True)(functools.partial(double))(1)
+def test_what_is_no_callable_is_refused():
     with pytest.raises(TypeError, match="int"):
         torch_anf.compile(3)
-
-
-def test_other_modules_run_eagerly_and_stay_modules():
-    net, x = torch.nn.Linear(3, 2), torch.randn(3)
-    compiled = torch_anf.compile(net)
-    assert list(compiled.state_dict()) == ["weight", "bias"]
-    (message,) = fallbacks(lambda: assert_close(compiled(x), net(x)))
-    assert "Linear" in message

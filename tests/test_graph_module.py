@@ -10,7 +10,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import torch_anf
-from torch_anf._module import CACHE_SIZE
 
 
 def strict(module):
@@ -76,8 +75,7 @@ def test_hook_on_a_submodule_runs_on_every_call():
     compiled, x = torch_anf.compile(net), torch.randn(4, 3)
     compiled(x)
     net.first.register_forward_hook(lambda module, args, out: seen.append(out))
-    (message,) = fallbacks(lambda: [compiled(x), compiled(x)])
-    assert "hook" in message and "first" in message
+    compiled(x), compiled(x)
     assert_close(seen[:2], [net.first(x)] * 2)
 
 
@@ -122,7 +120,7 @@ def test_change_to_a_dict_argument_reaches_the_caller():
         return batch["x"].sin()
 
     batch = {"x": data(3)}
-    assert fallbacks(lambda: torch_anf.compile(fx.symbolic_trace(f))(batch))
+    strict(fx.symbolic_trace(f))(batch)
     assert_close(batch["y"], batch["x"] * 2)
 
 
@@ -151,9 +149,8 @@ fx.wrap("reads_state")
 
 def test_wrapped_function_runs_on_every_call(monkeypatch):
     compiled, x = torch_anf.compile(fx.symbolic_trace(lambda x: reads_state(x))), data(3)
-    (message,) = fallbacks(lambda: compiled(x))
+    compiled(x)
     monkeypatch.setitem(STATE, "gain", 3.0)
-    assert "reads_state" in message
     assert_close(compiled(x), x * 3)
 
 
@@ -188,12 +185,10 @@ def test_modes_are_part_of_the_key():
         torch.set_default_dtype(torch.float32)
 
 
-def test_cache_is_bounded_and_keeps_what_is_in_use(caplog):
+def test_sizes_that_keep_changing_stop_compiling(caplog):
     compiled = strict(fx.symbolic_trace(lambda x: x + 1))
-    for size in range(2, CACHE_SIZE + 5):
-        compiled(data(1)), compiled(data(size))
+    compiled(data(2)), compiled(data(3))
     caplog.set_level(logging.INFO, logger="torch_anf")
-    compiled(data(1))
+    for size in range(4, 30):
+        assert_close(compiled(x := data(size)), x + 1)
     assert not compilations(caplog)
-    compiled(data(2))
-    assert len(compilations(caplog)) == 1

@@ -1,6 +1,7 @@
 """A PyTorch compiler with gradients of any order, built on a functional ANF IR."""
 
 from torch_anf._api import as_function, compile
+from torch_anf._explain import explain
 from torch_anf._fallback import FallbackWarning, UnsupportedError
 from torch_anf._functional import (
     GradOperation,
@@ -24,6 +25,7 @@ __all__ = [
     "UnsupportedError",
     "as_function",
     "compile",
+    "explain",
     "grad",
     "recompute",
     "register_bprop",

@@ -11,7 +11,7 @@ from torch_anf._fallback import Reporter, describe
 from torch_anf._source.function import Variants, make_wrapper
 
 
-def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def forward_of(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return module.forward(*args, **kwargs)
 
 
@@ -24,7 +24,7 @@ class CompiledModule(nn.Module):
 
     def __init__(self, module: nn.Module, strict: bool) -> None:
         variants = Variants(*describe(module), reporter := Reporter(strict))
-        function = make_wrapper(functools.partial(_forward, module), variants)
+        function = make_wrapper(functools.partial(forward_of, module), variants)
         vars(self).update(_module=module, _reporter=reporter, _function=function)
 
     def __getattr__(self, name: str) -> Any:

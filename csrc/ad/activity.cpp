@@ -51,7 +51,7 @@ class Activity {
       before = results;
       for (Graph* body : bodies) add_results(body, arguments, results);
       if (is_loop) {
-        std::ranges::copy(results, arguments.begin());
+        std::copy_n(results.begin(), results.size(), arguments.begin());
       } else if (!call->calls(Op::Invoke)) {
         break;
       }

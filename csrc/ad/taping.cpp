@@ -221,7 +221,7 @@ void Tapes::record(NodeSpan calls, const std::unordered_set<const Node*>& active
     }
     if (carries > 0) {
       // A carry that starts with no gradient may gain one on any trip.
-      std::ranges::copy(active_results(call, is_active), is_active.begin());
+      std::copy_n(active_results(call, is_active).begin(), carries, is_active.begin());
     }
     const Taped& taped = *(calls_[call] = &tape(call, std::move(is_active)));
     Module& module = *call->graph->module;

@@ -1,4 +1,3 @@
-#include "ir/print.h"
 #include "pipeline/function.h"
 
 namespace anf {
@@ -55,20 +54,6 @@ std::shared_ptr<const Backward> Compiled::backward(size_t index, c10::ArrayRef<a
     backward->executable.emplace(compile_bytecode(graph, tier), host);
   }
   return backwards_.put(key, backward);
-}
-
-std::vector<std::pair<std::string, std::string>> Compiled::stages() const {
-  const PrintOptions typed{.call_types = true};
-  std::string optimized = print(plan.graph, typed);
-  std::string bytecode = forward.bytecode().str();
-  for (const Segment& segment : plan.segments) {
-    Module module(plan.module.host());
-    Graph* graph =
-        segment.backward(segment.usual_douts(), std::vector(segment.inputs().size(), true), module);
-    optimized += print(graph, typed);
-    bytecode += compile_bytecode(graph, plan.tier).str();
-  }
-  return {{"optimized", optimized}, {"bytecode", bytecode}};
 }
 
 }  // namespace anf

@@ -24,8 +24,7 @@ class Compiled {
                                            const std::vector<bool>& wanted,
                                            bool create_graph) const;
 
-  // The text of the program after each stage.
-  std::vector<std::pair<std::string, std::string>> stages() const;
+
 
   Plan plan;
   vm::Executable forward;

@@ -101,7 +101,7 @@ std::vector<Type> Segment::usual_douts() const {
   return douts;
 }
 
-Graph* Segment::pull(std::span<const Type> douts, const std::vector<bool>& wanted,
+Graph* Segment::apply_rules(std::span<const Type> douts, const std::vector<bool>& wanted,
                      Module& into) const {
   const Builder builder(into.add_graph(name_));
   std::vector<Seed> seeds;
@@ -119,8 +119,13 @@ Graph* Segment::pull(std::span<const Type> douts, const std::vector<bool>& wante
   for (const bool is_wanted : wanted)
     gradients.push_back(is_wanted ? found[next++] : builder.zero());
   builder.graph->output = builder.tuple(std::move(gradients));
-  optimize(builder.graph);
   return builder.graph;
+}
+
+Graph* Segment::pull(std::span<const Type> douts, const std::vector<bool>& wanted, Module& into) const {
+  Graph* graph = apply_rules(douts, wanted, into);
+  optimize(graph);
+  return graph;
 }
 
 void Segment::add_size(Node* tensor, int64_t dim) {

@@ -2,8 +2,8 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 
-#include "ir/print.h"
 #include "ops/number.h"
+#include "pipeline/explanation.h"
 #include "python/generic.h"
 #include "python/python_host.h"
 #include "python/reader.h"
@@ -38,25 +38,31 @@ class PythonFunction {
       values = anf::call(compiled, std::move(values));
     } catch (const Unsupported& refusal) {
       if (compiled) throw;  // It has begun to run.
-      const Origin& origin = refusal.origin;
-      return host_->object().attr("fall_back")(refusal.reason, origin.file ? *origin.file : "",
-                                               origin.line, objects);
+      return fall_back(refusal, objects);
     }
     py::tuple results(values.size());
     for (size_t i = 0; i < values.size(); ++i) results[i] = from_runtime(std::move(values[i]));
     return results;
   }
 
-  py::dict stages(const py::args& objects) const {
-    py::dict texts;
-    texts["imported"] = print(function_.graph());
-    for (const auto& [stage, text] : function_.compiled_for(arguments(objects))->stages()) {
-      texts[py::str(stage)] = text;
+  py::object explain(const py::args& objects) const {
+    using namespace py::literals;
+    try {
+      const Explanation found(function_.graph(), *function_.compiled_for(arguments(objects)));
+      return py::dict("texts"_a = found.texts, "drawings"_a = found.drawings,
+                      "counts"_a = found.counts);
+    } catch (const Unsupported& refusal) {
+      return fall_back(refusal, objects);
     }
-    return texts;
   }
 
  private:
+  py::object fall_back(const Unsupported& refusal, const py::args& objects) const {
+    const Origin& origin = refusal.origin;
+    return host_->object().attr("fall_back")(refusal.reason, origin.file ? *origin.file : "",
+                                             origin.line, objects);
+  }
+
   std::vector<IValue> arguments(const py::args& objects) const {
     std::vector<IValue> values;
     values.reserve(objects.size() + constants_.size());
@@ -111,5 +117,5 @@ PYBIND11_MODULE(_C, module) {
            py::arg("fixed") = py::tuple(), py::arg("requires_grad") = py::tuple(),
            py::arg("loose") = py::tuple())
       .def("__call__", &PythonFunction::call)
-      .def("stages", &PythonFunction::stages);
+      .def("explain", &PythonFunction::explain);
 }

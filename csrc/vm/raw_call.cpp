@@ -2,6 +2,8 @@
 
 #include <c10/core/impl/alloc_cpu.h>
 
+#include <forward_list>
+
 #include "vm/pool.h"
 
 namespace anf::vm {
@@ -28,8 +30,7 @@ std::vector<Workspace::Block>& Workspace::spare_blocks() {
 
 void run_raw(const Instruction& instruction, IValue* registers, std::byte* workspace) {
   c10::SmallVector<void*, 32> pointers;
-  c10::SmallVector<double, 32> numbers;
-  numbers.reserve(instruction.inputs.size());  // So that no pointer into it moves.
+  std::forward_list<double> numbers;  // Few kernels have any.
   for (const Buffer& input : instruction.inputs) {
     const void* pointer = nullptr;
     if (input.place == Place::Workspace) {
@@ -38,7 +39,7 @@ void run_raw(const Instruction& instruction, IValue* registers, std::byte* works
       const void* start = registers[input.index].toTensor().const_data_ptr();
       pointer = static_cast<const std::byte*>(start) + input.offset;
     } else if (input.place == Place::Number) {
-      pointer = &numbers.emplace_back(registers[input.index].toScalar().toDouble());
+      pointer = &numbers.emplace_front(registers[input.index].toScalar().toDouble());
     }
     pointers.push_back(const_cast<void*>(pointer));  // NOLINT(*-const-cast): kernels only read it
   }

@@ -3,7 +3,9 @@
 import ast
 import dataclasses
 import functools
+import operator
 import types
+import weakref
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -102,8 +104,8 @@ def call(m: "Machine", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             else MISSING
         )
         if rule is not MISSING:
-            operator = Intrinsic(functools.partial(m.run_torch, function, **kwargs))
-            return transforms.with_rule(m, operator, rule, *args)
+            plain = Intrinsic(functools.partial(m.run_torch, function, **kwargs))
+            return transforms.with_rule(m, plain, rule, *args)
         return m.run_torch(function, *args, **kwargs)
     if isinstance(function, type):
         return _construct(m, function, args, kwargs)
@@ -115,6 +117,8 @@ def call(m: "Machine", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return call(m, m.attribute(function, "func"), (*bound[0], *args), bound[1] | kwargs)
     if method := objects.special(m, function, "__call__"):
         return call(m, method, args, kwargs)
+    if type(function) is weakref.ref and m.outside.owns(function):
+        return m.outside.result_of(operator.call, function)
     if hasattr(function, "cache_info"):
         return _call_cached(m, function, args, kwargs)
     if not callable(function):

@@ -101,7 +101,9 @@ def _update(m: "Machine", base: type, table: Any, args: Any, kwargs: Any) -> Non
 def initialize_dataclass(m: "Machine", function: Any, args: Any, kwargs: Any) -> None:
     """Its __init__ is generated, and has no source."""
     made = args[0]
-    owners = (c for c in type(made).__mro__ if inspect.unwrap(vars(c).get("__init__", c)) is function)
+    owners = (
+        c for c in type(made).__mro__ if inspect.unwrap(vars(c).get("__init__", c)) is function
+    )
     kind = next(owners, type(made))
     given = m.run_python(inspect.signature(function).bind, *args, **kwargs).arguments
     fields = dataclasses.fields(kind)

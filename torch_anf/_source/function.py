@@ -107,12 +107,20 @@ class Variants:
             raise Refused
         return result
 
-    def _record(self, root: tuple[Any, ...], history: dict[Hashable, Any], probe: Any) -> tuple[Machine, Any]:
+    def _record(
+        self, root: tuple[Any, ...], history: dict[Hashable, Any], probe: Any
+    ) -> tuple[Machine, Any]:
         """The recording, with what `linking.link` takes or the reason that there is nothing."""
         lessons = Lessons()
         for _ in range(MAX_RESTARTS):
             m = Machine(self._name, self._location, root, lessons, history, probe)
-            with recording_lock, _room_to_recurse(), _torch.faking(m.shapes), _torch.keep_modes(), m.runner:
+            with (
+                recording_lock,
+                _room_to_recurse(),
+                _torch.faking(m.shapes),
+                _torch.keep_modes(),
+                m.runner,
+            ):
                 modes = _torch.ambient_modes()
                 try:
                     with m.recorder:

@@ -63,7 +63,10 @@ def _edges(tensors: Iterable[Tensor | None], stop: Any = None) -> set[Edge]:
         edges.add(edge := todo.pop())
         if edge[0] not in nodes and not isinstance(edge[0], int):
             nodes.add(edge[0])
-            todo += [(id(x.variable) if hasattr(x, "variable") else x, n) for x, n in edge[0].next_functions]
+            todo += [
+                (id(x.variable) if hasattr(x, "variable") else x, n)
+                for x, n in edge[0].next_functions
+            ]
     return edges
 
 

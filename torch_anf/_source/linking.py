@@ -87,6 +87,17 @@ class Variant:
             function(*args)
         return result
 
+    def explain(self, root: tuple[Any, ...]) -> dict[str, Any] | None:
+        fetched: Any = self.reader.read(root)
+        arguments, others = fetched[: self.inputs], fetched[self.inputs :]
+        self._set_flags(others, True)
+        try:
+            return self.function.explain(*arguments) if self.function else None
+        except Refused:
+            return None
+        finally:
+            self._set_flags(others, False)
+
     def _set_flags(self, others: Sequence[Any], flag: bool) -> None:
         for position in self.gaining_grad:
             others[position].requires_grad_(flag)

@@ -24,7 +24,12 @@ Maker = Callable[[Sequence[Any], Sequence[Any]], Any]
 _CONSTANTS = (
     *(int, float, complex, str, bytes, range, frozenset, type, enum.Enum),
     *(types.NoneType, types.EllipsisType, types.ModuleType),
-    *(types.FunctionType, types.BuiltinFunctionType, types.WrapperDescriptorType),
+    *(
+        types.FunctionType,
+        types.BuiltinFunctionType,
+        types.WrapperDescriptorType,
+        types.MethodDescriptorType,
+    ),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
 CONVERSIONS: dict[int, Callable[[Any], Any]] = {-1: lambda x: x, 115: str, 114: repr, 97: ascii}

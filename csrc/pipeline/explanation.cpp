@@ -1,0 +1,50 @@
+#include "pipeline/explanation.h"
+
+#include "ir/dot.h"
+#include "ir/print.h"
+#include "ops/aliasing.h"
+
+namespace anf {
+
+Explanation::Explanation(Graph* source, const Compiled& compiled) {
+  const Plan& plan = compiled.plan;
+  add("imported", source);
+  add("optimized", plan.graph);
+  add(compiled.forward.bytecode());
+  texts["gradient"];
+  drawings["gradient"];
+  for (const Segment& segment : plan.segments) {
+    Module module(plan.module.host());
+    const std::vector wanted(segment.inputs().size(), true);
+    add("gradient", segment.apply_rules(segment.usual_douts(), wanted, module));
+    Graph* backward = segment.backward(segment.usual_douts(), wanted, module);
+    add("optimized", backward);
+    add(compile_bytecode(backward, plan.tier));
+    ++counts["nodes"];
+    for (const Segment::Saved& saved : segment.saved()) {
+      const TensorType* type = saved.value->type.tensor();
+      if (saved.value->type.is(Kind::List)) ++counts["tapes"];
+      if (!type || !type->is_static() || memory_owner(saved.value)->is_parameter()) continue;
+      counts["saved_bytes"] += type->numel() * static_cast<int64_t>(c10::elementSize(type->dtype));
+    }
+  }
+}
+
+void Explanation::add(const std::string& stage, Graph* graph) {
+  texts[stage] += print(graph, {.call_types = stage != "imported"});
+  std::string& drawing = drawings[stage];
+  drawing += dot_statements(graph, "n" + std::to_string(drawing.size()) + "_");
+}
+
+void Explanation::add(const vm::Bytecode& bytecode) {
+  texts["bytecode"] += bytecode.str();
+  for (const vm::Code& code : bytecode.codes) {
+    for (const vm::Instruction& instruction : code.instructions) {
+      counts["kernels"] += instruction.opcode == vm::Opcode::Raw ? 1 : 0;
+      counts["operators"] += instruction.opcode == vm::Opcode::Aten ? 1 : 0;
+      counts["loops"] += instruction.opcode == vm::Opcode::Loop ? 1 : 0;
+    }
+  }
+}
+
+}  // namespace anf

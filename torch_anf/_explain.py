@@ -1,0 +1,92 @@
+"""What a program compiles to, found without running it."""
+
+import functools
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from torch_anf._fallback import Location, Reporter, describe
+
+_STAGES = ("imported", "gradient", "optimized", "bytecode")
+
+
+@dataclass(frozen=True)
+class Fallback:
+    file: str
+    line: int
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.reason}"
+
+
+@dataclass
+class Report:
+    """Print it for a summary. A program that falls back as a whole has empty stages."""
+
+    name: str
+    fallbacks: list[Fallback]
+    stages: dict[str, str] = field(default_factory=lambda: dict.fromkeys(_STAGES, ""))
+    _drawings: dict[str, str] = field(default_factory=dict)
+    _counts: Counter[str] = field(default_factory=Counter)
+    _seconds: dict[str, float] = field(default_factory=dict)
+
+    def to_dot(self, stage: str) -> str:
+        """Graphviz text for "imported", "gradient" or "optimized"."""
+        if stage not in _STAGES[:3]:
+            raise ValueError(f"to_dot takes one of {_STAGES[:3]}, not {stage!r}")
+        return f"digraph {stage} {{\n{self._drawings.get(stage, '')}}}\n"
+
+    def __str__(self) -> str:
+        count, is_compiled = self._counts, bool(self.stages["bytecode"])
+        lines = [f"{self.name}: {'compiled' if is_compiled else 'runs through PyTorch'}"]
+        if is_compiled:
+            tapes = f", and {count['tapes']} tapes that grow with each trip" * bool(count["tapes"])
+            lines += [
+                f"  forward and backward: {count['kernels']} fused kernels, "
+                f"{count['operators']} ATen calls, {count['loops']} loops",
+                f"  autograd: {count['nodes']} nodes, saving {count['saved_bytes']:,} bytes{tapes}",
+            ]
+        times = ", ".join(
+            f"{stage} {1e3 * seconds:.0f} ms" for stage, seconds in self._seconds.items()
+        )
+        lines += [f"  compile time: {times}", f"  fallbacks: {len(self.fallbacks) or 'none'}"]
+        return "\n".join(lines + [f"    {fallback}" for fallback in self.fallbacks])
+
+
+class _Collector(Reporter):
+    def __init__(self) -> None:
+        super().__init__(strict=False)
+        self.found: list[Fallback] = []
+
+    def report(self, construct: str, location: Location) -> None:
+        if (fallback := Fallback(*location, construct)) not in self.found:
+            self.found.append(fallback)
+
+
+def explain(obj: Any, /, *args: Any, **kwargs: Any) -> Report:
+    """Compiles `obj` for these arguments, and reports on it. No input or buffer changes."""
+    from torch_anf._module import forward_of
+    from torch_anf._source.function import Variants
+
+    if isinstance(obj, torch.export.ExportedProgram):
+        obj = obj.module()
+    name, location = describe(obj)
+    report = Report(name, (collector := _Collector()).found)
+    root = functools.partial(forward_of, obj) if isinstance(obj, nn.Module) else obj, args, kwargs
+    start = time.perf_counter()
+    variant, _ = Variants(name, location, collector).compile(root)
+    report._seconds["recording"] = time.perf_counter() - start
+    if variant.refusal:
+        collector.report(*variant.refusal)
+    elif facts := variant.explain(root):
+        report._seconds["gradients and lowering"] = (
+            time.perf_counter() - start - report._seconds["recording"]
+        )
+        report.stages = {stage: facts["texts"][stage] for stage in _STAGES}
+        report._drawings, report._counts = facts["drawings"], Counter(facts["counts"])
+    return report
