@@ -10,6 +10,7 @@ import torch
 import torch_anf
 
 backend = functools.partial(torch.compile, backend="anf", fullgraph=True, options={"strict": True})
+source = functools.partial(torch_anf.compile, strict=True)
 lenient = functools.partial(torch.compile, backend="anf")
 
 may_fall_back = pytest.mark.filterwarnings("ignore::torch_anf.FallbackWarning")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -108,7 +109,9 @@ class Runner:
         """Records a graph, with one argument for each placeholder and attributes from `owner`."""
         for node in module.graph.nodes:
             if not self.marker(node) and not _is_transparent(node, self.trusts_functions):
-                self.locate(node)
+                # Dynamo's own calls have no line, but lead into one that has.
+                after = itertools.dropwhile(lambda other: other is not node, module.graph.nodes)  # noqa: B023
+                self.locate(next((x for x in after if x.meta.get("stack_trace")), node))
                 raise Unsupported(f"a call of {_name(node)}")
         placeholders = module.graph.find_nodes(op="placeholder")
         interpreter = _Interpreter(self, owner or module, module.graph)

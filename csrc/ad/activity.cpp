@@ -38,28 +38,35 @@ class Activity {
     return active;
   }
 
-  // A recursive call sees the answer so far, so the bodies are walked until that stops growing.
   Flags of_control(const Node* call, Flags arguments) {
+    Flags results(call->type.elements().size());
+    if (std::ranges::count(arguments, true) == 0) return results;
     const std::vector<Graph*> bodies = bodies_of(call);
-    const auto [entry, is_new] =
-        open_.try_emplace({bodies[0], arguments}, call->type.elements().size());
-    Flags& results = entry->second;
-    if (!is_new || std::ranges::count(arguments, true) == 0) return results;
-    const bool is_loop = call->calls(Op::Loop);
-    if (is_loop) std::copy_n(arguments.begin(), results.size(), results.begin());
-    for (Flags before; before != results;) {
-      before = results;
+    if (call->calls(Op::Invoke)) return of_function(bodies[0], arguments, std::move(results));
+    if (call->calls(Op::Branch)) {
       for (Graph* body : bodies) add_results(body, arguments, results);
-      if (is_loop) {
-        std::copy_n(results.begin(), results.size(), arguments.begin());
-      } else if (!call->calls(Op::Invoke)) {
-        break;
-      }
+      return results;
+    }
+    std::copy_n(arguments.begin(), results.size(), results.begin());
+    for (Flags before; std::exchange(before, results) != results;) {
+      add_results(bodies[0], arguments, results);
+      std::copy_n(results.begin(), results.size(), arguments.begin());
+    }
+    return results;
+  }
+
+ private:
+  // A recursive call sees the answer so far, so the body is walked until that stops growing.
+  Flags of_function(Graph* body, const Flags& arguments, Flags none) {
+    const auto [entry, is_new] = open_.try_emplace({body, arguments}, std::move(none));
+    Flags& results = entry->second;
+    if (!is_new) return results;
+    for (Flags before; std::exchange(before, results) != results;) {
+      add_results(body, arguments, results);
     }
     return std::move(open_.extract(entry).mapped());
   }
 
- private:
   void add_results(Graph* body, const Flags& arguments, Flags& results) {
     NodeSet sources;
     for (size_t i = 0; i < arguments.size(); ++i) {

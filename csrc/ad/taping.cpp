@@ -119,7 +119,7 @@ class BodyTaper {
     std::unordered_set<const Node*> seen;
     const auto localize = [&](Node*& node) {
       node = node->current();
-      if (node->is_constant()) return;
+      if (!node->graph) return;  // A constant, or a hole.
       if (node->graph == backward) {
         if (node->is_call() && seen.insert(node).second) todo.push_back(node);
         return;
@@ -151,7 +151,10 @@ class BodyTaper {
 
   void read_tape(Node* tape) {
     Graph* backward = builder_.graph;
-    if (carries_ > 0 && saved_.empty()) save(builder_.constant(true));  // It counts the trips.
+    // The tape's length counts the trips, so each must add something that can't turn out to be
+    // zero.
+    const auto may_vanish = [](const Node* node) { return node->type.maybe_zero(); };
+    if (carries_ > 0 && std::ranges::all_of(saved_, may_vanish)) save(builder_.constant(true));
     Node* count = builder_.constant(static_cast<int64_t>(saved_.size()));
     Node* position = builder_.constant(0);
     if (carries_ > 0) {

@@ -153,13 +153,6 @@ def probe(m: Machine, value: Value) -> Any:
     raise AssertionError("a probe always leaves early")
 
 
-def _check_joins(m: Machine, results: list[Tensor]) -> None:
-    if site := m.recorder.blame_for_writes() or m.recorder.blame_for_gradients():
-        raise m.lessons.unstage(site)
-    if site := m.recorder.blame_for_results(results):
-        raise m.lessons.learn(m.lessons.last_peeled, site, site)
-
-
 def _causes(m: Machine) -> Callable[[int], str]:
     paths, slots = m.outside.paths, [step[1] for step in m.outside.steps_in_use]
 
@@ -185,7 +178,7 @@ def finish(m: Machine, result: Any) -> tuple[Template, list[bool | None]]:
         raise Unsupported("a context variable that is left set")
     template = Template(m, (result, [*m.outside.writes(), *m.effects]))
     m.recorder.finish([])
-    _check_joins(m, [x for x in template.values if x is not None and x.requires_grad])
+    m.check_joins([x for x in template.values if x is not None and x.requires_grad])
     flags = [requires_grad_of(m.recorder, x) for x in template.values]
     # After a join, the fakes need a gradient if they may.
     return template, [None if flag and m.recorder.joins else flag for flag in flags]

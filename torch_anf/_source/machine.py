@@ -1,5 +1,6 @@
 """The state of one recording, and the two boundaries: calls into torch, and calls into Python."""
 
+import ast
 import contextlib
 import functools
 import operator
@@ -167,6 +168,16 @@ class Machine:
             self.exit_unless(condition.value, error)
         elif not condition:
             raise Raised(error)
+
+    def check_joins(self, results: Sequence[Tensor] = ()) -> None:
+        """Restarts if the program could tell that a join has made a new tensor."""
+        lessons, recorder = self.lessons, self.recorder
+        if site := recorder.blame_for_writes():
+            raise lessons.unstage(site)
+        if site := recorder.blame_for_gradients() or recorder.blame_for_results(results):
+            # Outside its loop, the last trip has the edges that eager gives it.
+            is_counted = isinstance(site, ast.For)
+            raise lessons.learn(lessons.last_peeled if is_counted else lessons.unstaged, site, site)
 
     def convert(self, value: Any, leaf: Callable[[Any], Any], keeps_text: bool = False) -> Any:
         """The value with its containers read, and `leaf` applied to everything inside."""

@@ -40,7 +40,11 @@ def _autograd_grad(m: "Machine", *args: Any, **kwargs: Any) -> Any:
     given = m.convert(
         ([*map(listed, args)], {k: listed(x) for k, x in kwargs.items()}), m.for_torch
     )
-    return m.record(m.runner.gradients.grad, *given, is_step=False)
+    try:
+        return m.record(m.runner.gradients.grad, *given, is_step=False)
+    except Unsupported:
+        m.check_joins()  # One of them may have hidden the path that this gradient takes.
+        raise
 
 
 @intrinsic(_functional.pull_back)
