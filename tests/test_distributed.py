@@ -101,8 +101,12 @@ def backend_by_block(wrap, net):
 
 def compile_by_block(wrap, net):
     for i, block in enumerate(net.blocks):
-        net.blocks[i] = torch_anf.compile(torch.fx.symbolic_trace(block), strict=True)
+        net.blocks[i] = torch_anf.compile(block, strict=True)
     return wrap(net)
+
+
+def compile_whole(wrap, net):
+    return wrap(torch_anf.compile(net, strict=True))
 
 
 def node_names(tensor):
@@ -136,6 +140,8 @@ def check(wrap, route, net_class, loss_of):
 
 def check_engine(wrap):
     routes = backend_outside, backend_by_block, compile_by_block
+    if wrap is not fsdp_by_block:  # A block's own hooks gather its weights, outside any graph.
+        routes += (compile_whole,)
     for route, loss_of in itertools.product(routes, (plain, penalised)):
         check(wrap, route, Net, loss_of)
     if wrap is fsdp_by_block:

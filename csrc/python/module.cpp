@@ -4,6 +4,7 @@
 
 #include "ops/number.h"
 #include "pipeline/explanation.h"
+#include "python/cuda.h"
 #include "python/generic.h"
 #include "python/python_host.h"
 #include "python/reader.h"
@@ -106,6 +107,7 @@ PYBIND11_MODULE(_C, module) {
   using namespace anf::python;
   py::register_local_exception_translator(translate);
   exit_class = py::exception<anf::vm::Exit>(module, "Exit");
+  bind_cuda(module);
   bind_generic(module);
   bind_reader(module);
   bind_recording(module);

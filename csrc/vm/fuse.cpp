@@ -63,7 +63,7 @@ class Fuser {
     const std::optional<Space>& from = spaces_[input];
     const std::optional<Space>& to = spaces_[user];
     return from && to && from->is_elementwise && from->compute == to->compute &&
-           from->shape == to->shape;
+           from->shape == to->shape && from->device == to->device;
   }
 
   size_t leader(size_t i) {

@@ -3,12 +3,13 @@
 #include "ops/aliasing.h"
 #include "ops/infer.h"
 #include "ops/shapes.h"
+#include "vm/devices.h"
 
 namespace anf::vm {
 
 bool is_addressable(const Type& type) {
   const TensorType* tensor = type.tensor();
-  return tensor && tensor->device.is_cpu() && tensor->strides && tensor->numel() > 0;
+  return tensor && has_kernels(tensor->device) && tensor->strides && tensor->numel() > 0;
 }
 
 Locations::Locations(NodeSpan calls) {

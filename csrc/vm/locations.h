@@ -5,8 +5,8 @@
 
 namespace anf::vm {
 
-// A tensor with a known layout in the CPU's memory. It may be a gradient that is absent at run
-// time.
+// A tensor with a known layout in memory that our kernels can read. It may be a gradient that is
+// absent at run time.
 bool is_addressable(const Type& type);
 
 struct Location {

@@ -1,8 +1,11 @@
 #include "vm/lower.h"
 
+#include <c10/util/Exception.h>
+
 #include <algorithm>
 #include <array>
 
+#include "kernels/cuda/library.h"
 #include "ops/infer.h"
 #include "ops/number.h"
 #include "ops/primitives.h"
@@ -368,9 +371,7 @@ class Lowering {
   std::unordered_set<int> trusted_;  // Registers known to hold the layout that their type says.
 };
 
-}  // namespace
-
-Bytecode lower(Graph* root, Tier tier) {
+Bytecode lower_program(Graph* root, Tier tier) {
   Program program{Manager(root), tier};
   if (!program.manager.free_variables(root).empty())
     throw Error("a closure can't be run on its own");
@@ -393,6 +394,17 @@ Bytecode lower(Graph* root, Tier tier) {
     program.bytecode.codes.push_back(std::move(code));
   }
   return std::move(program.bytecode);
+}
+
+}  // namespace
+
+Bytecode lower(Graph* root, Tier tier) {
+  try {
+    return lower_program(root, tier);
+  } catch (const kernels::cuda::Unavailable& failure) {
+    TORCH_WARN_ONCE("torch_anf runs CUDA operators through ATen, unfused: ", failure.what());
+    return lower_program(root, Tier::Aten);
+  }
 }
 
 }  // namespace anf::vm

@@ -104,6 +104,7 @@ int64_t plan_memory(Code& code) {
       const int reusable = output.reusable;
       if (reusable >= 0 && (lives[reusable].last_use != at || lives[reusable].offset >= 0))
         output.reusable = -1;
+      if (!output.type.device.is_cpu()) continue;
       if (life.needs_tensor || padded_bytes(output.type) > kMaxWorkspaceValue) continue;
       if (calls_before[life.last_use] != calls_before[at]) continue;
       output.place = Place::Workspace;

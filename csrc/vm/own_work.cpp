@@ -23,12 +23,12 @@ bool is_number(const Node* node, double number) {
   return node->type.constant() && node->type.constant()->number() == number;
 }
 
-// The element type, if every tensor that the call reads is addressable and has it.
+// The element type, if every tensor that the call reads is addressable, on the CPU and has it.
 std::optional<kernels::Element> common_element(const Node* call) {
   std::optional<DType> dtype;
   for (const Node* operand : call->operands()) {
     if (operand->type.constant() && !operand->type.is(Kind::Zero)) continue;
-    if (!is_addressable(operand->type)) return std::nullopt;
+    if (!is_addressable(operand->type) || !type_of(operand).device.is_cpu()) return std::nullopt;
     if (dtype.value_or(type_of(operand).dtype) != type_of(operand).dtype) return std::nullopt;
     dtype = type_of(operand).dtype;
   }

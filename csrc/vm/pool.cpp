@@ -1,6 +1,7 @@
 #include "vm/pool.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty_strided.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/flat_hash_map.h>
@@ -42,6 +43,9 @@ bool is_like_new(const c10::TensorImpl& tensor) {
 
 at::Tensor allocate(const TensorType& type) {
   const Shape& strides = type.strides.value();
+  if (!type.device.is_cpu()) {
+    return at::empty_strided(type.sizes, strides, at::device(type.device).dtype(type.dtype));
+  }
   const bool is_double = type.dtype == DType::Double;
   if ((is_double || type.dtype == DType::Float) && !c10::InferenceMode::is_enabled()) {
     size_t extent = 1;

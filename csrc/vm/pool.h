@@ -10,7 +10,7 @@ namespace anf::vm {
 // Each thread keeps at most this much, in tensors of at most an eighth of it.
 inline constexpr size_t kPoolBytes = 16 << 20;
 
-// An uninitialised tensor on the CPU, which nothing else holds.
+// An uninitialised tensor, which nothing else holds.
 at::Tensor allocate(const TensorType& type);
 
 // Clears a value, and keeps its tensor if that was the last trace of it.

@@ -69,7 +69,7 @@ void run_raw(const Instruction& instruction, IValue* registers, std::byte* works
 void conform(IValue& value, const TensorType& type) {
   const at::Tensor& tensor = value.toTensor();
   if (!tensor.defined()) return;  // Whatever reads a gradient checks that it is there.
-  const bool has_dtype = tensor.scalar_type() == type.dtype && tensor.is_cpu();
+  const bool has_dtype = tensor.scalar_type() == type.dtype && tensor.device() == type.device;
   if (has_dtype && is_plain(tensor) && has_layout(tensor, type)) {
     TORCH_CHECK(tensor.storage().data() != nullptr, "a tensor's memory has been freed");
     return;

@@ -11,6 +11,7 @@ struct Space {
   Shape shape;
   std::optional<kernels::Element> compute;  // Either will do for a call on Bools alone.
   bool is_elementwise;                      // Its result has one element for each iteration.
+  Device device;
 };
 
 std::optional<Space> region_space(const Node* call);

@@ -1,9 +1,9 @@
 // Element-wise calls and sums, as regions.
 #include <algorithm>
 
-#include "kernels/cpu/cpu.h"
 #include "ops/infer.h"
 #include "ops/shapes.h"
+#include "vm/devices.h"
 #include "vm/formulas.h"
 #include "vm/raw_work.h"
 
@@ -12,7 +12,10 @@ namespace {
 
 using kernels::Element;
 
+bool is_half(DType dtype) { return dtype == DType::Half || dtype == DType::BFloat16; }
+
 std::optional<Element> element_of(DType dtype) {
+  if (is_half(dtype)) return dtype == DType::Half ? Element::F16 : Element::BF16;
   if (dtype == DType::Float) return Element::F32;
   if (dtype == DType::Double) return Element::F64;
   return dtype == DType::Bool ? std::optional(Element::Bool) : std::nullopt;
@@ -25,14 +28,18 @@ bool is_sum(const Node* call) {
 }
 
 bool is_readable(const Type& type) {
-  if (type.tensor()) return is_addressable(type) && element_of(type.tensor()->dtype);
+  if (const TensorType* tensor = type.tensor()) {
+    return is_addressable(type) && element_of(tensor->dtype) &&
+           !(tensor->device.is_cpu() && is_half(tensor->dtype));
+  }
   if (type.maybe_zero() || type.is(Kind::Complex)) return false;
   return type.is_number() || type.constant();
 }
 
 class RegionBuilder {
  public:
-  RegionBuilder(const Space& space, const Locations& locations) : locations_(locations) {
+  RegionBuilder(const Space& space, const Locations& locations)
+      : locations_(locations), device_(space.device) {
     region_.shape = space.shape;
   }
 
@@ -67,11 +74,12 @@ class RegionBuilder {
       const auto same_memory = [&](const RawWork::Input& other) {
         return locations_.of(other.node).base == locations_.of(input.node).base;
       };
-      input.can_overwrite = input.node->type.tensor() &&
+      // On a device, another stream may still be reading what only we hold.
+      input.can_overwrite = device_.is_cpu() && input.node->type.tensor() &&
                             input.node->type.tensor()->sizes == region_.shape &&
                             std::ranges::count_if(inputs_, same_memory) == 1;
     }
-    return {kernels::cpu::prepare(region_), std::move(inputs_), std::move(outputs_)};
+    return {prepare_region(region_, device_), std::move(inputs_), std::move(outputs_)};
   }
 
  private:
@@ -80,9 +88,10 @@ class RegionBuilder {
     if (const auto number = known_value(node)) {
       return steps_.add({kernels::Math::Constant, {}, *number});
     }
-    kernels::Access access{Element::F64, Shape(region_.shape.size())};
+    kernels::Access access{Element::F64, Shape(region_.shape.size()), true};
     if (const TensorType* type = node->type.tensor()) {
       access.element = element_of(type->dtype).value();
+      access.is_on_host = type->device != device_;
       const size_t added = region_.shape.size() - type->sizes.size();
       for (size_t d = 0; d < type->sizes.size(); ++d) {
         if (type->sizes[d] != 1) access.strides[added + d] = type->strides.value()[d];
@@ -103,10 +112,12 @@ class RegionBuilder {
     if (!number || !is_filled) return number;
     const DType dtype = base->type.tensor()->dtype;
     if (dtype == DType::Bool) return *number != 0;
+    if (is_half(dtype)) return std::nullopt;
     return dtype == DType::Float ? static_cast<float>(*number) : *number;
   }
 
   const Locations& locations_;
+  Device device_;
   kernels::Region region_;
   Steps steps_;
   std::vector<RawWork::Input> inputs_;
@@ -125,8 +136,15 @@ std::optional<Space> region_space(const Node* call) {
 
   const bool gives_bool = result.dtype == DType::Bool;
   const std::optional<DType> dtype = gives_bool ? promoted_dtype(operands) : result.dtype;
-  Space space{result.sizes, dtype ? element_of(*dtype) : std::nullopt, true};
+  Space space{result.sizes, dtype ? element_of(*dtype) : std::nullopt, true, result.device};
   if (gives_bool && !formula->gives_bool) return std::nullopt;
+  // Eager rounds each half that it computes, and a region rounds only what it stores. So the one
+  // call that may give a half is a cast, and it ends its region.
+  if (dtype && is_half(*dtype)) {
+    if (!call->calls("_to_copy")) return std::nullopt;
+    space.compute = Element::F32;
+    space.is_elementwise = false;
+  }
 
   if (is_sum(call) || is_reshape(call)) {
     const bool is_known = is_sum(call) ? summed_dims(*call->primitive(), operands).has_value()
@@ -137,9 +155,11 @@ std::optional<Space> region_space(const Node* call) {
   }
   // A result that was only declared may not fit the operands, and then ATen must raise.
   for (const Type& operand : operands) {
-    if (operand.tensor() && broadcast(operand.tensor()->sizes, space.shape) != space.shape) {
-      return std::nullopt;
-    }
+    const TensorType* tensor = operand.tensor();
+    if (!tensor) continue;
+    if (broadcast(tensor->sizes, space.shape) != space.shape) return std::nullopt;
+    const bool is_host_number = tensor->device.is_cpu() && tensor->rank() == 0;
+    if (tensor->device != space.device && !is_host_number) return std::nullopt;
   }
   return space;
 }

@@ -16,7 +16,7 @@ using cuda::Unavailable;
 
 class CudaKernels : public KernelTest {
  protected:
-  CudaKernels() { mock::state() = {}; }
+  ~CudaKernels() override { mock::state() = {}; }
 
   std::unique_ptr<const Kernel> prepare(const Region& region) {
     return compiler_.prepare(region, mock::kDevice);

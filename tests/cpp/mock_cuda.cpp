@@ -1,6 +1,7 @@
 #include "mock_cuda.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <dlfcn.h>
@@ -203,7 +204,34 @@ at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
   return on_device(memory);
 }
 
-TORCH_LIBRARY_IMPL(aten, CUDA, operators) { operators.impl("empty_strided", empty_strided); }
+// Any other operator runs on the host. As on a real device, it takes no CPU tensor but a number.
+void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  for (auto at = stack->end() - op.schema().arguments().size(); at != stack->end(); ++at) {
+    if (at->isDevice()) *at = c10::Device(c10::kCPU);
+    if (!at->isTensor() || !at->toTensor().defined()) continue;
+    TORCH_CHECK(at->toTensor().is_cuda() || at->toTensor().dim() == 0, "a CPU tensor has reached ",
+                op.operator_name());
+    if (at->toTensor().is_cuda()) *at = on_host(at->toTensor());
+  }
+  op.callBoxed(stack);
+  for (auto at = stack->end() - op.schema().returns().size(); at != stack->end(); ++at) {
+    if (at->isTensor() && at->toTensor().defined()) *at = on_device(at->toTensor());
+  }
+}
+
+at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool) {
+  on_host(to).copy_(on_host(from));
+  return to;
+}
+
+TORCH_LIBRARY_IMPL(aten, CUDA, operators) {
+  operators.impl("empty_strided", empty_strided);
+  operators.impl("copy_", copy);
+}
+
+TORCH_LIBRARY_IMPL(_, CUDA, operators) {
+  operators.fallback(torch::CppFunction::makeFromBoxedFunction<run_on_host>());
+}
 
 at::Tensor alias(const at::Tensor& tensor, c10::Device device, c10::DispatchKey key) {
   c10::DataPtr memory(

@@ -20,7 +20,8 @@ IValue stand_in(const Type& type) {
     TORCH_CHECK(tensor->strides, "its layout is unknown");
     int64_t extent = 1;
     for (int64_t d = 0; d < tensor->rank(); ++d) extent += tensor->sizes[d] * (*tensor->strides)[d];
-    return at::zeros({extent}, tensor->dtype).as_strided(tensor->sizes, *tensor->strides);
+    const auto options = at::device(tensor->device).dtype(tensor->dtype);
+    return at::zeros({extent}, options).as_strided(tensor->sizes, *tensor->strides);
   }
   if (!type.is(Kind::Tuple)) return type.is(Kind::Float) ? IValue(0.5) : IValue(0);
   std::vector<IValue> elements;

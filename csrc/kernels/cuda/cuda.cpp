@@ -65,7 +65,11 @@ Compiler& Compiler::installed() {
 std::unique_ptr<const Kernel> Compiler::prepare(const Region& region, c10::Device device) {
   const Source source = generate(region);
   auto module = load(source, device.index());
-  current_stream(device);  // Fails now if it ever will, while ATen can still take over.
+  try {
+    current_stream(device);  // It fails now if it ever will, while ATen can still take over.
+  } catch (const c10::Error& error) {
+    throw Unavailable(error.what_without_backtrace());
+  }
   return std::make_unique<DeviceKernel>(region, device, std::move(module), source.scratch_bytes);
 }
 

@@ -134,7 +134,7 @@ Pass defer(const Pass& pass, Operand& output, int64_t& scratch_doubles) {
   share_among_threads(total);
 
   parts.access.strides.resize(pass.shape.size());
-  output = parts;
+  output = std::move(parts);
   return total;
 }
 

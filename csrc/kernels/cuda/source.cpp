@@ -247,7 +247,7 @@ class Writer {
 
   const Pass& pass_;
   string text_;
-  int depth_ = 1;
+  size_t depth_ = 1;
 };
 
 string parameters(const Region& region) {
