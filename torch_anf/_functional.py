@@ -153,7 +153,7 @@ def checked_gradients(name: str, gradients: Any, inputs: Sequence[Any]) -> Any:
             x.dtype,
         ):
             raise BadRule(
-                f"the rule {name} must give input {position} a {x.dtype} tensor of shape {tuple(x.shape)}"
+                f"the rule {name} must give input {position} a {x.dtype} of shape {tuple(x.shape)}"
             )
     return gradients
 

@@ -105,9 +105,9 @@ class Gradients:
         grads = recorder.emit("grad", map_operands(recorder.operand, [ys, xs, douts]))
         results: list[Tensor | None] = []
         for index, fake in enumerate(fakes):
-            if may_vary and not self.is_present(recorder.emit("present", [grads, index], bool)):
-                fake = None
-            if fake is None:
+            if fake is None or (
+                may_vary and not self.is_present(recorder.emit("present", [grads, index], bool))
+            ):
                 results.append(None)
                 continue
             value = recorder.emit("getitem", [grads, index])

@@ -66,6 +66,7 @@ class Recorder(_torch.TorchDispatchMode):
         self._writes: list[int] = []
         self._frozen: list[tuple[int, int, Unsupported]] = []
         self._paused = False
+        self._in_step = False
         self._step_has_grad = True
         self._step_results: list[tuple[Tensor, bool | None]] = []
 
@@ -199,7 +200,11 @@ class Recorder(_torch.TorchDispatchMode):
     def step(self) -> Iterator[None]:
         """Surrounds one call into torch, and checks that it did nothing to autograd unseen."""
         self._step_has_grad, self._step_results = torch.is_grad_enabled(), []
-        yield
+        self._in_step = True
+        try:
+            yield
+        finally:
+            self._in_step = False
         for tensor, differentiable in self._step_results if self._step_has_grad else ():
             grad_fn = tensor.grad_fn
             if _torch.is_user_function(grad_fn) or differentiable not in (None, bool(grad_fn)):
@@ -257,6 +262,9 @@ class Recorder(_torch.TorchDispatchMode):
         return self.call_as_is(op, args, has_grad)
 
     def call_as_is(self, op: Operator, args: Sequence[Any], has_grad: bool) -> Any:
+        if op.name == "detach" and self._is_from_factory(args[0]):
+            self.bind(result := op(*args), self.operand(args[0]))
+            return result
         operands = map_operands(self.operand if has_grad else self.detached, args)
         result = op(*args)
         made = tensors_in(result)
@@ -274,6 +282,12 @@ class Recorder(_torch.TorchDispatchMode):
         self.bind(result, value)
         self._step_results += [(tensor, None if has_grad else False) for tensor in made]
         return result
+
+    def _is_from_factory(self, tensor: Tensor) -> bool:
+        """Under a dispatch mode, a factory function may detach what it has just made."""
+        made = self._step_results
+        is_only = self._in_step and len(made) == 1 and made[0][0] is tensor
+        return is_only and not tensor.requires_grad and not _torch.is_view(tensor)
 
     def faked(self, item: Any) -> Any:
         """Replaces a real tensor, which a function must have captured, with a constant."""

@@ -342,12 +342,11 @@ def assume(fact: Any) -> None:
     torch._check(fact)
 
 
-def varying_size(shapes: ShapeEnv, size: int, name: str) -> torch.SymInt:
+def varying_size(shapes: ShapeEnv, size: int, name: str) -> int | torch.SymInt:
     from torch._dynamo.source import ConstantSource
 
     symbol = shapes.create_symbol(size, ConstantSource(name), DimDynamic.DYNAMIC)
-    number: torch.SymInt = shapes.create_symintnode(symbol, hint=size, source=ConstantSource(name))
-    return number
+    return shapes.create_symintnode(symbol, hint=size, source=ConstantSource(name))
 
 
 def size_test(shapes: ShapeEnv, sizes: Sequence[torch.SymInt]) -> Callable[[list[int]], bool]:
@@ -429,6 +428,12 @@ def ambient_modes() -> tuple[Any, ...]:
 
 
 # Dispatcher state
+
+
+def function_modes(_: object) -> list[Any]:
+    """Those that are active, with a default device as itself."""
+    stack = torch.overrides._get_current_function_mode_stack()
+    return [getattr(mode, "device", type(mode)) for mode in stack]
 
 
 def without_modes() -> contextlib.AbstractContextManager[Any]:

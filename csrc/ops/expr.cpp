@@ -228,7 +228,24 @@ Expr sum(const Expr& x, const std::vector<int64_t>& dims, bool keepdim) {
   return dims.empty() ? x : x.call("sum.dim_IntList", {dims, keepdim});
 }
 
+// Whether x was made as zeros of like's sizes, with a part filled in.
+static bool is_sized_like(const Node* x, const Node* like) {
+  if (!x->calls("select_backward") && !x->calls("slice_backward")) return false;
+  const Node* sizes = x->operand(1);
+  const TensorType* type = like->type.tensor();
+  if (!type || !sizes->calls(Op::Tuple) || std::ssize(sizes->operands()) != type->rank())
+    return false;
+  for (int64_t d = 0; d < type->rank(); ++d) {
+    const Node* size = sizes->operand(d);
+    const bool is_read =
+        size->calls(Op::Size) && size->operand(0) == like && size->operand(1)->type.integer() == d;
+    if (!is_read && size->type.integer() != type->sizes[d]) return false;
+  }
+  return true;
+}
+
 Expr sum_to(const Expr& x, const Expr& like) {
+  if (is_sized_like(x.node(), like.node())) return x;
   if (x.is_zero()) return x;
   if (!x.is_tensor() || !x.tensor().is_static() || !like.tensor().is_static()) {
     return x.call("sum_to_size", {like.sizes()});

@@ -242,7 +242,12 @@ std::optional<std::vector<View>> infer_views(const Primitive& primitive, Types o
   std::vector<View> views;
   for (Geometry& g : *geometries) {
     View& view = views.emplace_back(View{{self.dtype, self.device, std::move(g.sizes)}});
-    if (!self.strides || !view.type.is_static()) continue;
+    if (!view.type.is_static()) continue;
+    if (!self.strides) {
+      // One step of a sequence of unknown length is usually contiguous, and is copied if not.
+      if (found->second == select) view.type.strides = contiguous_strides(view.type.sizes);
+      continue;
+    }
     view.type.strides = std::move(g.strides);
     if (!g.copies) view.offset = g.offset;
   }

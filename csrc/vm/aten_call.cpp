@@ -1,5 +1,7 @@
 #include "vm/aten_call.h"
 
+#include "vm/shortcuts.h"
+
 #include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
@@ -82,6 +84,7 @@ struct AtenCall::Operator {
   c10::OperatorHandle handle;
   std::optional<c10::OperatorHandle> in_place;
   bool is_scatter;
+  Shortcut shortcut = nullptr;
 
   // The functional form of an operator that writes: its results, then the copies that it wrote.
   void run_on_copies(std::vector<IValue>& stack) const {
@@ -109,7 +112,7 @@ AtenCall::AtenCall(const Primitive& primitive, std::span<const Value* const> con
   const std::string& name = (primitive.in_place ? *primitive.in_place : primitive).name;
   operator_ = std::make_unique<Operator>(
       Operator{primitive, operator_handle(is_view ? "reshape" : name), in_place_twin(name),
-               name == "select_scatter" || name == "slice_scatter"});
+               name == "select_scatter" || name == "slice_scatter", find_shortcut(name)});
   for (size_t i = 0; i < constants.size(); ++i) {
     IValue& value = constants_.emplace_back();
     if (!constants[i]) {
@@ -133,6 +136,7 @@ AtenCall::~AtenCall() = default;
 
 IValue AtenCall::operator()(std::vector<IValue>& stack) const {
   const Operator& op = *operator_;
+  if (IValue result; op.shortcut && op.shortcut(stack, result)) return result;
   for (size_t i : variables_) convert(stack[i], op.handle.schema().arguments()[i].type());
   if (op.primitive.in_place) {
     op.run_on_copies(stack);

@@ -48,6 +48,7 @@ _PURE_MODULES = (
     *("numpy", "_operator", "_weakref", "_abc", "abc", "fractions", "decimal", "posixpath"),
     *("packaging", "importlib", "types"),
 )
+_ARRAY_WRITES = ("__set", "__i", "fill", "sort", "put", "resize", "partition")
 _PURE_BUILTINS = (
     *(ascii, bin, chr, divmod, format, hash, hex, issubclass, oct, ord, repr, str, bytes),
     *(complex, frozenset, str.maketrans, dir),
@@ -84,9 +85,9 @@ def call(m: "Machine", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _interpret(m, function, function.definition, args, kwargs)
     if isinstance(function, Intrinsic):
         return function.function(*args, **kwargs)
-    if intrinsic := intrinsics.find(function):
-        if (result := intrinsic(m, *args, **kwargs)) is not MISSING:
-            return result
+    intrinsic = intrinsics.find(function)
+    if intrinsic and (result := intrinsic(m, *args, **kwargs)) is not MISSING:
+        return result
     if isinstance(function, types.BuiltinFunctionType) and numbers.can_apply(function, args):
         return numbers.apply(m, function, *args)
     if isinstance(function, torch.ScriptFunction):
@@ -179,6 +180,8 @@ def _call_descriptor(m: "Machine", method: Any, args: Any, kwargs: Any) -> Any:
                 else args[1:]
             ),
         )
+    if m.regions and owner.__module__ == "numpy" and method.__name__.startswith(_ARRAY_WRITES):
+        raise m.lessons.unstage(m.regions[-1])  # The journal cannot undo it.
     if owner is str and method.__name__ == "join":
         args = receiver, list(m.iterate(args[1]))
     if owner is torch.Size:
@@ -205,9 +208,9 @@ def _call_function(m: "Machine", function: types.FunctionType, args: Any, kwargs
         return m.run_torch(function, *args, **kwargs)
     if _is_pure(home):
         return _run_pure(m, function, args, kwargs)
-    if function.__code__.co_filename == "<string>" and function.__name__ == "__init__":
-        if dataclasses.is_dataclass(args[0]):
-            return containers.initialize_dataclass(m, function, args, kwargs)
+    is_generated = function.__code__.co_filename == "<string>"
+    if is_generated and function.__name__ == "__init__" and dataclasses.is_dataclass(args[0]):
+        return containers.initialize_dataclass(m, function, args, kwargs)
     if args and isinstance(args[0], fx.GraphModule) and function is type(args[0]).forward:
         return modules.run_graph(m, args[0], args[1:], kwargs)
     if home == "torch_anf._source.function":  # Another compiled function becomes part of this one.
@@ -263,7 +266,7 @@ def bind(
     positional = [a.arg for a in given.posonlyargs + given.args]
     named = [a.arg for a in given.args + given.kwonlyargs]
     bound = dict(zip(positional, args))
-    extra = {}
+    extra: dict[str, Any] = {}
 
     def refuse(problem: str) -> Raised:
         return Raised(TypeError(f"{function.__name__}() {problem}"))
@@ -333,7 +336,7 @@ def _interpret(m: "Machine", function: Any, definition: Definition, args: Any, k
 
 
 def _is_worth_staging(m: "Machine", outer: list[Activation], arguments: list[Any]) -> bool:
-    """Whether a function that has called itself does so on arguments of one form, to no set depth."""
+    """Whether a function calls itself on arguments of one form, and to no set depth."""
     is_steered = len(m.regions) > outer[-1].regions or any(
         isinstance(new, Number) and new is not old
         for old, new in zip(outer[-1].arguments, arguments)

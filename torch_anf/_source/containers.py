@@ -104,14 +104,14 @@ def initialize_dataclass(m: "Machine", function: Any, args: Any, kwargs: Any) ->
     owners = (
         c for c in type(made).__mro__ if inspect.unwrap(vars(c).get("__init__", c)) is function
     )
-    kind = next(owners, type(made))
+    kind: Any = next(owners, type(made))
     given = m.run_python(inspect.signature(function).bind, *args, **kwargs).arguments
     fields = dataclasses.fields(kind)
     if len(fields) != sum(
         "ClassVar" not in str(x.type) for x in kind.__dataclass_fields__.values()
-    ):  # type: ignore[attr-defined]
+    ):
         raise Unsupported("a dataclass with an InitVar")
-    is_frozen = kind.__dataclass_params__.frozen  # type: ignore[attr-defined]
+    is_frozen = kind.__dataclass_params__.frozen
     for field in fields:
         if field.name in given:
             value = given[field.name]

@@ -124,6 +124,8 @@ class Variants:
                 modes = _torch.ambient_modes()
                 try:
                     with m.recorder:
+                        if _torch.function_modes(None):
+                            m.outside.pin_result(_torch.function_modes)
                         function, args, kwargs = m.outside.root()
                         named = m.outside.contents(kwargs)
                         result = m.call(function, *args, **named)
@@ -162,7 +164,7 @@ class Variants:
             m, outcome = self._record(root, {}, linking.probe)
         if isinstance(outcome, Unsupported):
             return linking.refusing(m, outcome), isinstance(outcome, RecordingError)
-        return linking.link(m, *outcome, self.reporter, self._location), False
+        return linking.link(m, self.reporter, self._location, *outcome), False
 
     def _example_result(self, root: tuple[Any, ...]) -> Any:
         """Dynamo is asking what the results look like, so as to keep this call in its graph."""

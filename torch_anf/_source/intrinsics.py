@@ -106,6 +106,7 @@ def _of_numbers(function: Any) -> Implementation:
     return implementation
 
 
+_function: Any
 for _function in (int, float, abs, round):
     intrinsic(_function)(_of_numbers(_function))
 for _op, _name in operators.NAMES.items():
@@ -195,7 +196,7 @@ def polyfill_sum(items: Any, start: Any = 0) -> Any:
 
 
 def polyfill_any(items: Any, wanted: bool) -> bool:
-    for item in items:
+    for item in items:  # noqa: SIM110
         if bool(item) == wanted:
             return True
     return False

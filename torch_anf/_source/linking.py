@@ -186,11 +186,11 @@ def finish(m: Machine, result: Any) -> tuple[Template, list[bool | None]]:
 
 def link(
     m: Machine,
+    reporter: Reporter,
+    location: Location,
     result: Any,
     template: Template,
     flags: list[bool | None],
-    reporter: Reporter,
-    location: Location,
 ) -> Variant:
     recorder, outside = m.recorder, m.outside
     for op, place in recorder.without_rule:

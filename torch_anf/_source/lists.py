@@ -38,7 +38,7 @@ def wrapped(m: "Machine", index: Any, size: Any, error: BaseException) -> Any:
 def run_item(m: "Machine", run: Run, index: Any) -> Any:
     index = wrapped(m, index, run_length(m, run), IndexError("list index out of range"))
     sample = run.sample
-    kind = sample if isinstance(sample, type) else (*type_of(sample)[:3], None)  # type: ignore[index]
+    kind: Any = sample if isinstance(sample, type) else (*type_of(sample)[:3], None)  # type: ignore[index]
     entries = m.recorder.emit("list_get", [run.value, numbers.operand(m, index), 1], [kind])
     value = m.recorder.emit("getitem", [entries, 0], kind)
     if isinstance(sample, type):

@@ -45,7 +45,7 @@ _OURS = (Raised, Restart, Diverges, Unsupported, RecursionError)
 
 @dataclass
 class Exit:
-    """A way out of the middle of a run: the user's exception or, without one, a wrong assumption."""
+    """A way out of a run: the user's exception or, without one, a wrong assumption."""
 
     location: Location
     error: Maker | None = None
@@ -106,7 +106,12 @@ class Machine:
         kind = type(value)
         bases = [base for base in kind.__mro__ if not base.__flags__ & calls.HEAP_TYPE]
         is_plain = bases[0] in (object, dict, list, OrderedDict) and kind is not bases[0]
-        return made and is_plain and kind.__dictoffset__ != 0 and not hasattr(kind, "__slots__")
+        return (
+            made
+            and is_plain
+            and kind.__dictoffset__ != 0
+            and not any(vars(c).get("__slots__") for c in kind.__mro__)
+        )
 
     def new_instance(self, kind: Any) -> Any:
         base: Any = next(base for base in kind.__mro__ if not base.__flags__ & calls.HEAP_TYPE)
@@ -157,7 +162,7 @@ class Machine:
 
     def exit_unless(self, condition: Any, error: BaseException | None = None) -> None:
         template = None if error is None else Template(self, error)
-        self.exits.append(Exit(self.recorder.location, template and template.make))
+        self.exits.append(Exit(self.recorder.location, template.make if template else None))
         self.recorder.emit(
             "exit", [condition, len(self.exits) - 1, template.operands if template else []]
         )

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_anf import _torch
 from torch_anf._fallback import Unsupported
-from torch_anf._source.values import Number
+from torch_anf._source.values import Number, Raised
 
 if TYPE_CHECKING:
     from torch_anf._source.machine import Machine
@@ -116,8 +116,12 @@ def apply(m: "Machine", function: Callable[..., Any], *operands: Any) -> Any:
     result.loop = next((x.loop for x in numbers if x.loop), None)
     if all(x.hint is not None for x in numbers):
         hints = (x.hint if isinstance(x, Number) else x for x in operands)
-        result.hint = m.run_python(function, *hints)
         result.sources = frozenset().union(*(x.sources for x in numbers))
+        try:
+            result.hint = m.run_python(function, *hints)
+        except Raised:
+            m.outside.pins |= result.sources  # Other values may not raise.
+            raise
         if type(result.hint) is complex:
             raise Unsupported("a fractional power of a negative number")
     return result

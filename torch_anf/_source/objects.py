@@ -40,11 +40,11 @@ class Range(Indexed):
     bounds: tuple[Any, ...] = ()
 
 
-def class_of(m: "Machine", thing: Any) -> type:
+def class_of(m: "Machine", thing: Any) -> Any:
     """What `type` would say in eager."""
     if isinstance(thing, Tensor):
         given = m.outside.input_for(thing)
-        return m.outside.result_of_slot(type, given.slot) if given else Tensor  # type: ignore[no-any-return]
+        return m.outside.result_of_slot(type, given.slot) if given else Tensor
     stand_ins = {
         Closure: types.FunctionType,
         Intrinsic: types.FunctionType,
@@ -55,7 +55,7 @@ def class_of(m: "Machine", thing: Any) -> type:
         numbers.kind_of(thing)
         if numbers.is_dynamic(thing)
         else stand_ins.get(type(thing), type(thing))
-    )  # type: ignore[return-value]
+    )
 
 
 def _find(classes: tuple[type, ...], name: str) -> tuple[type, Any]:
@@ -143,9 +143,9 @@ def _module_attribute(m: "Machine", module: Any, name: str) -> Any:
 
 
 def _class_attribute(m: "Machine", kind: type, name: str) -> Any:
-    if not hasattr(type(_find(type(kind).__mro__, name)[1]), "__set__"):
-        if (found := inherited(m, kind, name)) is not MISSING:
-            return _bind(m, found, MISSING, kind)
+    is_metaclass_field = hasattr(type(_find(type(kind).__mro__, name)[1]), "__set__")
+    if not is_metaclass_field and (found := inherited(m, kind, name)) is not MISSING:
+        return _bind(m, found, MISSING, kind)
     return m.outside.adopt(getattr(kind, name, MISSING))
 
 
@@ -305,7 +305,7 @@ def iterate(m: "Machine", thing: Any) -> Iterator[Any]:
             return iterate(m, thing.known)
         return map(thing.item, range(m.static(thing.length)))
     if isinstance(thing, Tensor):
-        return iter(m.run_torch(Tensor.unbind, thing))
+        return iter(list(m.run_torch(Tensor.unbind, thing)))
     if method := special(m, thing, "__iter__"):
         made = m.call(method)
         return (

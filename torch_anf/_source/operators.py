@@ -82,23 +82,30 @@ def binary(m: "Machine", op: type, left: Any, right: Any) -> Any:
     if numbers.can_apply(function, (left, right)):
         return numbers.apply(m, function, left, right)
     for owner, other, method_name in ((left, right, f"__{name}__"), (right, left, mirrored)):
-        if _is_users(owner) and (method := special(m, owner, method_name)):
-            if (result := m.call(method, other)) is not NotImplemented:
-                return result
+        method = _is_users(owner) and special(m, owner, method_name)
+        if method and (result := m.call(method, other)) is not NotImplemented:
+            return result
     if isinstance(left, Tensor) or isinstance(right, Tensor):
         if not isinstance(left, Tensor) and numbers.is_dynamic(left):
             return m.run_torch(getattr(Tensor, mirrored), right, left)
         return m.run_torch(function, left, right)
     if name in _MIRRORS or isinstance(left, torch.Size) or isinstance(right, torch.Size):
-        if numbers.is_dynamic(left) != numbers.is_dynamic(right) and name in ("eq", "ne"):
-            if left is None or right is None or isinstance(left, str) or isinstance(right, str):
-                return name == "ne"
+        has_number = numbers.is_dynamic(left) or numbers.is_dynamic(right)
+        if (
+            has_number
+            and name in ("eq", "ne")
+            and any(isinstance(x, str | None) for x in (left, right))
+        ):
+            return name == "ne"
         return m.run_python(
             function, m.fixed(left, keeps_sizes=True), m.fixed(right, keeps_sizes=True)
         )
-    if isinstance(left, Text) or isinstance(right, Text) and isinstance(left, str):
-        if name == "add":
-            return Text([part for x in (left, right) for part in getattr(x, "parts", [x])])
+    if (
+        name == "add"
+        and Text in (type(left), type(right))
+        and {type(left), type(right)} <= {Text, str}
+    ):
+        return Text([part for x in (left, right) for part in getattr(x, "parts", [x])])
     if name == "add" and type(left) is list and has_run(m.outside.contents(left)):
         return m.heap.born([*m.outside.contents(left), *m.iterate(right)])
     return m.run_python(
@@ -187,9 +194,13 @@ def item(m: "Machine", owner: Any, index: Any) -> Any:
         if isinstance(index, slice):
             raise m.lessons.unstage(items[0].site)
         return lists.item(m, items, m.static(index) if m.can_pin(index) else index)
-    if isinstance(index, Number) and index.hint is None and not index.loop and items:
-        if (site := (m.recorder.location, "index")) not in m.lessons.unstaged:
-            return _pick(m, site, list(items), index)
+    is_from_data = isinstance(index, Number) and index.hint is None and not index.loop
+    if (
+        is_from_data
+        and items
+        and (site := (m.recorder.location, "index")) not in m.lessons.unstaged
+    ):
+        return _pick(m, site, list(items), index)
     return m.run_python(operator.getitem, items, m.fixed(index))
 
 

@@ -146,6 +146,10 @@ class Outside:
     def result_of_slot(self, function: Any, slot: int) -> Any:
         return self.read(self._fetch("call", slot, function, function(self.reals[slot])))
 
+    def pin_result(self, function: Any) -> None:
+        """The program depends on what this function of the root gives."""
+        self._check("equals", self._fetch("call", 0, function, None), function(self.reals[0]))
+
     def inherited(self, owner: type, name: str, real: Any) -> Any:
         return self.read(self._fetch("inherited", self.slot_of(owner), name, real))
 
@@ -289,9 +293,7 @@ class Outside:
         if isinstance(real, defaultdict):
             mirror = defaultdict(self._m.callable(self.attribute(real, "default_factory")))
         for key in keys + written:
-            mirror[self.adopt(key) if type(key).__eq__ is object.__eq__ else key] = self.entry(
-                real, key
-            )
+            mirror[self.adopt(key) if _is_by_identity(key) else key] = self.entry(real, key)
         for key in written:
             self._m.heap.touch(mirror)
             del self._cells[id(real), key]
@@ -397,6 +399,11 @@ class Outside:
         )
         kind = real.dtype, real.device, sizes, type_of(real)[3]  # type: ignore[index]
         return kind, -1 in sizes, real.requires_grad, real.is_leaf, real.is_conj(), real.is_neg()
+
+
+def _is_by_identity(key: Any) -> bool:
+    compare: Any = type(key).__eq__
+    return compare is object.__eq__
 
 
 def _array_facts(array: Any) -> tuple[Any, ...]:

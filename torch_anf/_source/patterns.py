@@ -235,8 +235,8 @@ class Joiner:
         if is_unbound and not is_kept:
             return Same(Lost(self._site, name, is_unbound=True))
         try:
-            if is_unbound and isinstance(pattern, Same):
-                pattern, value = None, pattern.value  # It may have been made on its own path.
+            if isinstance(pattern, Same) and is_unbound:
+                value, pattern = pattern.value, None  # It may have been made on its own path.
             if is_unbound:
                 inner = pattern if value is MISSING else self._widen(pattern, value)
                 return inner if isinstance(inner, Optional) else Optional(inner)  # type: ignore[arg-type]
@@ -249,7 +249,9 @@ class Joiner:
         items = [
             child.value if isinstance(child, Same) else child for child in tree.children.values()
         ]
-        first, *rest = [*items, *(others or {}).values()]
+        items += (others or {}).values()
+        first: Any = items[0]
+        rest: list[Any] = items[1:]
         first = first.item if isinstance(first, ListLeaf) else getattr(first, "sample", first)
         if not isinstance(first, TensorLeaf | NumberLeaf):
             if not isinstance(first, Tensor | type) and not numbers.kind_of(first):

@@ -170,7 +170,8 @@ class _Writer:
         if (op := _torch.operator_of_node(node)) is None:
             raise Unsupported(f"TorchScript's {node.kind()}")
         arguments = zip(_torch.schema(op).arguments, operands)
-        return f"{self.constant(op)}({', '.join(f'{a.name}={x}' if a.kwarg_only else x for a, x in arguments)})"
+        listed = ", ".join(f"{a.name}={x}" if a.kwarg_only else x for a, x in arguments)
+        return f"{self.constant(op)}({listed})"
 
 
 @functools.lru_cache(maxsize=64)
@@ -195,7 +196,8 @@ def call(m: "Machine", owner: Any, name: str, *args: Any, **kwargs: Any) -> Any:
     m.outside.pin(owner)
     definition, home = _translate(owner, name)
     nothing = Definition("", definition.arguments, [], frozenset(), frozenset(), False)
-    defaults = tuple(m.outside.adopt(home.__globals__[x.id]) for x in definition.arguments.defaults)  # type: ignore[attr-defined]
+    names = map(ast.unparse, definition.arguments.defaults)
+    defaults = tuple(m.outside.adopt(home.__globals__[name]) for name in names)
     function = Closure(definition, scopes.new_scope(m, nothing, None, home), defaults)
     return m.call(function, *[owner] * bool(name), *args, **kwargs)
 

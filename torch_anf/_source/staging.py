@@ -17,6 +17,7 @@ from torch_anf._fallback import Unsupported
 from torch_anf._recorder import Bound
 from torch_anf._source import numbers
 from torch_anf._source.heap import refill, snapshot
+from torch_anf._source.identity import Join
 from torch_anf._source.patterns import Changes, Conflict, Joiner, Leaves, Pattern, Same
 from torch_anf._source.values import Diverges, Number, Raised, Site
 from torch_anf._trace import Trace, Value
@@ -139,7 +140,8 @@ def loop(m: "Machine", site: Site, go: Any, first: int, step: Callable[[Number],
         initial = joiner.leaves(patterns, list(map(snapshot, containers)))
         recorder.loop_starts.append(start := next(m.heap.clock))
         flags = _gradient_flags(m, start)
-        region, entry = Region(m, site, "body"), []
+        region = Region(m, site, "body")
+        entry: list[Join] = []
 
         def body(
             trace: Trace = region.trace, given: Any = (containers, patterns, initial, start, entry)

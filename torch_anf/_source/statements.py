@@ -228,7 +228,7 @@ class Executor(Evaluator):
             yield from self._unless_jumped((node, "trip"), lambda: trip(end))
 
     def _iterable(self, node: ast.expr) -> Any:
-        """What a loop walks. zip, enumerate and reversed keep a sequence one that can be counted."""
+        """What a loop walks. What can be counted still can after zip, enumerate or reversed."""
         if not isinstance(node, ast.Call) or any(isinstance(x, ast.Starred) for x in node.args):
             return objects.indexed(self.m, self.value(node))
         function = self.value(node.func)

@@ -98,7 +98,7 @@ def _holds(node: FunctionNode, code: CodeType) -> bool:
     body = node.body
     start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
     spans = [((a, c), (b, d)) for a, b, c, d in code.co_positions() if c or d]
-    inside = [start <= first and last <= end for first, last in spans]  # type: ignore[operator]
+    inside = [start <= first and last <= end for first, last in spans]
     return code.co_name == "<lambda>" and all(inside[:-1] or inside)
 
 

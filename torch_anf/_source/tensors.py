@@ -1,4 +1,4 @@
-"""Tensors' attributes, methods and indexing, where a run-time number or an input's size is in play."""
+"""Tensors' attributes, methods and indexing, with run-time numbers and inputs' sizes."""
 
 import operator
 import types
@@ -94,7 +94,7 @@ def _to_list(m: "Machine", tensor: Tensor) -> Any:
 
 
 def _require_grad(m: "Machine", tensor: Tensor, requires_grad: bool = True) -> Tensor:
-    """The real input gains the flag just before each run. What has read it so far must not see that."""
+    """The real input gains the flag just before each run, unseen by what has read it so far."""
     given = m.outside.input_for(tensor)
     if given is None or requires_grad == tensor.requires_grad:
         return tensor
@@ -126,9 +126,9 @@ def _select(m: "Machine", tensor: Tensor, dim: int, index: Any) -> Tensor:
     """The result's type is the same for any index, so it is recorded for one that is in range."""
     index = numbers.item(m, index) if isinstance(index, Tensor) else numbers.as_number(m, index)
     if not isinstance(index, Number):
-        result: Tensor = m.record(Tensor.select, (tensor, dim, index), {})
-        return result
-    result = m.record(Tensor.select, (tensor, dim, 0), {})
+        known: Tensor = m.record(Tensor.select, (tensor, dim, index), {})
+        return known
+    result: Tensor = m.record(Tensor.select, (tensor, dim, 0), {})
     call = m.recorder.operand(result)
     call.args = [*call.args[:2], index.value]
     if given := m.outside.input_for(tensor):

@@ -41,7 +41,7 @@ def _autograd_grad(m: "Machine", *args: Any, **kwargs: Any) -> Any:
         ([*map(listed, args)], {k: listed(x) for k, x in kwargs.items()}), m.for_torch
     )
     try:
-        return m.record(m.runner.gradients.grad, *given, is_step=False)
+        return m.record(m.runner.gradients.grad, given[0], given[1], is_step=False)
     except Unsupported:
         m.check_joins()  # One of them may have hidden the path that this gradient takes.
         raise

@@ -18,7 +18,7 @@ MISSING: Any = type("Missing", (), {})()
 
 @dataclass(eq=False)
 class Number:
-    """A bool, int or float. One that comes from the arguments has a hint: its value in this call."""
+    """A bool, int or float. One that is read from outside has a hint: its value in this call."""
 
     value: Value
     kind: type

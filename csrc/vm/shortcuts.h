@@ -1,0 +1,13 @@
+// Operators that loops call on small tensors, where the dispatcher would cost more than the work.
+#pragma once
+
+#include "vm/values.h"
+
+namespace anf::vm {
+
+// Says whether it has set the result. It declines anything unusual, errors included.
+using Shortcut = bool (*)(std::vector<IValue>& operands, IValue& result);
+
+Shortcut find_shortcut(std::string_view name);  // Or null.
+
+}  // namespace anf::vm
