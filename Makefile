@@ -43,7 +43,7 @@ format: .venv/ready
 	$(BIN)/clang-format -i $(CPP)
 
 benchmark: build
-	cd benchmarks && ../$(BIN)/python run.py -s eager inductor anf_backend -w mlp pointwise gpt pinn forces
+	cd benchmarks && ../$(BIN)/python run.py -s eager anf
 
 clean:
 	rm -rf build torch_anf/*.so .venv/installed

@@ -1,6 +1,7 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,13 @@ def test_readme_example_differentiates_compiled_code_twice():
     exec(code, names := {})
     assert "Anf" in names["slope"].grad_fn.name()
     assert names["critic"].get_parameter("0.weight").grad.abs().sum() > 0
+
+
+@pytest.mark.parametrize("name", ["api.md", "python.md"])
+def test_examples_run_as_files(name, tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
+    (tmp_path / "example.py").write_text("\n".join(blocks))
+    assert "torch_anf" in runpy.run_path(str(tmp_path / "example.py"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
