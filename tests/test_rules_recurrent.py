@@ -49,3 +49,17 @@ def test_layer_matches_eager(name, dtype, tolerance):
         build=lambda graph: torch_anf.compile(graph, strict=True),
         tolerance=tolerance,
     )
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-4), (torch.float64, 1e-7)])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_module_matches_eager(kind, dtype, tolerance):
+    layer, xs = kind(3, 4, num_layers=2, dtype=dtype), leaf(5, 2, 3, dtype=dtype)
+    sources, seen = [xs, *layer.parameters()], []
+    for module in (layer, torch_anf.compile(layer, strict=True)):
+        out = module(xs)[0]
+        slopes = torch.autograd.grad(out.sin().sum(), sources, create_graph=True)
+        seen.append(
+            [out, slopes, torch.autograd.grad(sum(g.square().sum() for g in slopes), sources)]
+        )
+    torch.testing.assert_close(*seen, rtol=tolerance, atol=tolerance)

@@ -297,3 +297,36 @@ def test_manual_example():
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
     want = torch.autograd.grad(names["out"].sum(), list(names["model"].parameters()))
     assert_close(names["dweights"], want)
+
+
+def halve_until_small(x, limit):
+    while x.norm() > limit:
+        x = x * 0.5 + 0.01 * x.sin()
+    return x
+
+
+def test_compiled_function_joins_the_tape():
+    compiled, x = torch_anf.compile(halve_until_small, strict=True), leaf(4) * 9
+    with torch_anf.Tape(x, weights=[]) as tape:
+        out = compiled(x.sinh(), 2) * x
+    want = torch.autograd.grad((halve_until_small(x.sinh(), 2) * x).sum(), x)
+    assert_close(tape.pullback(out, grad_inputs=True, grad_weights=False)(), want)
+
+
+def test_custom_bprop_joins_the_tape():
+    doubled = torch_anf.with_bprop(torch.sin, lambda x, out, dout: (2 * dout * out,))
+    x = leaf(3)
+    assert_close(taped(lambda x: doubled(x * 3) + x, x), (6 * (3 * x).sin() + 1,))
+
+
+def test_registered_bprop_joins_the_tape():
+    @torch.library.custom_op("tape_test::triple", mutates_args=())
+    def triple(x: torch.Tensor) -> torch.Tensor:
+        return x * 3
+
+    triple.register_fake(torch.empty_like)
+    torch_anf.register_bprop(torch.ops.tape_test.triple.default)(lambda x, out, dout: (dout * out,))
+    x = leaf(3)
+    assert_close(taped(lambda x: triple(x.sin()), x), (3 * x.sin() * x.cos(),))
+    compiled = torch_anf.compile(lambda x: torch.ops.tape_test.triple(x), strict=True)
+    assert_close(taped(compiled, x), (3 * x,))

@@ -125,7 +125,7 @@ def with_bprop(f: Function, rule: Function) -> Function:
 
 
 def register_bprop(op: Any) -> Callable[[Function], Function]:
-    """Makes `rule(*inputs, out, dout)` the gradient of a custom operator in compiled code."""
+    """Makes `rule(*inputs, out, dout)` the gradient of a custom operator, compiled or on a tape."""
     if not _torch.is_custom(op):
         raise TypeError(
             f"register_bprop takes an operator from torch.ops that is not ATen's, not {op!r}"

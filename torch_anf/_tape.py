@@ -1,5 +1,6 @@
 """The eager tape. Recording and backward are in C++; this handles trees and flags."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
@@ -8,8 +9,9 @@ from torch import Tensor
 
 from torch_anf import _C, _torch
 from torch_anf._fallback import Location, Reporter, caller_location
+from torch_anf._functional import REGISTERED, with_rule
 from torch_anf._host import Host
-from torch_anf._operators import is_inexact
+from torch_anf._operators import is_inexact, tensors_in
 
 _reporter = Reporter(strict=False)
 
@@ -29,6 +31,26 @@ caches = _C.TapeCaches(_SharedHost())
 
 def _report(node: str) -> None:
     _reporter.report(f"the gradient {node}, which the tape has no record of", caller_location())
+
+
+@functools.cache
+def _listen_for(op: _torch.OpOverload) -> torch.library.Library:
+    """While a tape is open, an operator runs with the rule that the user registered for it."""
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        with _torch.below_tape():
+            # Fakes belong to a compilation, which applies the rule itself.
+            if any(isinstance(arg, _torch.FakeTensor) for arg in args) or op not in REGISTERED:
+                return op(*args, **kwargs)
+            if any(
+                x.requires_grad for arg in args if isinstance(arg, list) for x in tensors_in(arg)
+            ):
+                raise NotImplementedError(f"a tape cannot apply the rule of {op} to a list")
+            return with_rule(functools.partial(op, **kwargs), REGISTERED[op], *args)
+
+    library = torch.library.Library(op.namespace, "IMPL")
+    library.impl(op, kernel, _torch.TAPE_KEY)
+    return library
 
 
 def _flatten(trees: tuple[Any, ...], role: str) -> tuple[list[Tensor], Any]:
@@ -67,6 +89,8 @@ class Tape:
             raise RuntimeError("a tape records only once: make a new one for each step")
         if torch.is_inference_mode_enabled():
             raise RuntimeError("a tape cannot record in inference mode")
+        for op in REGISTERED:
+            _listen_for(op)
         sources = self._inputs + self._weights
         # The tape follows autograd's graph, so that has to reach every source.
         self._lent = [x for x in sources if not x.requires_grad and is_inexact(x)]

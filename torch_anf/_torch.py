@@ -440,6 +440,15 @@ def without_modes() -> contextlib.AbstractContextManager[Any]:
     return _disable_current_modes()
 
 
+TAPE_KEY = "DeferredInit"  # As kTapeKey in csrc/torch/versions.h.
+
+
+def below_tape() -> contextlib.AbstractContextManager[Any]:
+    key = torch._C._parse_dispatch_key(TAPE_KEY)
+    assert key is not None
+    return torch._C._SetExcludeDispatchKeyGuard(key, True)
+
+
 def no_autocast() -> contextlib.AbstractContextManager[Any]:
     return torch._C._DisableAutocast()
 

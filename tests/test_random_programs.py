@@ -1,0 +1,20 @@
+"""A quick slice of what tests/fuzz.py runs at length."""
+
+import fuzz
+import pytest
+from random_programs import program
+
+
+@pytest.mark.parametrize("seed", range(60, 76))
+def test_random_program_matches_eager(seed, tmp_path):
+    assert fuzz.check(program(seed), tmp_path) == ("passed", "")
+
+
+def test_a_wrong_gradient_is_caught_and_cut_down(tmp_path, monkeypatch):
+    def with_wrong_sign(function, strict):
+        return lambda x, *rest: function(2 * x.detach() - x, *rest)
+
+    monkeypatch.setattr(fuzz.torch_anf, "compile", with_wrong_sign)
+    outcome, reason = fuzz.check(program(3), tmp_path)
+    assert outcome == "failed" and reason.startswith("plain gradient")
+    assert len(fuzz.reduce(program(3), tmp_path, 20)) < len(program(3)) / 2
