@@ -57,8 +57,8 @@ class Activity {
 
  private:
   // A recursive call sees the answer so far, so the body is walked until that stops growing.
-  Flags of_function(Graph* body, const Flags& arguments, Flags none) {
-    const auto [entry, is_new] = open_.try_emplace({body, arguments}, std::move(none));
+  Flags of_function(Graph* body, const Flags& arguments, const Flags& none) {
+    const auto [entry, is_new] = open_.try_emplace({body, arguments}, none);
     Flags& results = entry->second;
     if (!is_new) return results;
     for (Flags before; std::exchange(before, results) != results;) {

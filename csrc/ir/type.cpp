@@ -200,9 +200,8 @@ Type Type::join(const Type& other) const {
       if (sizes[d] != theirs.sizes[d]) sizes[d] = kUnknown;
     }
     // Strides are only an expectation, so where they disagree the usual ones will do.
-    data.tensor = mine->same_layout(theirs)
-                      ? *mine
-                      : TensorType::dense(mine->dtype, mine->device, std::move(sizes));
+    data.tensor =
+        mine->same_layout(theirs) ? *mine : TensorType::dense(mine->dtype, mine->device, sizes);
   }
   std::ranges::set_union(graphs(), other.graphs(), std::back_inserter(data.graphs));
   if (elements().size() == other.elements().size()) {

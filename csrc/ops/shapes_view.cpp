@@ -124,6 +124,7 @@ std::optional<Shape> restride(const Geometry& g, const Shape& sizes) {
   return strides;
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): every Function takes its own copy.
 Result reshape(Geometry g, Types x) {
   if (!x[1].is(Kind::Tuple)) return std::nullopt;
   const int64_t numel = x[0].tensor()->numel();
@@ -192,6 +193,7 @@ Result split(Geometry g, Types x) {
   return pieces(g, *d, lengths);
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): every Function takes its own copy.
 Result split_with_sizes(Geometry g, Types x) {
   const auto d = wrap_dim(x[2], g.rank());
   const auto lengths = sizes_in(x[1]);

@@ -24,8 +24,6 @@ class Compiled {
                                            const std::vector<bool>& wanted,
                                            bool create_graph) const;
 
-
-
   Plan plan;
   vm::Executable forward;
   std::vector<std::optional<vm::AtenCall>> views;  // For each of the plan's steps that calls one.

@@ -102,7 +102,7 @@ std::vector<Type> Segment::usual_douts() const {
 }
 
 Graph* Segment::apply_rules(std::span<const Type> douts, const std::vector<bool>& wanted,
-                     Module& into) const {
+                            Module& into) const {
   const Builder builder(into.add_graph(name_));
   std::vector<Seed> seeds;
   for (size_t i = 0; i < douts.size(); ++i) {
@@ -122,7 +122,8 @@ Graph* Segment::apply_rules(std::span<const Type> douts, const std::vector<bool>
   return builder.graph;
 }
 
-Graph* Segment::pull(std::span<const Type> douts, const std::vector<bool>& wanted, Module& into) const {
+Graph* Segment::pull(std::span<const Type> douts, const std::vector<bool>& wanted,
+                     Module& into) const {
   Graph* graph = apply_rules(douts, wanted, into);
   optimize(graph);
   return graph;

@@ -40,7 +40,8 @@ class Segment {
                   bool create_graph = false) const;
 
   // What the rules give, before it is optimised. It reads forward's nodes as free variables.
-  Graph* apply_rules(std::span<const Type> douts, const std::vector<bool>& wanted, Module& into) const;
+  Graph* apply_rules(std::span<const Type> douts, const std::vector<bool>& wanted,
+                     Module& into) const;
 
   // For the usual call: a dout for each visible output.
   std::vector<Type> usual_douts() const;

@@ -34,7 +34,7 @@ void convert(IValue& value, const c10::TypePtr& type) {
       convert(element, type->containedType(0));
       list.push_back(std::move(element));
     }
-    value = std::move(list);
+    value = list;
   }
 }
 
