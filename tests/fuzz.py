@@ -131,21 +131,19 @@ def main():
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--tries", type=int, default=200, help="for cutting down each failure")
     options = parser.parse_args()
-    outcomes, refusals = Counter(), Counter()
+    outcomes = Counter()
     for seed in range(options.first, options.first + options.count):
         print(f"seed {seed}: {dict(outcomes)}", end="\r", file=sys.stderr)
         with tempfile.TemporaryDirectory() as folder:
             outcome, reason = check(program(seed), Path(folder))
             outcomes[outcome] += 1
             if outcome == "refused":
-                refusals[reason] += 1
+                print(f"\nseed {seed} was refused: {reason}", flush=True)
             if outcome == "failed":
                 print(f"\nseed {seed}: {' '.join(reason.split())[:300]}", flush=True)
                 if options.tries:
                     print(reduce(program(seed), Path(folder), options.tries), flush=True)
     print(f"\n{dict(outcomes)}")
-    for reason, count in refusals.most_common():
-        print(f"{count:6} refused: {reason}")
     return int(outcomes["failed"] > 0)
 
 

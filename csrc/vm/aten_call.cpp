@@ -1,5 +1,6 @@
 #include "vm/aten_call.h"
 
+#include "vm/pool.h"
 #include "vm/shortcuts.h"
 
 #include <ATen/ScalarOps.h>
@@ -136,7 +137,10 @@ AtenCall::~AtenCall() = default;
 
 IValue AtenCall::operator()(std::vector<IValue>& stack) const {
   const Operator& op = *operator_;
-  if (IValue result; op.shortcut && op.shortcut(stack, result)) return result;
+  if (IValue result; op.shortcut && op.shortcut(stack, result)) {
+    recycle(stack[0]);
+    return result;
+  }
   for (size_t i : variables_) convert(stack[i], op.handle.schema().arguments()[i].type());
   if (op.primitive.in_place) {
     op.run_on_copies(stack);

@@ -48,7 +48,7 @@ class Fuser {
   void find_spaces(const Locations& locations) {
     for (size_t i = 0; i < calls_.size(); ++i) {
       std::optional<Space>& space = spaces_[i];
-      if (!locations.is_view(calls_[i])) space = region_space(calls_[i]);
+      if (!locations.is_view(calls_[i]) && !product_in(calls_[i])) space = region_space(calls_[i]);
       if (!space) continue;
       // Readers take a fill as a constant, so it joins nothing and is usually dropped.
       if (calls_[i]->calls("full")) space->is_elementwise = false;
@@ -57,6 +57,18 @@ class Fuser {
       }
       if (!space->compute) space->compute = kernels::Element::F32;
     }
+  }
+
+  // The matrix product that a sum of gradients can take as its addend, in one kernel, or null.
+  const Node* product_in(const Node* sum) const {
+    if (!sum->calls(Op::Accumulate) || !is_addressable(sum->type)) return nullptr;
+    const Node* product = sum->operand(1);
+    const TensorType* addend = sum->operand(0)->type.tensor();
+    const bool fits = product->calls("mm") && positions_.contains(product) &&
+                      manager_.uses(product).size() == 1 && has_own_kernel(product) && addend &&
+                      addend->same_layout(*product->type.tensor()) &&
+                      addend->same_layout(*sum->type.tensor());
+    return fits ? product : nullptr;
   }
 
   bool can_join(size_t input, size_t user) const {
@@ -138,6 +150,8 @@ class Fuser {
         const size_t source = unit_of_[positions_[call->operand(0)]];
         if (units[source].sort == Unit::Sort::Own) unit = source;
       }
+      if (const Node* product = raw ? product_in(call) : nullptr)
+        unit = unit_of_[positions_[product]];
       if (unit == SIZE_MAX || read[unit].size() >= kMaxInputs ||
           units[unit].members.size() >= kMaxMembers) {
         unit = units.size();

@@ -11,7 +11,7 @@ struct Unit {
   enum class Sort : uint8_t {
     Plain,   // One call, which the dispatcher or the VM runs.
     Region,  // Element-wise calls and sums over one iteration space.
-    Own,     // One call with a kernel of its own, then the reads of its results.
+    Own,     // One call with a kernel of its own, then the reads or the sum of its results.
   };
 
   Sort sort = Sort::Plain;

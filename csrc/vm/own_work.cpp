@@ -153,8 +153,19 @@ bool has_own_kernel(const Node* call) { return match(call).has_value(); }
 
 RawWork own_work(const Node* call, const Nodes& outputs) {
   Match found = match(call).value();
+  const Node* sum = outputs[0]->calls(Op::Accumulate) ? outputs[0] : nullptr;
+  if (sum) {
+    auto& product = std::get<kernels::Product>(found.work);
+    product.has_addend = true;
+    product.addend = batch_strides(type_of(sum));
+    found.inputs[2] = {sum->operand(0), true};
+  }
   RawWork work{std::visit([](const auto& what) { return kernels::cpu::prepare(what); }, found.work),
                std::move(found.inputs)};
+  if (sum) {
+    work.outputs = {{sum, sum->type.tensor(), true}};
+    return work;
+  }
   if (!call->type.is(Kind::Tuple)) {
     const bool is_softmax = work.inputs.size() == 1;
     work.inputs[0].can_overwrite = is_softmax;

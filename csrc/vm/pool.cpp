@@ -10,7 +10,8 @@ namespace anf::vm {
 namespace {
 
 struct Pool {
-  // By the count of bytes, plus one for doubles.
+  const c10::Allocator* allocator = c10::GetCPUAllocator();
+  // By the count of bytes and the dtype.
   ska::flat_hash_map<size_t, std::vector<at::Tensor>> spare;
   size_t bytes = 0;
 
@@ -27,15 +28,16 @@ Pool::~Pool() { has_ended = true; }
 
 constexpr size_t kOverhead = 400;  // Of a tensor and its storage.
 
+// What tells a pooled dtype apart, below the bits of a count of bytes. 0 for any other.
+size_t code_of(DType dtype) {
+  return dtype == DType::Float ? 1 : dtype == DType::Double ? 2 : dtype == DType::Bool ? 3 : 0;
+}
+
 bool is_like_new(const c10::TensorImpl& tensor) {
-  using c10::DispatchKey;
-  constexpr c10::DispatchKeySet kFresh({DispatchKey::CPU, DispatchKey::ADInplaceOrView,
-                                        DispatchKey::AutogradCPU, DispatchKey::AutocastCPU});
-  if (tensor.key_set() != kFresh || tensor.autograd_meta() || !tensor.has_storage()) return false;
+  if (tensor.autograd_meta()) return false;
   const c10::Storage& storage = tensor.unsafe_storage();
   return tensor.allow_tensor_metadata_change() && tensor.storage_offset() == 0 &&
-         storage.use_count() == 1 && storage.resizable() &&
-         storage.allocator() == c10::GetCPUAllocator() &&
+         storage.use_count() == 1 && storage.resizable() && storage.allocator() == pool.allocator &&
          storage.nbytes() == tensor.numel() * tensor.itemsize();
 }
 
@@ -46,13 +48,12 @@ at::Tensor allocate(const TensorType& type) {
   if (!type.device.is_cpu()) {
     return at::empty_strided(type.sizes, strides, at::device(type.device).dtype(type.dtype));
   }
-  const bool is_double = type.dtype == DType::Double;
-  if ((is_double || type.dtype == DType::Float) && !c10::InferenceMode::is_enabled()) {
+  if (const size_t code = code_of(type.dtype); code != 0 && !c10::InferenceMode::is_enabled()) {
     size_t extent = 1;
     for (size_t d = 0; d < strides.size(); ++d) extent += (type.sizes[d] - 1) * strides[d];
-    const size_t bytes = extent * (is_double ? sizeof(double) : sizeof(float));
+    const size_t bytes = extent * c10::elementSize(type.dtype);
     Pool& own = pool;
-    const auto found = own.spare.find(bytes + is_double);
+    const auto found = own.spare.find(4 * bytes + code);
     if (found != own.spare.end() && !found->second.empty()) {
       at::Tensor tensor = std::move(found->second.back());
       found->second.pop_back();
@@ -70,8 +71,9 @@ at::Tensor allocate(const TensorType& type) {
 void recycle(IValue& value) {
   if (value.isTensor() && value.toTensor().use_count() == 1 && !has_ended) {
     const c10::TensorImpl& tensor = *value.toTensor().unsafeGetTensorImpl();
-    const bool is_double = tensor.dtype() == DType::Double;
-    if ((is_double || tensor.dtype() == DType::Float) && is_like_new(tensor)) {
+    const size_t code =
+        has_usual_keys(value.toTensor()) ? code_of(value.toTensor().scalar_type()) : 0;
+    if (code != 0 && is_like_new(tensor)) {
       const size_t bytes = tensor.unsafe_storage().nbytes();
       if (bytes > 0 && bytes <= kPoolBytes / 8) {
         Pool& own = pool;
@@ -82,7 +84,7 @@ void recycle(IValue& value) {
           own.bytes = 0;
         }
         own.bytes += bytes + kOverhead;
-        own.spare[bytes + is_double].push_back(std::move(value).toTensor());
+        own.spare[4 * bytes + code].push_back(std::move(value).toTensor());
       }
     }
   }

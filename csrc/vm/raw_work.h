@@ -40,7 +40,8 @@ struct RawWork {
 RawWork region_work(NodeSpan members, const Nodes& outputs, kernels::Element compute,
                     const Locations& locations);
 
-// `outputs` has the call itself, or the reads of those results that are needed.
+// `outputs` has the call itself, the reads of those results that are needed, or a sum that a matrix
+// product is the second term of.
 RawWork own_work(const Node* call, const Nodes& outputs);
 
 }  // namespace anf::vm

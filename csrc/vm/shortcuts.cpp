@@ -99,9 +99,109 @@ bool largest(std::vector<IValue>& x, IValue& result) {
   return self.scalar_type() == DType::Double && find(self.const_data_ptr<double>());
 }
 
+// The rows of a contiguous tensor that a vector of indices names, if all are in range.
+struct Rows {
+  const int64_t* indices;
+  int64_t count;
+  int64_t width;
+};
+
+std::optional<Rows> rows_of(const IValue& self, const IValue& index) {
+  constexpr int64_t kMaxElements = 1 << 18;
+  if (!is_simple(self) || !is_small(index)) return std::nullopt;
+  const at::Tensor& table = self.toTensor();
+  const at::Tensor& rows = index.toTensor();
+  const bool is_real = table.scalar_type() == DType::Float || table.scalar_type() == DType::Double;
+  if (!is_real || !table.is_contiguous() || table.dim() == 0 || table.numel() == 0 ||
+      rows.dim() != 1 || rows.scalar_type() != DType::Long) {
+    return std::nullopt;
+  }
+  const Rows found{rows.const_data_ptr<int64_t>(), rows.numel(), table.numel() / table.size(0)};
+  const auto is_inside = [size = table.size(0)](int64_t row) { return row >= 0 && row < size; };
+  const bool fits = found.count * found.width <= kMaxElements && table.numel() <= kMaxElements &&
+                    std::all_of(found.indices, found.indices + found.count, is_inside);
+  return fits ? std::optional(found) : std::nullopt;
+}
+
+template <typename Work>
+void for_dtype(const at::Tensor& tensor, Work work) {
+  tensor.scalar_type() == DType::Float ? work(0.0F) : work(0.0);
+}
+
+bool gather_rows(const IValue& self, const IValue& index, IValue& result) {
+  const std::optional<Rows> rows = rows_of(self, index);
+  if (!rows) return false;
+  const at::Tensor& table = self.toTensor();
+  Shape sizes = table.sizes().vec();
+  sizes[0] = rows->count;
+  const at::Tensor found = allocate(TensorType::dense(table.scalar_type(), c10::kCPU, sizes));
+  for_dtype(table, [&]<typename T>(T) {
+    const T* from = table.const_data_ptr<T>();
+    T* to = found.mutable_data_ptr<T>();
+    for (int64_t i = 0; i < rows->count; ++i) {
+      std::copy_n(from + rows->indices[i] * rows->width, rows->width, to + i * rows->width);
+    }
+  });
+  result = found;
+  return true;
+}
+
+bool add_rows(IValue& self, const IValue& index, const IValue& source, IValue& result) {
+  const std::optional<Rows> rows = rows_of(self, index);
+  if (!rows || !is_simple(source)) return false;
+  const at::Tensor& part = source.toTensor();
+  const at::Tensor& table = self.toTensor();
+  if (!part.is_contiguous() || part.dtype() != table.dtype() || part.dim() != table.dim() ||
+      part.size(0) != rows->count || part.sizes().slice(1) != table.sizes().slice(1)) {
+    return false;
+  }
+  const at::Tensor sum = is_sole_owner(table) ? std::move(self).toTensor() : table.clone();
+  for_dtype(sum, [&]<typename T>(T) {
+    const T* from = part.const_data_ptr<T>();
+    T* start = sum.mutable_data_ptr<T>();
+    for (int64_t i = 0; i < rows->count; ++i, from += rows->width) {
+      T* to = start + rows->indices[i] * rows->width;
+#pragma omp simd
+      for (int64_t j = 0; j < rows->width; ++j) to[j] += from[j];
+    }
+  });
+  result = sum;
+  return true;
+}
+
+bool is_int(const IValue& value, int64_t number) {
+  return value.isInt() && value.toInt() == number;
+}
+
+const IValue* only_index(const IValue& indices) {
+  const bool has_one = indices.isTuple() && indices.toTupleRef().elements().size() == 1;
+  return has_one ? indices.toTupleRef().elements().begin() : nullptr;
+}
+
+bool index(std::vector<IValue>& x, IValue& result) {
+  return only_index(x[1]) && gather_rows(x[0], *only_index(x[1]), result);
+}
+
+bool index_select(std::vector<IValue>& x, IValue& result) {
+  return is_int(x[1], 0) && gather_rows(x[0], x[2], result);
+}
+
+bool index_put(std::vector<IValue>& x, IValue& result) {
+  const bool adds = x[3].isBool() && x[3].toBool();
+  return adds && only_index(x[1]) && add_rows(x[0], *only_index(x[1]), x[2], result);
+}
+
+bool index_add(std::vector<IValue>& x, IValue& result) {
+  return is_int(x[1], 0) && is_int(x[4], 1) && add_rows(x[0], x[2], x[3], result);
+}
+
 }  // namespace
 
 Shortcut find_shortcut(std::string_view name) {
+  if (name == "index.Tensor") return index;
+  if (name == "index_select") return index_select;
+  if (name == "index_put") return index_put;
+  if (name == "index_add") return index_add;
   if (name == "select.int") return select;
   if (name == "cat") return cat;
   if (name == "max") return largest;

@@ -1,4 +1,4 @@
-// Operators that loops call on small tensors, where the dispatcher would cost more than the work.
+// Simple cases of operators on small tensors, where ATen's generality costs more than the work.
 #pragma once
 
 #include "vm/values.h"

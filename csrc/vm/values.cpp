@@ -42,7 +42,7 @@ Type type_of(const at::Tensor& tensor) {
                     tensor.strides().vec()};
 }
 
-bool is_plain(const at::Tensor& tensor) {
+bool is_unusual_but_plain(const at::Tensor& tensor) {
   using c10::DispatchKey;
   constexpr c10::DispatchKeySet kSpecial(
       {DispatchKey::Python, DispatchKey::Conjugate, DispatchKey::Negative, DispatchKey::ZeroTensor,

@@ -21,8 +21,19 @@ Value to_constant(const IValue& value);
 std::vector<IValue> unpack_tuple(IValue tuple);
 Type type_of(const at::Tensor& tensor);
 
+// As a new tensor on the CPU has them.
+inline bool has_usual_keys(const at::Tensor& tensor) {
+  using c10::DispatchKey;
+  constexpr c10::DispatchKeySet kUsual({DispatchKey::CPU, DispatchKey::ADInplaceOrView,
+                                        DispatchKey::AutogradCPU, DispatchKey::AutocastCPU});
+  return tensor.key_set() == kUsual;
+}
+
 // Dense memory that means what it holds: no subclass, wrapper, lazy conjugate or missing storage.
-bool is_plain(const at::Tensor& tensor);
+bool is_unusual_but_plain(const at::Tensor& tensor);
+inline bool is_plain(const at::Tensor& tensor) {
+  return has_usual_keys(tensor) || is_unusual_but_plain(tensor);
+}
 
 // Whether nothing else can see this tensor's memory, so that it may be overwritten.
 bool is_sole_owner(const at::Tensor& tensor);

@@ -101,6 +101,10 @@ TEST(Shortcuts, AgreeWithATenAndLeaveErrorsToIt) {
   EXPECT_THROW(run(pick, {x, 4}), c10::IndexError);
   EXPECT_TRUE(close(run("fn f(x, y) { return cat((x, y, x), -1) }", {x, sample({3, 1})}),
                     at::cat({x, sample({3, 1}), x}, 1)));
+  const at::Tensor rows = tensor({2, 0, 2}).to(at::kLong);
+  const std::string moved = "fn f(x, i) { return index_add(x, 0, i, index.Tensor(x, (i,))) }";
+  EXPECT_TRUE(close(run(moved, {x, rows}), x.index_add(0, rows, x.index_select(0, rows))));
+  EXPECT_THROW(run(moved, {x, rows.add(1)}), c10::IndexError);
   const std::string largest = "fn f(x) { return max(x) }";
   EXPECT_TRUE(close(run(largest, {x}), x.max()));
   EXPECT_TRUE(close(run(largest, {tensor({1, NAN, 2})}), tensor({NAN}).squeeze()));
