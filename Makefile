@@ -3,11 +3,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 CPP = $(shell git ls-files '*.cpp' '*.h')
 
-.PHONY: build demo test lint format benchmark clean
+PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+.PHONY: build demo test test-all test-cpp sanitize lint format benchmark clean
 
 .venv/ready: requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
+	@# pip would take minutes, on one core and mostly for models that we never import.
+	-$(BIN)/python -m compileall -qq -j 0 -x '/(tests|transformers/models)/' .venv/lib
 	touch $@
 
 .venv/installed: .venv/ready pyproject.toml
@@ -24,11 +28,20 @@ build: .venv/installed
 demo: build
 	$(BIN)/python examples/poisson_pinn.py
 
-test: build build/googletest
+test-cpp: build build/googletest
 	$(BIN)/python scripts/build.py tests
 	build/anf_tests --gtest_brief=1
 	ATEN_CPU_CAPABILITY=default build/anf_tests --gtest_brief=1 --gtest_filter='Kernel*'
-	$(BIN)/python -m pytest -q
+	! grep -sq avx512f /proc/cpuinfo || ATEN_CPU_CAPABILITY=avx2 build/anf_tests --gtest_brief=1 --gtest_filter='Kernel*'
+
+test: test-cpp
+	$(PYTEST)
+
+test-all: test-cpp
+	$(PYTEST) -m ''
+
+sanitize: .venv/ready build/googletest
+	$(BIN)/python scripts/sanitize.py address
 
 lint: .venv/ready build/googletest
 	$(BIN)/ruff check

@@ -5,9 +5,12 @@ python scripts/build.py tests        # build/anf_tests, from tests/cpp
 python scripts/build.py benchmarks   # one program in build/ for each file in benchmarks/cpp
 """
 
+import functools
 import importlib.util
 import os
 import platform
+import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,11 +18,14 @@ import sysconfig
 from pathlib import Path
 
 import ninja
+from batches import ROOT, write_batches
 
-ROOT = Path(__file__).resolve().parent.parent
 BUILD = ROOT / "build"
 EXTENSION = ROOT / "torch_anf" / f"_C{sysconfig.get_config_var('EXT_SUFFIX')}"
+# torch_anf/_built.py reads this before it loads the extension.
+BUILT_AGAINST = ROOT / "torch_anf" / "built_against.txt"
 GOOGLETEST = "googletest/googletest"  # Below BUILD, where scripts/get_googletest.sh puts it.
+GOOGLETEST_SOURCES = [BUILD / GOOGLETEST / "src" / f for f in ("gtest-all.cc", "gtest_main.cc")]
 
 # Each file in csrc/kernels/cpu/isa is built once for each of these.
 INSTRUCTION_SETS = {"DEFAULT": ""}
@@ -31,6 +37,7 @@ if platform.machine() == "x86_64":
     )
 
 
+@functools.cache
 def torch_folder() -> Path:
     """Found without importing torch, which would add seconds to every rebuild."""
     spec = importlib.util.find_spec("torch")
@@ -39,19 +46,28 @@ def torch_folder() -> Path:
     return Path(spec.origin).parent
 
 
+def torch_version() -> str:
+    """Without a suffix such as +cpu, since all the builds of a release have one C++ interface."""
+    return str(runpy.run_path(str(torch_folder() / "version.py"))["__version__"]).partition("+")[0]
+
+
 def escape(path: Path) -> str:
     return str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+
+
+def common_flags() -> list[str]:
+    system = [torch_folder() / "include", sysconfig.get_path("include"), f"{GOOGLETEST}/include"]
+    warnings = ["-Wall", "-Wextra", "-Wno-missing-field-initializers"]
+    includes = ["-I../csrc", *(f"-isystem{folder}" for folder in system)]
+    return ["-std=c++20", "-fPIC", "-fvisibility=hidden", *warnings, *includes]
 
 
 def rules() -> str:
     torch = torch_folder()
     launcher = "ccache " if shutil.which("ccache") else ""
-    system = [torch / "include", sysconfig.get_path("include"), f"{GOOGLETEST}/include"]
-    includes = " ".join(f'-isystem "{folder}"' for folder in system)
     return f"""
 cxx = {os.environ.get("CXX", "c++")}
-common = -std=c++20 -fPIC -fvisibility=hidden -fopenmp -Wall -Wextra $
-  -Wno-missing-field-initializers -I../csrc {includes} {os.environ.get("CXXFLAGS", "")}
+common = {shlex.join(common_flags())} -fopenmp {os.environ.get("CXXFLAGS", "")}
 libraries = -L"{torch}/lib" -ltorch_cpu -lc10 -fopenmp {os.environ.get("LDFLAGS", "")}
 rpath = -Wl,-rpath,"{torch}/lib"
 
@@ -63,49 +79,88 @@ rule compile
 rule link_extension
   command = $cxx -shared $in -o $out $libraries -ltorch_python
   description = link $out
+rule note_version
+  command = echo {torch_version()} > $out
+  description = write $out
 rule link_program
   command = $cxx $in -o $out $libraries $rpath
   description = link $out
 """
 
 
+def sources(folder: str) -> list[Path]:
+    return sorted((ROOT / folder).rglob("*.cpp"))
+
+
+KERNELS = sources("csrc/kernels/cpu/isa")
+BINDINGS = sources("csrc/python")
+CORE = [source for source in sources("csrc") if source not in KERNELS + BINDINGS]
+
+# Each folder's flags and lines to a batch. Small batches keep the edit of a pass quick to build.
+FOLDERS = {
+    "csrc/vm": ("-O2", 1700),
+    "csrc/torch": ("-O2", 3500),
+    "csrc/kernels": ("-O2", 3500),
+    "csrc/pipeline": ("-O2", 3500),
+    "csrc/ops": ("-O2", 3500),
+    "csrc/ir": ("-O2", 3500),
+    "csrc/opt": ("-O2", 600),
+    "csrc/ad": ("-O1", 2500),
+    "csrc/composite": ("-O1", 3500),
+}
+
+
+def kernel_flags(isa: str) -> str:
+    # No contraction: a recomputed value must have the bits that it had before.
+    exact = "-fno-math-errno -ffp-contract=off"
+    return f"{exact} -DCPU_CAPABILITY={isa} -DCPU_CAPABILITY_{isa} {INSTRUCTION_SETS[isa]}"
+
+
+def object_of(source: Path) -> str:
+    return escape(Path("objects", f"{source.relative_to(ROOT)}.o"))
+
+
+def compile_step(source: Path, flags: str) -> str:
+    # Depfiles leave out torch's headers, so this file stands for them when torch is upgraded.
+    inputs = f"../{escape(source.relative_to(ROOT))} | {escape(torch_folder() / 'version.py')}"
+    return f"build {object_of(source)}: compile {inputs}\n  flags = {flags}"
+
+
+def kernel_batches(isa: str) -> list[Path]:
+    return write_batches(KERNELS, BUILD / "batches" / f"kernels_{isa}_")
+
+
 def manifest() -> str:
     lines = [rules()]
 
-    def compile_file(source: Path, flags: str, variant: str = "") -> str:
-        relative = source.relative_to(ROOT)
-        output = escape(Path("objects", f"{relative}{variant}.o"))
-        lines.append(f"build {output}: compile ../{escape(relative)}\n  flags = {flags}")
-        return output
+    def compile_files(files: list[Path], flags: str) -> list[str]:
+        lines.extend(compile_step(path, flags) for path in files)
+        return list(map(object_of, files))
 
-    core, per_isa, bindings = [], [], []
-    for source in sorted((ROOT / "csrc").rglob("*.cpp")):
-        if source.parent.name == "isa":
-            for name, flags in INSTRUCTION_SETS.items():
-                isa = f"-DCPU_CAPABILITY={name} -DCPU_CAPABILITY_{name} {flags}"
-                # No contraction: a recomputed value must have the bits that it had before.
-                exact = "-O3 -fno-math-errno -ffp-contract=off"
-                per_isa.append((name, compile_file(source, f"{exact} {isa}", f".{name}")))
-        elif source.parent.name == "python":
-            bindings.append(compile_file(source, "-O2"))
-        else:
-            core.append(compile_file(source, "-O1" if source.parent.name == "rules" else "-O2"))
+    def compile_folder(folder: str, flags: str, max_lines: int = 3500) -> list[str]:
+        files = [path for path in sources(folder) if path not in KERNELS]
+        stem = BUILD / "batches" / folder.replace("/", "_")
+        return compile_files(write_batches(files, stem, max_lines), flags)
+
+    bindings = compile_folder("csrc/python", "-O2")
+    core = [x for name, settings in FOLDERS.items() for x in compile_folder(name, *settings)]
     # The linker keeps the first copy of an inline function, which must run on every machine.
-    core += [output for isa in INSTRUCTION_SETS for name, output in per_isa if name == isa]
+    for isa in INSTRUCTION_SETS:
+        core += compile_files(kernel_batches(isa), f"-O3 {kernel_flags(isa)}")
 
-    extension = f"../{escape(EXTENSION.relative_to(ROOT))}"
+    extension, note = (f"../{escape(x.relative_to(ROOT))}" for x in (EXTENSION, BUILT_AGAINST))
     lines.append(f"build {extension}: link_extension {' '.join(bindings + core)}")
-    lines.append(f"build extension: phony {extension}")
+    lines.append(f"build {note}: note_version {extension}")
+    lines.append(f"build extension: phony {extension} {note}")
 
-    tests = [compile_file(path, "-O0") for path in sorted((ROOT / "tests/cpp").glob("*.cpp"))]
-    for name in ("gtest-all.cc", "gtest_main.cc"):
-        tests.append(compile_file(BUILD / GOOGLETEST / "src" / name, f"-O0 -I{GOOGLETEST}"))
+    tests = compile_folder("tests/cpp", "-O0")
+    tests += compile_files(GOOGLETEST_SOURCES, f"-O0 -I{GOOGLETEST}")
     lines.append(f"build anf_tests: link_program {' '.join(tests + core)}")
     lines.append("build tests: phony anf_tests")
 
-    programs = sorted((ROOT / "benchmarks/cpp").glob("*.cpp"))
+    programs = sources("benchmarks/cpp")
     for path in programs:
-        objects = [compile_file(path, "-O2"), *core]
+        objects = compile_files([path], "-O2") + core
         lines.append(f"build {path.stem}: link_program {' '.join(objects)}")
     lines.append(f"build benchmarks: phony {' '.join(path.stem for path in programs)}")
     return "\n".join(lines) + "\n"
@@ -115,15 +170,16 @@ def job_count() -> int:
     return int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)
 
 
-def ninja_command(arguments: list[str]) -> list[str]:
+def ninja_command(arguments: list[str], more_steps: str = "") -> list[str]:
     """To be run in BUILD, where this writes the manifest."""
     BUILD.mkdir(exist_ok=True)
-    (BUILD / "build.ninja").write_text(manifest())
+    (BUILD / "build.ninja").write_text(manifest() + more_steps)
     return [str(Path(ninja.BIN_DIR, "ninja")), "-j", str(job_count()), *arguments]
 
 
-def build(arguments: list[str]) -> None:
-    if status := subprocess.run(ninja_command(arguments), cwd=BUILD, check=False).returncode:
+def build(arguments: list[str], more_steps: str = "") -> None:
+    command = ninja_command(arguments, more_steps)
+    if status := subprocess.run(command, cwd=BUILD, check=False).returncode:
         raise SystemExit(status)
 
 

@@ -1,5 +1,6 @@
 """A PyTorch compiler with gradients of any order, built on a functional ANF IR."""
 
+from torch_anf import _built  # noqa: F401  It must run before the extension is loaded.
 from torch_anf._api import as_function, compile
 from torch_anf._explain import explain
 from torch_anf._fallback import FallbackWarning, UnsupportedError

@@ -80,7 +80,7 @@ struct TensorCheck {
   }
 };
 
-struct Step {
+struct Check {
   Action action;
   size_t slot;
   py::object key;
@@ -95,7 +95,7 @@ class Reader {
     for (const py::handle spec : steps) {
       const auto [name, slot, key] = spec.cast<std::tuple<std::string, size_t, py::object>>();
       const auto action = static_cast<Action>(std::ranges::find(kActions, name) - kActions.begin());
-      Step& step = steps_.emplace_back(Step{action, slot, key});
+      Check& step = steps_.emplace_back(Check{action, slot, key});
       if (action == Action::Length || action == Action::Same || action == Action::Other)
         step.number = key.cast<size_t>();
       if (action != Action::Tensor) continue;
@@ -111,7 +111,7 @@ class Reader {
   py::object read(py::handle root) const {
     if (modes() != modes_) return py::int_(-1);
     c10::SmallVector<py::object, 128> slots = {py::reinterpret_borrow<py::object>(root)};
-    for (const Step& step : steps_) {
+    for (const Check& step : steps_) {
       if (step.action <= Action::Call) {
         slots.push_back(fetch(step, slots[step.slot].ptr()));
       } else if (!holds(step, slots[step.slot], slots)) {
@@ -130,7 +130,7 @@ class Reader {
     return borrowed ? py::reinterpret_borrow<py::object>(borrowed) : missing_;
   }
 
-  py::object fetch(const Step& step, PyObject* from) const {
+  py::object fetch(const Check& step, PyObject* from) const {
     PyObject* key = step.key.ptr();
     switch (step.action) {
       case Action::Object:
@@ -154,7 +154,7 @@ class Reader {
     }
   }
 
-  static bool holds(const Step& step, const py::object& value, c10::ArrayRef<py::object> slots) {
+  static bool holds(const Check& step, const py::object& value, c10::ArrayRef<py::object> slots) {
     switch (step.action) {
       case Action::Is:
         return value.is(step.key);
@@ -184,7 +184,7 @@ class Reader {
 
   py::object missing_;
   int64_t modes_;
-  std::vector<Step> steps_;
+  std::vector<Check> steps_;
   std::vector<size_t> wanted_;
 };
 

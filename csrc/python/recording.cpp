@@ -6,7 +6,7 @@
 namespace anf::python {
 namespace {
 
-struct Program {
+struct Recorded {
   std::shared_ptr<Module> module = std::make_shared<Module>();
 };
 
@@ -94,9 +94,9 @@ void bind_recording(py::module_& module) {
       .def_property("token", &GraphRecorder::token, &GraphRecorder::set_token)
       .def("finish", &GraphRecorder::finish, py::arg("results"), py::arg("is_body") = false)
       .def("__str__", [](const GraphRecorder& graph) { return print(graph.finished()); });
-  py::class_<Program>(module, "Program")
+  py::class_<Recorded>(module, "Program")
       .def(py::init<>())
-      .def("graph", [](const Program& program, const std::string& name) {
+      .def("graph", [](const Recorded& program, const std::string& name) {
         return GraphRecorder(program.module, name);
       });
   module.def("has_rule", [](const std::string& op) {

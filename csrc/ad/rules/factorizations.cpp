@@ -159,7 +159,7 @@ Expr eig_rule(Bprop& g) {
   const Expr dv = g.dout[1];
   const Expr vh = adjoint(v);
   // The vectors have unit length, so a change along one of them is no change.
-  const Expr across = dv - v * real_part(sum(conj(v) * dv, {-2}, true));
+  const Expr across = dv - v * real_term(sum(conj(v) * dv, {-2}, true));
   const Expr inner =
       accumulate(diagonal_matrix(g.dout[0], v), over_gaps(product(vh, across), conj(g.out[0])));
   return call("_linalg_solve_ex", {vh, product(inner, vh)})[0];

@@ -35,7 +35,7 @@ void define_determinants(Registry& rules) {
   });
   rules.define("_linalg_slogdet").only_results({0, 1}).wrt("A", [](Bprop& g) {
     const Expr a = g["A"];
-    const Expr turn = a.is_complex() ? imaginary_part(g.dout[0] * conj(g.out[0])) : g.absent();
+    const Expr turn = a.is_complex() ? imaginary_term(g.dout[0] * conj(g.out[0])) : g.absent();
     return per_matrix(accumulate(cast(g.dout[1], a.dtype()), turn)) * adjoint(inverse(a));
   });
 }

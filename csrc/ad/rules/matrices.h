@@ -13,9 +13,9 @@ inline Expr diagonal(const Expr& a) { return a.call("diagonal", {0, -2, -1}); }
 inline Expr as_row(const Expr& v) { return v.call("unsqueeze", {-2}); }
 inline Expr as_column(const Expr& v) { return v.call("unsqueeze", {-1}); }
 
-// These keep the dtype: x = real_part(x) + imaginary_part(x).
-inline Expr real_part(const Expr& x) { return x.is_complex() ? (x + conj(x)) / 2 : x; }
-inline Expr imaginary_part(const Expr& x) { return (x - conj(x)) / 2; }
+// These keep the dtype: x = real_term(x) + imaginary_term(x).
+inline Expr real_term(const Expr& x) { return x.is_complex() ? (x + conj(x)) / 2 : x; }
+inline Expr imaginary_term(const Expr& x) { return (x - conj(x)) / 2; }
 
 // With as many rows and columns as `like` has columns.
 inline Expr identity(const Expr& like) {
