@@ -20,6 +20,7 @@ REGISTRY = [name for name in _C.operators_with_rules() if "::" not in name]
 # ATen has a kernel for each of these, but their formulas are written out.
 WITHOUT_KERNEL = {
     "_cdist_forward",
+    "_fused_rms_norm",
     "_pdist_forward",
     "_prelu_kernel",
     "_weight_norm_interface",

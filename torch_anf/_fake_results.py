@@ -50,8 +50,20 @@ def _least_squares(
     )
 
 
+def _cudnn_convolution(x: Tensor, weight: Tensor, padding: Any, *options: Any) -> Tensor:
+    stride, dilation, groups = options[:3]
+    return torch.convolution(x, weight, None, stride, padding, dilation, False, [0], groups)
+
+
+def _cudnn_transposed(x: Tensor, weight: Tensor, padding: Any, *options: Any) -> Tensor:
+    extra, stride, dilation, groups = options[:4]
+    return torch.convolution(x, weight, None, stride, padding, dilation, True, extra, groups)
+
+
 FAKE_RESULTS: dict[str, Callable[..., Any]] = {
     "_ctc_loss": _ctc_loss,
     "_ctc_loss.Tensor": _ctc_loss,
+    "cudnn_convolution": _cudnn_convolution,
+    "cudnn_convolution_transpose": _cudnn_transposed,
     "linalg_lstsq": _least_squares,
 }

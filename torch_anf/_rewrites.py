@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from torch_anf._fallback import Unsupported
 from torch_anf._operators import Operator, operator_named, tensors_in
@@ -46,6 +47,20 @@ def _batch_norm(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
     return results
 
 
+def _without_history(recorder: "Recorder", *pieces: Tensor) -> tuple[Tensor, ...]:
+    """Autograd is about to give an operator's results a history, so they must not have one yet."""
+    results = tuple(torch.empty_like(piece) for piece in pieces)
+    for result, piece in zip(results, pieces):
+        recorder.bind(result, recorder.operand(piece))
+    return results
+
+
+def _lstm_step(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
+    entry, forget, candidate, exit = gates.chunk(4, 1)
+    c = forget.sigmoid() * c + entry.sigmoid() * candidate.tanh()
+    return exit.sigmoid() * c.tanh(), c
+
+
 def _lstm_layer(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
     """oneDNN's layer keeps its gates in a private workspace, so its steps are recorded instead."""
     xs, input_weight, hidden_weight, input_bias, hidden_bias, h, c, is_reversed = args[:8]
@@ -58,17 +73,28 @@ def _lstm_layer(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
         ).unbind()
         outputs = []
         for step in reversed(steps) if is_reversed else steps:
-            entry, forget, candidate, exit = torch.addmm(step, h, hidden_weight.t()).chunk(4, 1)
-            c = forget.sigmoid() * c + entry.sigmoid() * candidate.tanh()
-            h = exit.sigmoid() * c.tanh()
+            h, c = _lstm_step(torch.addmm(step, h, hidden_weight.t()), c)
             outputs.append(h)
         stacked = torch.stack(outputs[::-1] if is_reversed else outputs)
         pieces = stacked, h, c, xs.new_empty(0, dtype=torch.uint8)
-    # Autograd is about to give the results a history, so they must not have one yet.
-    results = tuple(torch.empty_like(piece) for piece in pieces)
-    for result, piece in zip(results, pieces):
-        recorder.bind(result, recorder.operand(piece))
-    return results
+    return _without_history(recorder, *pieces)
+
+
+def _fused_cell(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
+    """CUDA's LSTM and GRU cells keep a private workspace too. Their last result stands for it."""
+    from_input, from_hidden, state, input_bias, hidden_bias = [*args, None, None][:5]
+    with autograd_dispatch(torch.is_grad_enabled()), recorder:
+        if input_bias is not None:
+            from_input, from_hidden = from_input + input_bias, from_hidden + hidden_bias
+        states: Sequence[Tensor]
+        if op.name == "_thnn_fused_lstm_cell":
+            states = _lstm_step(from_input + from_hidden, state)
+        else:
+            (reset, keep, new), hidden = from_input.chunk(3, 1), from_hidden.chunk(3, 1)
+            new = (new + (reset + hidden[0]).sigmoid() * hidden[2]).tanh()
+            states = [new + (keep + hidden[1]).sigmoid() * (state - new)]
+        workspace = state.new_empty(0)
+    return _without_history(recorder, *states, workspace)
 
 
 def _resize(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
@@ -118,6 +144,8 @@ _BY_NAME: dict[str, Rewrite] = {
     "cudnn_batch_norm": _batch_norm,
     "miopen_batch_norm": _batch_norm,
     "mkldnn_rnn_layer": _lstm_layer,
+    "_thnn_fused_lstm_cell": _fused_cell,
+    "_thnn_fused_gru_cell": _fused_cell,
     "resize_": _resize,
     "resize_as_": _resize,
     # Their schemas hide a write, or they read where a tensor lies in its storage.

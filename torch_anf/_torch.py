@@ -476,13 +476,13 @@ def faking(shapes: ShapeEnv) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def autograd_dispatch() -> Iterator[None]:
+def autograd_dispatch(has_grad: bool = True) -> Iterator[None]:
     """Turns autograd back on inside a dispatch mode."""
     exclude = torch._C._SetExcludeDispatchKeyGuard
     with (
         exclude(DispatchKey.AutogradFunctionality, False),
         exclude(DispatchKey.ADInplaceOrView, False),
-        torch.enable_grad(),
+        torch.set_grad_enabled(has_grad),
     ):
         yield
 

@@ -42,7 +42,7 @@ class Activity {
     Flags results(call->type.elements().size());
     if (std::ranges::count(arguments, true) == 0) return results;
     const std::vector<Graph*> bodies = bodies_of(call);
-    if (call->calls(Op::Invoke)) return of_function(bodies[0], arguments, std::move(results));
+    if (call->calls(Op::Invoke)) return of_function(bodies[0], arguments, results);
     if (call->calls(Op::Branch)) {
       for (Graph* body : bodies) add_results(body, arguments, results);
       return results;

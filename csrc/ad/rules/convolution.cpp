@@ -14,6 +14,21 @@ std::vector<Expr> convolution_rule(Bprop& g) {
                  3);
 }
 
+// `convolution` hides its choice of cuDNN from autograd, so this is for direct calls.
+std::vector<Expr> cudnn_rule(Bprop& g) {
+  const bool is_transposed = g.has("output_padding");
+  const Operand unpadded = List(g["padding"].length(), 0);
+  return leading(
+      call_like(g, "convolution_backward",
+                {{"grad_output", g.dout},
+                 {"input", g["self"]},
+                 {"bias_sizes", None{}},
+                 {"transposed", is_transposed},
+                 {"output_padding", is_transposed ? g["output_padding"] : unpadded},
+                 {"output_mask", std::vector{g.needs("self"), g.needs("weight"), false}}}),
+      2);
+}
+
 // The kernel is the transpose of a map that is bilinear in input and weight, so its own transpose
 // is that map's differential.
 Expr differential(Bprop& g) {
@@ -31,6 +46,8 @@ Expr differential(Bprop& g) {
 
 void define_convolution(Registry& rules) {
   rules.define("convolution").wrt_all({"input", "weight", "bias"}, convolution_rule);
+  rules.define({"cudnn_convolution", "cudnn_convolution_transpose"})
+      .wrt_all({"self", "weight"}, cudnn_rule);
   rules.define("convolution_backward")
       .wrt("grad_output", differential)
       .wrt("input",

@@ -1,4 +1,4 @@
-// Layer, group, batch and weight normalisation.
+// Layer, group, batch, RMS and weight normalisation.
 //
 // The first three are y = weight * z + bias, with z = (x - mean) * rstd over some dimensions. Their
 // kernels take the mean and rstd that the forward pass saved. Those count as constants, and the
@@ -188,6 +188,21 @@ void define_batch_norm(Registry& rules) {
       .wrt_all(kKernelInputs, batch_norm_kernel_rule);
 }
 
+// (out, rstd) = (weight * x * rstd, 1 / sqrt(mean(x^2) + eps)). Both have derivatives.
+std::vector<Expr> rms_norm_rule(Bprop& g) {
+  const Expr x = widened(g["input"]);
+  const Dims dims =
+      range(x.rank() - static_cast<int64_t>(g["normalized_shape"].length()), x.rank());
+  const Expr rstd = g.out[1];
+  const Expr z = x * rstd;
+  const Expr dy = widened(g.dout[0]);
+  const Expr dz = g["weight"].is_none() ? dy : dy * g["weight"];
+  Expr count = g.constant(1);
+  for (int64_t dim : dims) count = count * x.size(dim);
+  const Expr along = accumulate(sum(dz * z, dims, true), g.dout[1] * rstd) / count;
+  return {rstd * accumulate(dz, -z * along), dy * z};
+}
+
 // out = g v / |v|. The norm is computed again, since the saved one has no derivative.
 std::vector<Expr> weight_norm_rule(Bprop& g) {
   const Expr v = widened(g["v"]);
@@ -204,6 +219,7 @@ void define_normalization(Registry& rules) {
   define_layer_norm(rules);
   define_group_norm(rules);
   define_batch_norm(rules);
+  rules.define("_fused_rms_norm").wrt_all({"input", "weight"}, rms_norm_rule);
   rules.define("_weight_norm_interface").only_results({0}).wrt_all({"v", "g"}, weight_norm_rule);
 }
 

@@ -45,7 +45,13 @@ Rule& matrix_matrix(Rule& rule, const char* a, const char* b) {
 }
 
 Rule& matrix_vector(Rule& rule, const char* matrix) {
-  return rule.wrt(matrix, [](Bprop& g) { return scaled(g, unsqueeze(g.dout, 1) * conj(g["vec"])); })
+  // As a matrix product, the gradient can be added to a sum as it is computed.
+  return rule
+      .wrt(matrix,
+           [=](Bprop& g) {
+             return scaled(g,
+                           left_gradient(unsqueeze(g.dout, 1), g[matrix], unsqueeze(g["vec"], 1)));
+           })
       .wrt("vec", [=](Bprop& g) { return scaled(g, adjoint(g[matrix]).call("mv", {g.dout})); });
 }
 
