@@ -16,6 +16,11 @@ lenient = functools.partial(torch.compile, backend="anf")
 may_fall_back = pytest.mark.filterwarnings("ignore::torch_anf.FallbackWarning")
 
 
+def slow_except(names, quick):
+    """The names as parameters, of which `make test` runs only the quick ones."""
+    return [pytest.param(x, marks=() if x in quick else pytest.mark.slow) for x in names]
+
+
 def leaf(*shape, dtype=torch.float64):
     return torch.randn(shape, dtype=dtype, requires_grad=True)
 

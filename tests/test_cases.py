@@ -8,10 +8,15 @@ import pytest
 import real_work
 from support import may_fall_back
 
+SLOW = {"gpt2", "llama", "t5", "resnet", "deep_loop", "gru_variable_lengths", "adaptive_rk45"}
 
-def cases(*modules):
+
+def cases(*modules, slow=SLOW):
     found = {k[5:]: v for x in modules for k, v in vars(x).items() if k.startswith("case_")}
-    return pytest.mark.parametrize("case", found.values(), ids=found)
+    marks = {name: pytest.mark.slow if name in slow else () for name in found}
+    return pytest.mark.parametrize(
+        "case", [pytest.param(v, id=k, marks=marks[k]) for k, v in found.items()]
+    )
 
 
 @cases(edges)
@@ -19,7 +24,7 @@ def test_edge(case):
     assert parity.fault("backend", case, allow_native=False) is None
 
 
-@cases(models)
+@cases(models, slow=SLOW | {"bert"})
 def test_model(case):
     assert parity.fault("backend", case, allow_native=False) is None
 
@@ -35,6 +40,7 @@ def test_from_source(case):
     assert parity.fault("compile" if falls_back else "strict", case, falls_back) is None
 
 
+@pytest.mark.slow
 @may_fall_back
 @cases(real_work)
 def test_real_work(case):

@@ -8,7 +8,7 @@ from pathlib import Path
 import models
 import pytest
 import torch
-from support import lenient
+from support import lenient, slow_except
 from torch.utils._pytree import tree_leaves
 
 import torch_anf
@@ -41,7 +41,9 @@ def test_benchmark(name):
     assert_compiles(lambda: compiled(*workload.make_args()).backward())
 
 
-@pytest.mark.parametrize("name", [name for name in vars(models) if name.startswith("case_")])
+@pytest.mark.parametrize(
+    "name", slow_except([x for x in vars(models) if x.startswith("case_")], ["case_vit"])
+)
 def test_model(name):
     function, (args, *_) = getattr(models, name)()
     assert_compiles(lambda: tree_leaves(lenient(function)(*args))[0].backward())

@@ -156,6 +156,7 @@ def check_engine(wrap):
                 check(wrap, lenient_outside, NetWithSlope, plain)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "fsdp_by_block"])
 def test_gradients_match_one_process(engine, tmp_path):

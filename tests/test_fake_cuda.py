@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
@@ -66,6 +67,7 @@ def check(case):
     assert sources and "raw {" in bytecode
 
 
+@pytest.mark.slow
 def test_no_cpu_tensor_leaks_into_a_model():
     assert subprocess.run([sys.executable, __file__], timeout=600).returncode == 0
 

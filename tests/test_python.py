@@ -192,3 +192,8 @@ def test_explain_escapes_names_and_changes_nothing():
     report = torch_anf.explain(f, leaf(3), counter := torch.zeros(()))
     assert counter == 0 and 'label="a\\"b"' in report.to_dot("imported")
     assert "style=dashed" in report.to_dot("imported") and "1 nodes" in str(report)
+
+
+def test_a_module_can_be_made_inside_once_dynamo_has_run():
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))
+    assert_parity(lambda x: torch.nn.Softplus()(x), lambda: leaf(3), build=source)

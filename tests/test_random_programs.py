@@ -3,9 +3,10 @@
 import fuzz
 import pytest
 from random_programs import program
+from support import slow_except
 
 
-@pytest.mark.parametrize("seed", range(60, 76))
+@pytest.mark.parametrize("seed", slow_except(range(60, 76), range(63, 67)))
 def test_random_program_matches_eager(seed, tmp_path):
     assert fuzz.check(program(seed), tmp_path) == ("passed", "")
 

@@ -4,6 +4,7 @@ import operators
 import parity
 import pytest
 import torch
+from support import slow_except
 
 import torch_anf
 
@@ -25,7 +26,10 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(CASES.keys() - NO_REFERENCE - WRONG_IN_EAGER - REFUSED))
+COMPARED = sorted(CASES.keys() - NO_REFERENCE - WRONG_IN_EAGER - REFUSED)
+
+
+@pytest.mark.parametrize("name", slow_except(COMPARED, COMPARED[::12]))
 def test_operator_matches_eager(name):
     assert parity.fault("strict", CASES[name], allow_native=False) is None
 

@@ -91,6 +91,25 @@ struct Rows {
   double epsilon = 0;
 };
 
+// The largest or smallest along the middle of a contiguous [outer, length, inner]. NaN wins.
+struct Extremes {
+  Element element = Element::F32;
+  bool is_largest = true;
+  int64_t outer = 1, length = 1, inner = 1;
+};
+
+// Copies each input into its own part of `count` elements. What no part covers is zero.
+struct Join {
+  struct Part {
+    std::vector<int64_t> sizes, to, from;  // The last two are strides.
+    int64_t offset = 0;
+  };
+
+  int64_t element_bytes = 4;
+  int64_t count = 0;
+  std::vector<Part> parts;
+};
+
 // Prepared work. It is immutable, so any number of threads may run it at once.
 class Kernel {
  public:

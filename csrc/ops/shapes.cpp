@@ -9,8 +9,45 @@ using Result = std::optional<Type>;
 
 bool agree(int64_t a, int64_t b) { return a == b || a == kUnknown || b == kUnknown; }
 
-Result sum(const Primitive& primitive, Types x) {
-  const auto dims = summed_dims(primitive, x);
+// Which dimensions a list names. No list, or an empty one, names all.
+std::optional<std::vector<bool>> named_dims(const TensorType& self, const Type* list) {
+  if (list && !list->constant()) return std::nullopt;
+  if (!list || (list->elements().empty() && !list->is_number()))
+    return std::vector<bool>(self.rank(), true);
+  std::vector<bool> dims(self.rank());
+  for (const Type& dim : list->is_number() ? std::vector{*list} : list->elements()) {
+    const auto d = wrap_dim(dim, self.rank());
+    if (!d || dims[*d]) return std::nullopt;
+    dims[*d] = true;
+  }
+  return dims;
+}
+
+// Of parts with one dtype and up to three dimensions, past which ATen may choose another layout.
+Result joined(const Primitive& primitive, Types x) {
+  const bool is_stack = primitive.name == "stack";
+  std::optional<TensorType> whole;
+  for (const Type& element : x[0].elements()) {
+    const TensorType* part = element.tensor();
+    const auto dim = part ? wrap_dim(x[1], part->rank() + (is_stack ? 1 : 0)) : std::nullopt;
+    if (!dim || !part->is_static()) return std::nullopt;
+    TensorType next = *part;
+    if (is_stack) next.sizes.insert(next.sizes.begin() + *dim, 1);
+    if (whole) {
+      if (next.rank() != whole->rank()) return std::nullopt;
+      whole->sizes[*dim] = next.sizes[*dim] += whole->sizes[*dim];
+      if (next.sizes != whole->sizes || next.dtype != whole->dtype || next.device != whole->device)
+        return {};
+    }
+    whole = std::move(next);
+  }
+  if (!whole || whole->rank() > 3) return std::nullopt;
+  return TensorType::dense(whole->dtype, whole->device, whole->sizes);
+}
+
+Result reduced(const Primitive& primitive, Types x) {
+  auto dims = summed_dims(primitive, x);
+  if (!dims) dims = searched_dims(primitive, x);
   if (!dims) return std::nullopt;
   const int keepdim = primitive.position("keepdim");
   if (keepdim >= 0 && !x[keepdim].constant()) return std::nullopt;
@@ -112,23 +149,29 @@ std::optional<std::vector<bool>> summed_dims(const Primitive& primitive, Types x
   if (!listed && primitive.name != "sum" && primitive.name != "mean") return std::nullopt;
   const TensorType* self = x[0].tensor();
   if (!self || !c10::isFloatingType(self->dtype) || !x.back().is(Kind::None)) return std::nullopt;
-  if (listed && !x[1].constant()) return std::nullopt;
-  if (!listed || x[1].elements().empty()) return std::vector<bool>(self->rank(), true);
-  std::vector<bool> dims(self->rank());
-  for (const Type& dim : x[1].elements()) {
-    const auto d = wrap_dim(dim, self->rank());
-    if (!d || dims[*d]) return std::nullopt;
-    dims[*d] = true;
-  }
-  return dims;
+  return named_dims(*self, listed ? &x[1] : nullptr);
+}
+
+std::optional<std::vector<bool>> searched_dims(const Primitive& primitive, Types x) {
+  const bool listed = primitive.name == "amax" || primitive.name == "amin";
+  if (!listed && primitive.name != "max" && primitive.name != "min") return std::nullopt;
+  const TensorType* self = x[0].tensor();
+  if (!self || !c10::isFloatingType(self->dtype) || self->numel() <= 0) return std::nullopt;
+  return named_dims(*self, listed ? &x[1] : nullptr);
 }
 
 std::optional<Type> infer_shape(const Primitive& primitive, Types operands) {
   static const std::unordered_map<std::string_view, Result (*)(const Primitive&, Types)> table = {
-      {"sum", sum},
-      {"sum.dim_IntList", sum},
-      {"mean", sum},
-      {"mean.dim", sum},
+      {"sum", reduced},
+      {"sum.dim_IntList", reduced},
+      {"mean", reduced},
+      {"mean.dim", reduced},
+      {"amax", reduced},
+      {"amin", reduced},
+      {"max", reduced},
+      {"min", reduced},
+      {"cat", joined},
+      {"stack", joined},
       {"mm", [](const Primitive&, Types x) { return product(x[0], x[1], 2, 2); }},
       {"bmm", [](const Primitive&, Types x) { return product(x[0], x[1], 3, 3); }},
       {"mv", [](const Primitive&, Types x) { return product(x[0], x[1], 2, 1); }},

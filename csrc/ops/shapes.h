@@ -28,7 +28,10 @@ std::optional<Type> infer_pointwise(const Primitive& primitive, Types operands);
 // For a sum or a mean, which of the operand's dimensions are reduced.
 std::optional<std::vector<bool>> summed_dims(const Primitive& primitive, Types operands);
 
-// Sums, matrix products and factories.
+// The same for amax, amin, and the max or min of a whole tensor.
+std::optional<std::vector<bool>> searched_dims(const Primitive& primitive, Types operands);
+
+// Reductions, joins, matrix products and factories.
 std::optional<Type> infer_shape(const Primitive& primitive, Types operands);
 
 // Where a view lies in the memory of its operand.

@@ -35,8 +35,8 @@ void differentiate(Graph* root) {
 }
 
 void finalize(Graph* root) {
-  static constexpr std::array<Rewrite, 4> kRules = {erase_gradient_marks, remove_tuples,
-                                                    remove_zeros, add_parts_in_place};
+  static constexpr std::array<Rewrite, 5> kRules = {
+      erase_gradient_marks, remove_tuples, remove_zeros, add_parts_in_place, split_reductions};
   const Manager manager(root);
   for (const Graph* graph : manager.graphs()) {
     for (Node* call : manager.calls(graph)) call->pinned = false;

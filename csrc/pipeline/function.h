@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pipeline/guards.h"
+#include "vm/aten_call.h"
 #include "vm/executable.h"
 
 namespace anf {

@@ -9,7 +9,7 @@
 #include <torch/csrc/MemoryFormat.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "vm/sums.h"
+#include "vm/values.h"
 
 namespace anf::python {
 namespace {
@@ -120,7 +120,7 @@ py::object from_runtime(c10::IValue value) {
   if (!value.isTuple() && !value.isCapsule()) return py::none();
   py::list elements;
   for (const c10::IValue& element :
-       value.isTuple() ? value.toTupleRef().elements().asArrayRef() : vm::entries_of(value)) {
+       value.isTuple() ? vm::unpack_tuple(value) : vm::unpack_list(value)) {
     elements.append(from_runtime(element));
   }
   return elements;

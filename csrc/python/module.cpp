@@ -11,8 +11,7 @@
 #include "python/recording.h"
 #include "python/tape.h"
 #include "torch/call.h"
-#include "vm/builtins.h"
-#include "vm/sums.h"
+#include "vm/memory.h"
 
 namespace anf::python {
 namespace {
@@ -112,6 +111,7 @@ PYBIND11_MODULE(_C, module) {
   bind_reader(module);
   bind_recording(module);
   bind_tape(module);
+  module.def("free_spare_memory", anf::vm::free_spare_memory);
   py::class_<PythonFunction>(module, "Function", py::dynamic_attr())
       .def(py::init<const GraphRecorder&, py::object, const py::sequence&, std::vector<size_t>,
                     std::vector<std::optional<bool>>, anf::Guards::Dimensions>(),

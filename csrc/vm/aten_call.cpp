@@ -1,8 +1,5 @@
 #include "vm/aten_call.h"
 
-#include "vm/pool.h"
-#include "vm/shortcuts.h"
-
 #include <ATen/ScalarOps.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
@@ -10,6 +7,7 @@
 #include <numeric>
 
 #include "ops/schema.h"
+#include "vm/shortcuts.h"
 
 namespace anf::vm {
 namespace {
@@ -18,6 +16,7 @@ using c10::TypeKind;
 
 // The VM's tuples become typed lists, and its numbers whatever the schema wants.
 void convert(IValue& value, const c10::TypePtr& type) {
+  if (value.isNone() && type->kind() == TypeKind::TensorType) value = at::Tensor();  // Undefined.
   if (value.isTensor() || value.isNone()) return;
   if (type->kind() == TypeKind::OptionalType) return convert(value, type->containedType(0));
   if (type->kind() == TypeKind::TensorType) {
@@ -137,10 +136,7 @@ AtenCall::~AtenCall() = default;
 
 IValue AtenCall::operator()(std::vector<IValue>& stack) const {
   const Operator& op = *operator_;
-  if (IValue result; op.shortcut && op.shortcut(stack, result)) {
-    recycle(stack[0]);
-    return result;
-  }
+  if (IValue result; op.shortcut && op.shortcut(stack, result)) return result;
   for (size_t i : variables_) convert(stack[i], op.handle.schema().arguments()[i].type());
   if (op.primitive.in_place) {
     op.run_on_copies(stack);

@@ -18,7 +18,8 @@ std::string instruction_text(const Instruction& instruction, const Bytecode& byt
                               : register_text(source.index);
   });
   const std::string result = register_text(instruction.result) + " = ";
-  const std::string results = comma_separated(instruction.results, register_text);
+  const std::string results = comma_separated(
+      instruction.results, [](int index) { return index < 0 ? "_" : register_text(index); });
   switch (instruction.opcode) {
     case Opcode::Aten:
       return result + "aten " + instruction.primitive->label + "(" + operands + ")";
@@ -31,8 +32,10 @@ std::string instruction_text(const Instruction& instruction, const Bytecode& byt
       return "yield " + operands;
     case Opcode::Entries:
       return results + " = entries(" + operands + ")";
-    case Opcode::Move:
-      return result + operands;
+    case Opcode::Select:
+    case Opcode::Item:
+    case Opcode::Length:
+    case Opcode::Append:
     case Opcode::Integer:
     case Opcode::Builtin:
       return result + instruction.primitive->label + "(" + operands + ")";
@@ -40,10 +43,10 @@ std::string instruction_text(const Instruction& instruction, const Bytecode& byt
       return comma_separated(instruction.outputs, buffer_text) + " = raw {" + instruction.label +
              "}(" + comma_separated(instruction.inputs, buffer_text) + ")";
     case Opcode::Conform:
-      return result + "conform " + Type(instruction.type).str();
+      return result + "conform " + operands + " to " + Type(*instruction.layout).str();
     case Opcode::View:
       return result + "view " + operands + "+" + std::to_string(instruction.offset) + " as " +
-             Type(instruction.type).str();
+             Type(*instruction.layout).str();
     case Opcode::Closure:
       return result + "closure " + std::to_string(instruction.target) + "(" + operands + ")";
     case Opcode::Call:

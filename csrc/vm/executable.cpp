@@ -5,12 +5,17 @@
 #include <c10/core/InferenceMode.h>
 
 #include "ops/host.h"
+#include "vm/aten_call.h"
 #include "vm/builtins.h"
-#include "vm/pool.h"
 #include "vm/raw_call.h"
 #include "vm/sums.h"
 
 namespace anf::vm {
+
+struct Executable::Prepared {
+  std::vector<Slot> constants;
+  std::vector<AtenCall> calls;  // By the `target` of each instruction that may call ATen.
+};
 
 // One run. A call switches frames inside one loop, so depth costs no native stack.
 class Executable::Machine {
@@ -18,14 +23,15 @@ class Executable::Machine {
   explicit Machine(const Executable& executable)
       : executable_(executable),
         bytecode_(executable.bytecode_),
+        constants_(executable.prepared_->constants.data()),
         workspace_(bytecode_.workspace_bytes) {}
 
   IValue run(std::vector<IValue> arguments) {
     const Code& entry = bytecode_.codes[0];
     TORCH_CHECK_TYPE(std::ssize(arguments) == entry.parameters, entry.name, " takes ",
                      entry.parameters, " arguments, but was given ", arguments.size());
-    registers_ = std::move(arguments);
-    registers_.resize(entry.registers);
+    Slot* parameter = add_registers(entry);
+    for (IValue& argument : arguments) *parameter++ = Slot(std::move(argument));
     next_ = entry.instructions.data();
     const Instruction* current = nullptr;
     try {
@@ -37,7 +43,7 @@ class Executable::Machine {
       }
       throw;
     }
-    return std::move(result_);
+    return std::move(result_).value();
   }
 
  private:
@@ -47,32 +53,44 @@ class Executable::Machine {
     const Code* loop = nullptr;  // The callee, if it is to be repeated.
   };
 
-  IValue& at(int index) { return registers_[base_ + index]; }
+  Slot& at(int index) { return frame_[index]; }
 
-  IValue load(const Source& source) {
-    if (source.is_constant) return executable_.constants_[source.index];
-    return source.is_last_use ? std::move(at(source.index)) : at(source.index);
+  const Slot& peek(const Source& source) {
+    return source.is_constant ? constants_[source.index] : at(source.index);
+  }
+
+  Slot load(const Source& source) {
+    if (source.is_last_use) return std::move(at(source.index));
+    return peek(source);
+  }
+
+  void finish_with(const Source& source) {
+    if (source.is_last_use) at(source.index).clear();
   }
 
   void load_operands(const Instruction& instruction) {
     for (const Source& source : instruction.operands) stack_.push_back(load(source));
   }
 
-  void execute(const Instruction& instruction) {
+  [[gnu::always_inline]] void execute(const Instruction& instruction) {
     switch (instruction.opcode) {
       case Opcode::Raw:
-        if (std::ranges::none_of(instruction.guards,
-                                 [&](int index) { return is_zero(at(index)); })) {
-          run_raw(instruction, &at(0), workspace_.data());
+        if (std::ranges::none_of(instruction.guards, [&](int i) { return at(i).is_zero(); })) {
+          run_raw(instruction, frame_, workspace_.data());
         } else {
-          for (const Instruction& step : instruction.slow) execute(step);
+          run_slowly(instruction);
         }
         break;
       case Opcode::Integer:
         compute_integer(instruction);
         break;
-      case Opcode::Move:
-        at(instruction.result) = load(instruction.operands[0]);
+      case Opcode::Length:
+        at(instruction.result) =
+            Slot::integer(std::ssize(entries_of(peek(instruction.operands[0]))));
+        finish_with(instruction.operands[0]);
+        break;
+      case Opcode::Append:
+        append(instruction);
         break;
       case Opcode::Entries:
         read_entries(instruction);
@@ -82,211 +100,315 @@ class Executable::Machine {
         return enter(instruction);
       case Opcode::Yield:
         return yield(instruction);
-      case Opcode::Conform:
-        conform(at(instruction.result), instruction.type);
-        break;
-      case Opcode::Aten:
-        at(instruction.result) = call_aten(instruction);
-        break;
-      case Opcode::Builtin:
-        load_operands(instruction);
-        at(instruction.result) = run_builtin(instruction, bytecode_, stack_);
-        break;
-      case Opcode::View:
-        at(instruction.result) = take_view(instruction);
-        break;
-      case Opcode::Closure:
-        at(instruction.result) = make_closure(instruction);
-        break;
       case Opcode::Call:
       case Opcode::TailCall:
-        call(instruction);
-        break;
+        return call(instruction);
       case Opcode::Return:
-        leave(load(instruction.operands[0]));
+        return leave(load(instruction.operands[0]));
+      default:
+        at(instruction.result) = evaluate(instruction);
+    }
+    for (int index : instruction.releases) at(index).clear();
+  }
+
+  [[gnu::noinline]] void run_slowly(const Instruction& raw) {
+    for (int index : raw.kept) at(index).own();
+    for (const Instruction& step : raw.slow) execute(step);
+  }
+
+  Slot evaluate(const Instruction& instruction) {
+    const std::vector<Source>& operands = instruction.operands;
+    switch (instruction.opcode) {
+      case Opcode::Conform: {
+        Slot value = load(operands[0]);
+        value.conform(*instruction.layout);
+        return value;
+      }
+      case Opcode::View: {
+        at(operands[0].index).conform(*instruction.base_layout);
+        Slot view = take_view(instruction, load(operands[0]));
+        if (instruction.need == Need::Tensor) view.settle();
+        return view;
+      }
+      case Opcode::Select: {
+        const Slot& index = peek(operands[2]);
+        if (!index.is(Slot::Tag::Int)) break;
+        Slot part = take_select(instruction, at(operands[0].index), peek(operands[1]).to_int(),
+                                index.to_int());
+        if (!part.is_tensor()) break;
+        finish_with(operands[0]);
+        return part;
+      }
+      case Opcode::Item: {
+        Slot item = peek(operands[0]).item();
+        if (item.is(Slot::Tag::None)) break;
+        finish_with(operands[0]);
+        return item;
+      }
+      case Opcode::Append:
+      case Opcode::Builtin: {
+        load_operands(instruction);
+        if (instruction.primitive->op == Op::Callback) settle_registers();
+        Slot result = run_builtin(instruction, bytecode_, stack_);
+        stack_.clear();
+        return result;
+      }
+      case Opcode::Closure:
+        return make_closure(instruction);
+      default:
         break;
     }
-    stack_.clear();
-    release(instruction);
+    return call_aten(instruction);
   }
 
-  void release(const Instruction& instruction) {
-    for (int index : instruction.releases) recycle(at(index));
-  }
-
-  const IValue& peek(const Source& source) {
-    return source.is_constant ? executable_.constants_[source.index] : at(source.index);
-  }
-
-  IValue take_view(const Instruction& instruction) {
-    IValue base = load(instruction.operands[0]);
-    if (is_zero(base)) return base;
-    return view_of(base.toTensor(), instruction.type.sizes, instruction.type.strides.value(),
-                   instruction.offset);
+  // The user's code is about to run, and may give a tensor other memory.
+  void settle_registers() {
+    for (size_t i = settled_; i < top_; ++i) registers_[i].settle();
+    settled_ = base_;
   }
 
   void compute_integer(const Instruction& instruction) {
-    const int64_t a = peek(instruction.operands[0]).toInt();
-    const int64_t b = peek(instruction.operands[1]).toInt();
-    IValue& result = at(instruction.result);
+    const int64_t a = peek(instruction.operands.front()).to_int();
+    const int64_t b = peek(instruction.operands.back()).to_int();
+    Slot& result = at(instruction.result);
     int64_t exact = 0;
+    bool overflows = false;
     switch (instruction.math) {
       case IntegerMath::Add:
+        overflows = __builtin_add_overflow(a, b, &exact);
+        break;
       case IntegerMath::Sub:
-        if (instruction.math == IntegerMath::Add ? __builtin_add_overflow(a, b, &exact)
-                                                 : __builtin_sub_overflow(a, b, &exact)) {
-          throw std::overflow_error("an int outgrew 64 bits");
-        }
-        result = exact;
+        overflows = __builtin_sub_overflow(a, b, &exact);
+        break;
+      case IntegerMath::Mul:
+        overflows = __builtin_mul_overflow(a, b, &exact);
+        break;
+      case IntegerMath::Neg:
+        overflows = __builtin_sub_overflow(0, a, &exact);
         break;
       case IntegerMath::Less:
       case IntegerMath::LessEqual:
-        result = instruction.math == IntegerMath::Less ? a < b : a <= b;
-        break;
+        result = Slot::boolean(instruction.math == IntegerMath::Less ? a < b : a <= b);
+        return;
       case IntegerMath::Equal:
       case IntegerMath::NotEqual:
-        result = (a == b) == (instruction.math == IntegerMath::Equal);
-        break;
+        result = Slot::boolean((a == b) == (instruction.math == IntegerMath::Equal));
+        return;
     }
+    if (overflows) throw std::overflow_error("an int outgrew 64 bits");
+    result = Slot::integer(exact);
+  }
+
+  void append(const Instruction& instruction) {
+    const std::vector<Source>& operands = instruction.operands;
+    Holder* list = operands[0].is_last_use ? peek(operands[0]).holder() : nullptr;
+    if (!list || c10::raw::intrusive_ptr::use_count(list) > 1 ||
+        std::ssize(list->values) != peek(operands[1]).to_int()) {
+      at(instruction.result) = evaluate(instruction);
+      return;
+    }
+    for (const Source& source : std::span(operands).subspan(2)) {
+      list->values.push_back(load(source));
+      list->values.back().settle();
+    }
+    at(instruction.result) = load(operands[0]);
   }
 
   void read_entries(const Instruction& instruction) {
-    const c10::ArrayRef<IValue> entries = entries_of(peek(instruction.operands[0]));
-    auto position = static_cast<size_t>(peek(instruction.operands[1]).toInt());
+    const std::span<const Slot> entries = entries_of(peek(instruction.operands[0]));
+    auto position = static_cast<size_t>(peek(instruction.operands[1]).to_int());
+    uint64_t lent = instruction.lent;
     for (int index : instruction.results) {
-      if (index >= 0) at(index) = position < entries.size() ? entries[position] : zero();
+      if (index >= 0 && position >= entries.size()) {
+        at(index) = Slot::zero();
+      } else if (index >= 0) {
+        at(index) = lent % 2 == 1 ? entries[position].lend() : entries[position];
+      }
       ++position;
+      lent /= 2;
     }
-    if (instruction.operands[0].is_last_use) at(instruction.operands[0].index) = IValue();
+    finish_with(instruction.operands[0]);
   }
 
   void poll() {
     constexpr unsigned kCallsPerPoll = 4096;
-    if (++calls_ % kCallsPerPoll == 0 && executable_.host_) executable_.host_->poll();
+    if (++calls_ % kCallsPerPoll != 0 || !executable_.host_) return;
+    settle_registers();
+    executable_.host_->poll();
   }
 
-  void push_frame(const Instruction& call, size_t base, const Code* loop = nullptr) {
+  // Empty registers, past those in use.
+  Slot* add_registers(const Code& code) {
+    const size_t first = std::exchange(top_, top_ + code.registers);
+    if (registers_.size() < top_) {
+      registers_.resize(std::max(top_, 2 * registers_.size()));
+      frame_ = registers_.data() + base_;
+    }
+    return registers_.data() + first;
+  }
+
+  void clear_frame() {
+    for (; top_ > base_; --top_) registers_[top_ - 1].clear();
+  }
+
+  void push_frame(const Instruction& call, Slot* frame, const Code* loop = nullptr) {
     if (callers_.size() >= kMaxCallDepth) {
       throw RecursionError("calls nest deeper than " + std::to_string(kMaxCallDepth));
     }
-    callers_.push_back({&call, std::exchange(base_, base), loop});
+    callers_.push_back({&call, base_, loop});
+    frame_ = frame;
+    base_ = frame - registers_.data();
+  }
+
+  // Returns the call that has ended.
+  const Instruction& pop_frame() {
+    clear_frame();
+    const Caller caller = callers_.back();
+    callers_.pop_back();
+    base_ = caller.base;
+    frame_ = registers_.data() + base_;
+    settled_ = std::min(settled_, base_);
+    next_ = caller.call + 1;
+    return *caller.call;
   }
 
   void enter(const Instruction& instruction) {
     poll();
     const bool is_loop = instruction.opcode == Opcode::Loop;
-    const bool is_taken = is_true(peek(instruction.operands[0]));
-    const Code& code =
-        bytecode_.codes[is_taken || is_loop ? instruction.target : instruction.otherwise];
-    const size_t base = registers_.size();
-    registers_.resize(base + code.registers);
-    IValue* parameter = &registers_[base];
+    const bool is_taken = peek(instruction.operands[0]).is_true();
+    if (is_loop && !is_taken) {
+      load_operands(instruction);
+      for (size_t i = 0; i < instruction.results.size(); ++i) {
+        if (instruction.results[i] >= 0) at(instruction.results[i]) = std::move(stack_[i]);
+      }
+      stack_.clear();
+      return;
+    }
+    const Code& code = bytecode_.codes[is_taken ? instruction.target : instruction.otherwise];
+    Slot* const frame = add_registers(code);
+    Slot* parameter = frame;
     for (const Source& source : std::span(instruction.operands).subspan(is_loop ? 0 : 1)) {
       *parameter++ = load(source);
     }
-    push_frame(instruction, base, is_loop ? &code : nullptr);
+    push_frame(instruction, frame, is_loop ? &code : nullptr);
     next_ = code.instructions.data();
-    if (is_loop && !is_taken) finish_body(&at(0));
   }
 
   void yield(const Instruction& instruction) {
-    load_operands(instruction);
-    if (const Code* loop = callers_.back().loop; loop && is_true(stack_[0])) {
-      std::ranges::move(stack_, &at(0));
-      next_ = loop->instructions.data();
-      poll();
+    const std::vector<Source>& operands = instruction.operands;
+    const Caller& caller = callers_.back();
+    if (!caller.loop || !peek(operands[0]).is_true()) {
+      Slot* outer = registers_.data() + caller.base;
+      const int* result = caller.call->results.data();
+      for (const Source& source : operands) {
+        if (*result >= 0) outer[*result] = load(source);
+        ++result;
+      }
+      pop_frame();
+      return;
+    }
+    if (instruction.reads_overwritten) {
+      load_operands(instruction);
+      std::ranges::move(stack_, frame_);
+      stack_.clear();
     } else {
-      finish_body(stack_.data());
+      Slot* carry = frame_;
+      for (const Source& source : operands) *carry++ = load(source);
     }
-    stack_.clear();
+    next_ = caller.loop->instructions.data();
+    poll();
   }
 
-  void finish_body(IValue* results) {
-    const Caller caller = callers_.back();
-    callers_.pop_back();
-    const size_t end = std::exchange(base_, caller.base);
-    for (int index : caller.call->results) {
-      if (index >= 0) at(index) = std::move(*results);
-      ++results;
-    }
-    registers_.resize(end);
-    next_ = caller.call + 1;
-  }
-
-  IValue call_aten(const Instruction& instruction) {
-    const AtenCall& call = executable_.calls_[instruction.target];
+  Slot call_aten(const Instruction& instruction) {
+    const AtenCall& call = executable_.prepared_->calls[instruction.target];
+    bool is_absorbed = false;
     for (size_t i = 0; i < instruction.operands.size(); ++i) {
       const Source& source = instruction.operands[i];
-      stack_.push_back(source.is_constant ? call.constant(i) : load(source));
+      is_absorbed |= has_zero(peek(source));
+      if (source.is_constant) {
+        arguments_.push_back(call.constant(i));
+        continue;
+      }
+      // Later readers then see the memory that ATen's views do.
+      if (Slot& slot = at(source.index); slot.is(Slot::Tag::Block)) slot = Slot(slot.value());
+      arguments_.push_back(load(source).value());
     }
-    return has_zero(stack_) ? zero() : call(stack_);
+    Slot result = is_absorbed ? Slot::zero() : Slot(call(arguments_));
+    arguments_.clear();
+    return result;
   }
 
-  IValue make_closure(const Instruction& instruction) {
+  Slot make_closure(const Instruction& instruction) {
     auto closure = c10::make_intrusive<Closure>();
     closure->code = instruction.target;
-    for (const Source& source : instruction.operands) closure->values.push_back(load(source));
-    return IValue::make_capsule(std::move(closure));
+    for (const Source& source : instruction.operands) {
+      closure->values.emplace_back(load(source)).settle();
+    }
+    return Slot(c10::intrusive_ptr<Holder>(std::move(closure)));
   }
 
   void call(const Instruction& instruction) {
     poll();
     load_operands(instruction);
-    const Closure* closure = capsule<Closure>(stack_[0]);
+    const auto* closure = dynamic_cast<Closure*>(stack_[0].holder());
     TORCH_CHECK_TYPE(closure, "a value that is no function was called");
     const Code& code = bytecode_.codes[closure->code];
     TORCH_CHECK_TYPE(std::ssize(stack_) == code.parameters + 1, code.name, " takes ",
                      code.parameters, " arguments, but was given ", stack_.size() - 1);
     if (instruction.opcode == Opcode::TailCall) {
-      registers_.resize(base_);
+      clear_frame();
+      add_registers(code);
     } else {
-      push_frame(instruction, registers_.size());
+      push_frame(instruction, add_registers(code));
     }
-    std::move(stack_.begin() + 1, stack_.end(), std::back_inserter(registers_));
-    registers_.insert(registers_.end(), closure->values.begin(), closure->values.end());
-    registers_.resize(base_ + code.registers);
+    std::ranges::copy(closure->values, std::move(stack_.begin() + 1, stack_.end(), frame_));
     next_ = code.instructions.data();
+    stack_.clear();
   }
 
-  void leave(IValue result) {
-    registers_.resize(base_);
+  void leave(Slot result) {
     if (callers_.empty()) {
       result_ = std::move(result);
+      clear_frame();
       next_ = nullptr;
       return;
     }
-    const Caller caller = callers_.back();
-    callers_.pop_back();
-    base_ = caller.base;
-    at(caller.call->result) = std::move(result);
-    next_ = caller.call + 1;
+    const int index = pop_frame().result;
+    at(index) = std::move(result);
   }
 
   const Executable& executable_;
   const Bytecode& bytecode_;
+  const Slot* constants_;
   Workspace workspace_;
-  std::vector<IValue> registers_;  // Of every frame.
-  std::vector<IValue> stack_;      // The operands of the current instruction.
+  std::vector<Slot> registers_;    // Of every frame. Those from top_ on are empty.
+  std::vector<Slot> stack_;        // The operands of the current instruction.
+  std::vector<IValue> arguments_;  // The same, for ATen.
   std::vector<Caller> callers_;
-  size_t base_ = 0;
+  Slot* frame_ = nullptr;
+  size_t base_ = 0, top_ = 0;
+  size_t settled_ = 0;  // The registers below this haven't changed since they were settled.
   const Instruction* next_ = nullptr;
   unsigned calls_ = 0;
-  IValue result_;
+  Slot result_;
 };
 
 Executable::Executable(Bytecode bytecode, std::shared_ptr<Host> host)
     : bytecode_(std::move(bytecode)), host_(std::move(host)) {
   // A constant outlives the mode that it was made in.
   const c10::InferenceMode normal_tensors(false);
-  for (const Value& constant : bytecode_.constants) constants_.push_back(to_runtime(constant));
+  const auto prepared = std::make_shared<Prepared>();
+  for (const Value& constant : bytecode_.constants) {
+    prepared->constants.emplace_back(to_runtime(constant));
+  }
   const auto prepare = [&](Instruction& instruction) {
-    if (instruction.opcode != Opcode::Aten) return;
+    if (!instruction.primitive || instruction.primitive->op != Op::Aten) return;
     std::vector<const Value*> known;
     for (const Source& source : instruction.operands) {
       known.push_back(source.is_constant ? &bytecode_.constants[source.index] : nullptr);
     }
-    instruction.target = static_cast<int>(calls_.size());
-    calls_.emplace_back(*instruction.primitive, known);
+    instruction.target = static_cast<int>(prepared->calls.size());
+    prepared->calls.emplace_back(*instruction.primitive, known);
   };
   for (Code& code : bytecode_.codes) {
     for (Instruction& instruction : code.instructions) {
@@ -294,6 +416,7 @@ Executable::Executable(Bytecode bytecode, std::shared_ptr<Host> host)
       std::ranges::for_each(instruction.slow, prepare);
     }
   }
+  prepared_ = prepared;
 }
 
 IValue Executable::run(std::vector<IValue> arguments) const {

@@ -1,8 +1,8 @@
 // Bytecode, ready to run.
 #pragma once
 
-#include "vm/aten_call.h"
 #include "vm/bytecode.h"
+#include "vm/values.h"
 
 namespace anf::vm {
 
@@ -12,6 +12,13 @@ inline constexpr size_t kMaxCallDepth = 1'000'000;
 
 class RecursionError : public std::runtime_error {
   using std::runtime_error::runtime_error;
+};
+
+// Thrown by `exit`. The front end knows what each number means.
+struct Exit : std::exception {
+  Exit(int64_t number, IValue values) : number(number), values(std::move(values)) {}
+  int64_t number;
+  IValue values;
 };
 
 // Immutable, so any number of threads may run it at once.
@@ -26,11 +33,11 @@ class Executable {
 
  private:
   class Machine;
+  struct Prepared;
 
   Bytecode bytecode_;
   std::shared_ptr<Host> host_;
-  std::vector<IValue> constants_;
-  std::vector<AtenCall> calls_;  // By the `target` of each Aten instruction.
+  std::shared_ptr<const Prepared> prepared_;
 };
 
 }  // namespace anf::vm

@@ -66,7 +66,7 @@ Term operator*(Term a, Term b) {
   return a.steps || b.steps ? apply(Mul, a, b) : Term(a.number * b.number);
 }
 Term where(Term condition, Term a, Term b) { return apply(Where, condition, a, b); }
-Term is_true(Term a) { return apply(NotEqual, a, 0.0); }
+Term nonzero(Term a) { return apply(NotEqual, a, 0.0); }
 
 Term power(const Call& x) {
   const Term base = x.tensor(0);
@@ -225,10 +225,10 @@ class Table {
         Sort::Logic);
     add(
         {"logical_and", "bitwise_and.Tensor"},
-        [](const Call& x) { return is_true(x.tensor(0)) * is_true(x.tensor(1)); }, Sort::Logic);
+        [](const Call& x) { return nonzero(x.tensor(0)) * nonzero(x.tensor(1)); }, Sort::Logic);
     add(
         {"logical_or", "bitwise_or.Tensor"},
-        [](const Call& x) { return apply(Maximum, is_true(x.tensor(0)), is_true(x.tensor(1))); },
+        [](const Call& x) { return apply(Maximum, nonzero(x.tensor(0)), nonzero(x.tensor(1))); },
         Sort::Logic);
     add({"where.self"}, [](const Call& x) { return where(x[0], x[1], x[2]); }, Sort::Logic);
     add({"masked_fill.Scalar", "masked_fill.Tensor"},

@@ -21,6 +21,7 @@ class Fuser {
         calls_(manager.calls(graph)),
         inputs_(calls_.size()),
         spaces_(calls_.size()),
+        products_(calls_.size()),
         leaders_(calls_.size()) {
     std::iota(leaders_.begin(), leaders_.end(), 0);
     for (size_t i = 0; i < calls_.size(); ++i) {
@@ -48,7 +49,8 @@ class Fuser {
   void find_spaces(const Locations& locations) {
     for (size_t i = 0; i < calls_.size(); ++i) {
       std::optional<Space>& space = spaces_[i];
-      if (!locations.is_view(calls_[i]) && !product_in(calls_[i])) space = region_space(calls_[i]);
+      products_[i] = product_in(calls_[i]);
+      if (!locations.is_view(calls_[i]) && !products_[i]) space = region_space(calls_[i]);
       if (!space) continue;
       // Readers take a fill as a constant, so it joins nothing and is usually dropped.
       if (calls_[i]->calls("full")) space->is_elementwise = false;
@@ -59,16 +61,19 @@ class Fuser {
     }
   }
 
-  // The matrix product that a sum of gradients can take as its addend, in one kernel, or null.
+  // A term of this sum that is a matrix product, and can take the other as its addend. Or null.
   const Node* product_in(const Node* sum) const {
-    if (!sum->calls(Op::Accumulate) || !is_addressable(sum->type)) return nullptr;
-    const Node* product = sum->operand(1);
-    const TensorType* addend = sum->operand(0)->type.tensor();
-    const bool fits = product->calls("mm") && positions_.contains(product) &&
-                      manager_.uses(product).size() == 1 && has_own_kernel(product) && addend &&
-                      addend->same_layout(*product->type.tensor()) &&
-                      addend->same_layout(*sum->type.tensor());
-    return fits ? product : nullptr;
+    for (const size_t side : {1, 0}) {
+      if (!can_add_in_product(sum, side)) continue;
+      const auto product = positions_.find(sum->operand(side));
+      if (product == positions_.end() || manager_.uses(product->first).size() != 1) continue;
+      // A product that waited would keep its operands alive, and a region can add for nothing.
+      const auto addend = positions_.find(sum->operand(1 - side));
+      if (addend == positions_.end()) return product->first;
+      if (addend->second < product->second && !spaces_[addend->second]) return product->first;
+      if (side == 1 && sum->calls(Op::Accumulate)) return product->first;
+    }
+    return nullptr;
   }
 
   bool can_join(size_t input, size_t user) const {
@@ -150,8 +155,7 @@ class Fuser {
         const size_t source = unit_of_[positions_[call->operand(0)]];
         if (units[source].sort == Unit::Sort::Own) unit = source;
       }
-      if (const Node* product = raw ? product_in(call) : nullptr)
-        unit = unit_of_[positions_[product]];
+      if (products_[i]) unit = unit_of_[positions_[products_[i]]];
       if (unit == SIZE_MAX || read[unit].size() >= kMaxInputs ||
           units[unit].members.size() >= kMaxMembers) {
         unit = units.size();
@@ -161,6 +165,8 @@ class Fuser {
           added = {Unit::Sort::Region, {}, space->compute.value()};
         } else if (raw && runs_own_kernel(call)) {
           added.sort = Unit::Sort::Own;
+        } else if (raw && is_join(call)) {
+          added.sort = Unit::Sort::Join;
         }
       }
       units[unit].members.push_back(call);
@@ -208,6 +214,7 @@ class Fuser {
   std::unordered_map<const Node*, size_t> positions_;
   std::vector<std::vector<size_t>> inputs_;
   std::vector<std::optional<Space>> spaces_;
+  std::vector<const Node*> products_;  // That each call is run with, if it is a sum.
   std::vector<size_t> leaders_;
   std::vector<size_t> unit_of_;
 };

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 #include "kernels/cuda/library.h"
 #include "ops/infer.h"
@@ -38,6 +39,7 @@ class Lowering {
     code_.parameters = static_cast<int>(graph_->parameters.size());
     for (const Node* parameter : graph_->parameters) define(parameter);
     for (const Node* variable : program_.manager.free_variables(graph_)) define(variable);
+    code_.captures = code_.registers - code_.parameters;
 
     const std::vector<Unit> units =
         fuse(graph_, program_.manager, program_.tier == Tier::Raw ? &locations_ : nullptr);
@@ -119,68 +121,113 @@ class Lowering {
     if (outputs.empty()) return std::nullopt;
     RawWork work = unit.sort == Unit::Sort::Region
                        ? region_work(unit.members, outputs, unit.compute, locations_)
-                       : own_work(first, outputs);
+                   : unit.sort == Unit::Sort::Join ? join_work(first)
+                                                   : own_work(first, outputs);
     for (const RawWork::Input& input : work.inputs) {
       if (input.node) need(locate(input.node).base);
     }
-    for (Node* base : slow_inputs(unit)) need(base);
+    for (Node* base : slow_inputs(unit, work)) need(base);
     return work;
   }
 
-  static bool is_fill(const Node* node) {
-    return node->calls("full") && std::ranges::all_of(node->operands(), &Node::is_constant);
+  // What a slow path computes for itself, so that the kernel's path need not.
+  bool is_left_to_slow_path(const Node* node, const Unit& unit) const {
+    if (node->calls("full")) return std::ranges::all_of(node->operands(), &Node::is_constant);
+    return node->graph == graph_ && unit.sort == Unit::Sort::Join &&
+           (node->calls(Op::Tuple) || node->calls(Op::Materialize) || node->calls("new_zeros"));
   }
 
   // What a unit's calls read from outside it, if any of that may be absent. Otherwise nothing.
-  Nodes slow_inputs(const Unit& unit) const {
+  Nodes slow_inputs(const Unit& unit, const RawWork& work) const {
     Nodes bases;
-    for (const Node* member : unit.members) {
-      for (Node* operand : member->operands()) {
+    Nodes calls = unit.members;
+    for (const RawWork::Input& input : work.inputs) {
+      Node* base = input.node ? locate(input.node).base : nullptr;
+      if (base && base->type.maybe_zero() && std::ranges::count(bases, base) == 0)
+        bases.push_back(base);
+    }
+    for (size_t next = 0; next < calls.size(); ++next) {
+      for (Node* operand : calls[next]->operands()) {
         Node* base = locate(operand).base;
-        if (base->is_constant() || is_fill(base) || std::ranges::count(unit.members, base) > 0)
+        if (base->is_constant() ||
+            std::ranges::count(calls, base) + std::ranges::count(bases, base) > 0)
           continue;
-        if (std::ranges::count(bases, base) == 0) bases.push_back(base);
+        (is_left_to_slow_path(base, unit) ? calls : bases).push_back(base);
       }
     }
     const auto may_be_absent = [](const Node* base) { return base->type.maybe_zero(); };
     return std::ranges::any_of(bases, may_be_absent) ? bases : Nodes();
   }
 
+  // Whether zeros can stand for an absent input: each reader adds it to a term that is present.
+  bool can_read_as_zeros(const Node* base, const Unit& unit, const Nodes& others) const {
+    if (!base->type.tensor() || !is_addressable(base->type) ||
+        !base->type.tensor()->device.is_cpu() || layout_of(base)->bytes > kMaxBlockBytes) {
+      return false;
+    }
+    return unit.sort != Unit::Sort::Join &&
+           std::ranges::all_of(unit.members, [&](const Node* member) {
+             const auto count = [&](const auto& holds) {
+               return std::ranges::count_if(member->operands(),
+                                            [&](Node* x) { return holds(locate(x).base); });
+             };
+             const auto reads = count([&](const Node* read) { return read == base; });
+             return reads == 0 || (reads == 1 && member->calls(Op::Accumulate) &&
+                                   count([&](const Node* read) {
+                                     return std::ranges::count(others, read) > 0;
+                                   }) == 0);
+           });
+  }
+
+  void emit_if_missing(Node* node) {
+    node = local(node);
+    if (node->is_constant() || registers_.contains(node)) return;
+    if (locations_.is_view(node)) {
+      emit_if_missing(locate(node).base);
+    } else {
+      for (Node* operand : node->operands()) emit_if_missing(operand);
+    }
+    emit_plain(node);
+  }
+
   // The unit's calls one by one, which lets each be absorbed by a zero.
   void add_slow_path(const Unit& unit, const RawWork& work, Instruction& raw) {
     std::unordered_map<const Node*, int> known;
-    for (const Node* base : slow_inputs(unit)) {
-      raw.kept.push_back(known[base] = registers_.at(base));
-      if (base->type.maybe_zero()) raw.guards.push_back(raw.kept.back());
+    Nodes optional;
+    for (Node* base : slow_inputs(unit, work)) {
+      const int index = raw.kept.emplace_back(known[base] = registers_.at(base));
+      if (!base->type.maybe_zero()) continue;
+      if (!can_read_as_zeros(base, unit, optional)) {
+        raw.guards.push_back(index);
+        continue;
+      }
+      optional.push_back(base);
+      for (Buffer& input : raw.inputs) input.may_be_absent |= input.index == index;
     }
-    if (known.empty()) return;
-    const auto trusted = trusted_;
+    if (raw.guards.empty()) {
+      // Something must still end the life of what only the slow path would have read.
+      const auto is_input = [&](int index) {
+        return std::ranges::count(raw.inputs, index, &Buffer::index) > 0;
+      };
+      std::erase_if(raw.kept, is_input);
+      return;
+    }
     const int first_temporary = code_.registers;
     std::swap(registers_, known);
     std::swap(code_.instructions, raw.slow);
-    for (Node* member : unit.members) {
-      for (Node* operand : member->operands()) {
-        for (Node* node : {locate(operand).base, local(operand)}) {
-          if (!node->is_constant() && !registers_.contains(node)) emit_plain(node);
-        }
-      }
-      if (!registers_.contains(member)) emit_plain(member);
-    }
+    for (Node* member : unit.members) emit_if_missing(member);
+    std::vector<int> temporaries(code_.registers - first_temporary);
+    std::iota(temporaries.begin(), temporaries.end(), first_temporary);
     for (size_t i = 0; i < work.outputs.size(); ++i) {
       if (!work.outputs[i].node) continue;
-      Instruction& move = add(Opcode::Move, raw.origin);
-      move.operands = {{registers_.at(work.outputs[i].node)}};
-      move.result = raw.outputs[i].index;
       Instruction& conform = add(Opcode::Conform, raw.origin);
+      conform.operands = {{registers_.at(work.outputs[i].node)}};
       conform.result = raw.outputs[i].index;
-      conform.type = raw.outputs[i].type;
+      conform.layout = raw.outputs[i].layout;
     }
-    for (int index = first_temporary; index < code_.registers; ++index) {
-      code_.instructions.back().releases.push_back(index);
-    }
+    code_.instructions.back().releases = std::move(temporaries);
     std::swap(code_.instructions, raw.slow);
     std::swap(registers_, known);
-    trusted_ = trusted;
   }
 
   void emit_with_registers(Node* call) {
@@ -218,7 +265,7 @@ class Lowering {
     instruction.target = static_cast<int>(&number_function(name) - number_functions().data());
     const auto* quick = std::ranges::find(kIntegerMath, name);
     const auto is_int = [](const Node* x) {
-      return x->type.is(Kind::Int) && !x->type.maybe_zero();
+      return (x->type.is(Kind::Int) || x->type.is(Kind::Bool)) && !x->type.maybe_zero();
     };
     if (quick == kIntegerMath.end() || !std::ranges::all_of(call->operands(), is_int)) return;
     instruction.opcode = Opcode::Integer;
@@ -250,24 +297,17 @@ class Lowering {
     return {entry->second, true};
   }
 
-  // The register of a tensor whose memory is about to be read.
-  int conformed(const Node* base, const Origin& origin) {
-    const int index = registers_.at(base);
-    if (trusted_.insert(index).second) {
-      Instruction& conform = add(Opcode::Conform, origin);
-      conform.result = index;
-      conform.type = *base->type.tensor();
-    }
-    return index;
+  const Layout* layout_of(const Node* node) const {
+    return program_.bytecode.layouts->of(node->type);
   }
 
   void emit_view(Node* view) {
     const Location location = locate(view);
-    const int base = conformed(location.base, view->origin);
     Instruction& instruction = add(Opcode::View, view->origin);
-    instruction.operands = {{base}};
-    instruction.type = *view->type.tensor();
-    instruction.offset = location.offset;
+    instruction.operands = {{registers_.at(location.base)}};
+    instruction.layout = layout_of(view);
+    instruction.base_layout = layout_of(location.base);
+    instruction.offset = location.offset * instruction.layout->item_bytes;
     instruction.result = define(view);
   }
 
@@ -294,6 +334,15 @@ class Lowering {
     instruction.operands = std::move(operands);
     instruction.result = define(call);
     if (call->calls(Op::Number)) choose_arithmetic(call, instruction);
+    if (call->calls(Op::ListSize)) instruction.opcode = Opcode::Length;
+    if (call->calls(Op::ListAdd)) instruction.opcode = Opcode::Append;
+    if (program_.tier != Tier::Raw) return;
+    if (call->calls("_local_scalar_dense")) instruction.opcode = Opcode::Item;
+    if (call->calls("select.int") && is_addressable(call->type) &&
+        !call->operand(0)->is_constant()) {
+      instruction.opcode = Opcode::Select;
+      instruction.layout = layout_of(call);
+    }
   }
 
   static bool can_run(const Primitive& primitive) {
@@ -301,12 +350,13 @@ class Lowering {
     return !primitive.writes && std::ranges::count(kCompileTime, primitive.op) == 0;
   }
 
-  Buffer input_buffer(Node* node, const Origin& origin) {
+  Buffer input_buffer(Node* node) {
     if (!node) return {};
     if (!node->type.tensor()) return {Buffer::Place::Number, registers_.at(local(node))};
     const Location location = locate(node);
     const auto element = static_cast<int64_t>(c10::elementSize(node->type.tensor()->dtype));
-    return {Buffer::Place::Tensor, conformed(location.base, origin), location.offset * element};
+    return {Buffer::Place::Tensor, registers_.at(location.base), location.offset * element,
+            layout_of(location.base)};
   }
 
   void emit_raw(const Unit& unit, const RawWork& work) {
@@ -316,23 +366,26 @@ class Lowering {
       if (member->calls(Op::Aten))
         raw.label += (raw.label.empty() ? "" : " ") + member->primitive()->label;
     }
-    for (const RawWork::Input& input : work.inputs)
-      raw.inputs.push_back(input_buffer(input.node, raw.origin));
+    TORCH_INTERNAL_ASSERT(work.inputs.size() + work.outputs.size() <= kMaxBuffers);
+    for (const RawWork::Input& input : work.inputs) raw.inputs.push_back(input_buffer(input.node));
     std::vector<bool> is_taken(work.inputs.size());
     for (const RawWork::Output& output : work.outputs) {
       Buffer& buffer = raw.outputs.emplace_back();
       if (!output.type) continue;
       buffer = {Buffer::Place::Tensor, output.node ? define(output.node) : code_.registers++, 0,
-                *output.type};
-      trusted_.insert(buffer.index);
+                program_.bytecode.layouts->of(*output.type)};
       for (size_t i = 0; output.can_overwrite && i < work.inputs.size() && buffer.reusable < 0;
            ++i) {
         if (is_taken[i] || !work.inputs[i].can_overwrite) continue;
         // The whole of a dense base, read in the order that the output is written.
         const TensorType& read = *work.inputs[i].node->type.tensor();
         const TensorType& base = *locate(work.inputs[i].node).base->type.tensor();
-        is_taken[i] =
-            read.same_layout(buffer.type) && base.is_dense() && base.numel() == read.numel();
+        const auto is_same = [&](const Buffer& input) {
+          return input.index == raw.inputs[i].index;
+        };
+        is_taken[i] = std::ranges::count_if(raw.inputs, is_same) == 1 &&
+                      read.same_layout(*output.type) && base.is_dense() &&
+                      base.numel() == read.numel();
         if (is_taken[i]) buffer.reusable = raw.inputs[i].index;
       }
     }
@@ -345,7 +398,11 @@ class Lowering {
       std::vector<Source> operands;
       for (Node* result : results()) operands.push_back(source(result, {}));
       if (body->second == Op::Loop) code_.carries = static_cast<int>(operands.size());
-      add(Opcode::Yield, {}).operands = std::move(operands);
+      Instruction& yield = add(Opcode::Yield, {});
+      for (int i = 0; i < std::ssize(operands); ++i) {
+        yield.reads_overwritten |= !operands[i].is_constant && operands[i].index < i;
+      }
+      yield.operands = std::move(operands);
       return;
     }
     const Source result = source(graph_->output, {});
@@ -368,11 +425,11 @@ class Lowering {
       whole_;  // Calls whose several registers are also read as a tuple.
   std::unordered_map<const Node*, int> first_results_;
   std::unordered_map<const Node*, int> registers_;
-  std::unordered_set<int> trusted_;  // Registers known to hold the layout that their type says.
 };
 
 Bytecode lower_program(Graph* root, Tier tier) {
   Program program{Manager(root), tier};
+  program.bytecode.layouts = std::make_shared<Layouts>(program.manager.graphs().size() > 1);
   if (!program.manager.free_variables(root).empty())
     throw Error("a closure can't be run on its own");
   for (const Graph* graph : program.manager.graphs()) {

@@ -1,8 +1,9 @@
-// Matrix products and functions of rows, which each have a kernel of their own.
+// Matrix products, functions of rows and extremes, which each have a kernel of their own.
 #include <algorithm>
 #include <variant>
 
 #include "kernels/cpu/cpu.h"
+#include "kernels/cpu/walk.h"
 #include "ops/infer.h"
 #include "ops/shapes.h"
 #include "vm/raw_work.h"
@@ -13,11 +14,11 @@ namespace {
 using kernels::RowMath;
 
 struct Match {
-  std::variant<kernels::Product, kernels::Rows> work;
+  std::variant<kernels::Product, kernels::Rows, kernels::Extremes> work;
   std::vector<RawWork::Input> inputs;
 };
 
-const TensorType& type_of(const Node* node) { return *node->type.tensor(); }
+const TensorType& tensor_type(const Node* node) { return *node->type.tensor(); }
 
 bool is_number(const Node* node, double number) {
   return node->type.constant() && node->type.constant()->number() == number;
@@ -28,9 +29,11 @@ std::optional<kernels::Element> common_element(const Node* call) {
   std::optional<DType> dtype;
   for (const Node* operand : call->operands()) {
     if (operand->type.constant() && !operand->type.is(Kind::Zero)) continue;
-    if (!is_addressable(operand->type) || !type_of(operand).device.is_cpu()) return std::nullopt;
-    if (dtype.value_or(type_of(operand).dtype) != type_of(operand).dtype) return std::nullopt;
-    dtype = type_of(operand).dtype;
+    if (!is_addressable(operand->type) || !tensor_type(operand).device.is_cpu())
+      return std::nullopt;
+    if (dtype.value_or(tensor_type(operand).dtype) != tensor_type(operand).dtype)
+      return std::nullopt;
+    dtype = tensor_type(operand).dtype;
   }
   if (dtype == DType::Float) return kernels::Element::F32;
   return dtype == DType::Double ? std::optional(kernels::Element::F64) : std::nullopt;
@@ -62,16 +65,16 @@ std::optional<Match> match_product(const Node* call, kernels::Element element) {
 
   Node* left = call->operand(has_addend ? 1 : 0);
   Node* right = call->operand(has_addend ? 2 : 1);
-  const auto [batch, m, n] = as_batch(type_of(call).sizes, 1, is_column);
+  const auto [batch, m, n] = as_batch(tensor_type(call).sizes, 1, is_column);
   kernels::Product product{element,
                            batch,
                            m,
                            n,
-                           type_of(left).sizes.back(),
-                           batch_strides(type_of(left)),
-                           batch_strides(type_of(right), is_column)};
+                           tensor_type(left).sizes.back(),
+                           batch_strides(tensor_type(left)),
+                           batch_strides(tensor_type(right), is_column)};
   product.has_addend = has_addend;
-  if (has_addend) product.addend = batch_strides(type_of(call->operand(0)));
+  if (has_addend) product.addend = batch_strides(tensor_type(call->operand(0)));
   return Match{product, {{left}, {right}, {has_addend ? call->operand(0) : nullptr}}};
 }
 
@@ -101,7 +104,7 @@ std::optional<Match> match_rows(const Node* call, kernels::Element element) {
   const auto named = [&](const char* name) {
     return call->operand(call->primitive()->position(name));
   };
-  const TensorType& first = type_of(call->operand(0));
+  const TensorType& first = tensor_type(call->operand(0));
   const Type& result = call->type.is(Kind::Tuple) ? call->type.elements()[0] : call->type;
   if (result.is(Kind::Any) || (result.tensor() && !result.tensor()->same_layout(first))) return {};
 
@@ -140,10 +143,26 @@ std::optional<Match> match_rows(const Node* call, kernels::Element element) {
                         {named("weight"), rows.columns}});
 }
 
+std::optional<Match> match_extremes(const Node* call, kernels::Element element) {
+  const auto dims = searched_dims(*call->primitive(), types_of(call->operands()));
+  if (!dims || !is_addressable(call->type) || !tensor_type(call).is_contiguous()) return {};
+  const TensorType& self = tensor_type(call->operand(0));
+  if (!self.is_contiguous() || self.numel() > kernels::cpu::kMaxWalk) return std::nullopt;
+  kernels::Extremes extremes{element, call->primitive()->name.ends_with("max")};
+  for (size_t d = 0; d < dims->size(); ++d) {
+    if ((*dims)[d] && extremes.inner > 1) return std::nullopt;
+    ((*dims)[d]            ? extremes.length
+     : extremes.length > 1 ? extremes.inner
+                           : extremes.outer) *= self.sizes[d];
+  }
+  return Match{extremes, {{call->operand(0)}}};
+}
+
 std::optional<Match> match(const Node* call) {
   const auto element = call->calls(Op::Aten) ? common_element(call) : std::nullopt;
   if (!element) return std::nullopt;
   if (auto product = match_product(call, *element)) return product;
+  if (auto extremes = match_extremes(call, *element)) return extremes;
   return match_rows(call, *element);
 }
 
@@ -151,14 +170,28 @@ std::optional<Match> match(const Node* call) {
 
 bool has_own_kernel(const Node* call) { return match(call).has_value(); }
 
+bool can_add_in_product(const Node* sum, size_t side) {
+  if (!sum->calls(Op::Accumulate) && !(sum->calls("add.Tensor") && is_number(sum->operand(2), 1))) {
+    return false;
+  }
+  const Node* product = sum->operand(side);
+  const Type& addend = sum->operand(1 - side)->type;
+  if (!product->calls("mm") || !is_addressable(sum->type) || !is_addressable(addend)) return false;
+  const TensorType& result = tensor_type(sum);
+  return has_own_kernel(product) && tensor_type(product).same_layout(result) &&
+         addend.tensor()->dtype == result.dtype && addend.tensor()->device == result.device &&
+         broadcast(addend.tensor()->sizes, result.sizes) == result.sizes;
+}
+
 RawWork own_work(const Node* call, const Nodes& outputs) {
   Match found = match(call).value();
-  const Node* sum = outputs[0]->calls(Op::Accumulate) ? outputs[0] : nullptr;
+  const Node* sum = outputs[0] != call && call->calls("mm") ? outputs[0] : nullptr;
   if (sum) {
+    Node* addend = sum->operand(sum->operand(0) == call ? 1 : 0);
     auto& product = std::get<kernels::Product>(found.work);
     product.has_addend = true;
-    product.addend = batch_strides(type_of(sum));
-    found.inputs[2] = {sum->operand(0), true};
+    product.addend = batch_strides(tensor_type(addend));
+    found.inputs[2] = {addend, true};
   }
   RawWork work{std::visit([](const auto& what) { return kernels::cpu::prepare(what); }, found.work),
                std::move(found.inputs)};
@@ -167,7 +200,7 @@ RawWork own_work(const Node* call, const Nodes& outputs) {
     return work;
   }
   if (!call->type.is(Kind::Tuple)) {
-    const bool is_softmax = work.inputs.size() == 1;
+    const bool is_softmax = call->primitive()->name.ends_with("softmax");
     work.inputs[0].can_overwrite = is_softmax;
     work.outputs = {{call, call->type.tensor(), is_softmax}};
     return work;

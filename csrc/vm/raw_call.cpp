@@ -1,91 +1,96 @@
 #include "vm/raw_call.h"
 
-#include <c10/core/impl/alloc_cpu.h>
+#include <array>
 
-#include <forward_list>
-
-#include "vm/pool.h"
+#include "kernels/cpu/walk.h"
 
 namespace anf::vm {
 namespace {
 
-using Place = Buffer::Place;
+[[gnu::noinline]] std::byte* checked_data(Slot& slot, const Buffer& input) {
+  alignas(Block) static std::array<std::byte, kMaxBlockBytes> zeros;
+  if (slot.is_zero()) {
+    TORCH_CHECK(input.may_be_absent, "a kernel was given an absent gradient");
+    return zeros.data();
+  }
+  slot.own();
+  slot.conform(*input.layout);
+  return slot.data();
+}
 
 }  // namespace
 
-Workspace::Workspace(int64_t bytes) {
-  if (std::vector<Block>& spare = spare_blocks(); !spare.empty()) {
-    block_ = std::move(spare.back());
-    spare.pop_back();
-  }
-  if (block_.bytes < bytes) block_ = {{c10::alloc_cpu(bytes), c10::free_cpu}, bytes};
-}
-
-Workspace::~Workspace() { spare_blocks().push_back(std::move(block_)); }
-
-std::vector<Workspace::Block>& Workspace::spare_blocks() {
-  thread_local std::vector<Block> blocks;
-  return blocks;
-}
-
-void run_raw(const Instruction& instruction, IValue* registers, std::byte* workspace) {
-  c10::SmallVector<void*, 32> pointers;
-  std::forward_list<double> numbers;  // Few kernels have any.
+void run_raw(const Instruction& instruction, Slot* registers, std::byte* workspace) {
+  std::array<void*, kMaxBuffers> pointers;
+  std::array<double, kMaxBuffers> numbers;
+  size_t next = 0;
   for (const Buffer& input : instruction.inputs) {
-    const void* pointer = nullptr;
-    if (input.place == Place::Workspace) {
+    void* pointer = nullptr;
+    if (input.place == Buffer::Place::Tensor) {
+      Slot& slot = registers[input.index];
+      pointer =
+          (slot.layout() == input.layout ? slot.data() : checked_data(slot, input)) + input.offset;
+    } else if (input.place == Buffer::Place::Workspace) {
       pointer = workspace + input.offset;
-    } else if (input.place == Place::Tensor) {
-      const void* start = registers[input.index].toTensor().const_data_ptr();
-      pointer = static_cast<const std::byte*>(start) + input.offset;
-    } else if (input.place == Place::Number) {
-      pointer = &numbers.emplace_front(registers[input.index].toScalar().toDouble());
+    } else if (input.place == Buffer::Place::Number) {
+      pointer = &(numbers[next] = registers[input.index].to_double());
     }
-    pointers.push_back(const_cast<void*>(pointer));  // NOLINT(*-const-cast): kernels only read it
+    pointers[next++] = pointer;
   }
   for (const Buffer& output : instruction.outputs) {
-    if (output.place != Place::Tensor) {
-      pointers.push_back(output.place == Place::Workspace ? workspace + output.offset : nullptr);
+    if (output.place != Buffer::Place::Tensor) {
+      const bool is_planned = output.place == Buffer::Place::Workspace;
+      pointers[next++] = is_planned ? workspace + output.offset : nullptr;
       continue;
     }
-    const at::Tensor* dying =
-        output.reusable < 0 ? nullptr : &registers[output.reusable].toTensor();
-    // A piece of a larger storage would keep the rest of it alive.
-    const bool takes_over =
-        dying && is_sole_owner(*dying) && dying->nbytes() == dying->storage().nbytes();
-    if (!takes_over) {
-      registers[output.index] = allocate(output.type);
-    } else if (has_layout(*dying, output.type, true) &&
-               !dying->unsafeGetTensorImpl()->autograd_meta()) {
-      registers[output.index] = *dying;
-    } else {
-      registers[output.index] = view_of(*dying, output.type.sizes, output.type.strides.value(), 0);
+    Slot& slot = registers[output.index];
+    if (output.reusable < 0 ||
+        !slot.take_over(registers[output.reusable], *output.layout, output.needs_tensor)) {
+      slot = Slot::empty(*output.layout, output.needs_tensor);
     }
-    pointers.push_back(registers[output.index].toTensor().mutable_data_ptr());
+    pointers[next++] = slot.data();
   }
   instruction.kernel->run(pointers.data());
 }
 
-void conform(IValue& value, const TensorType& type) {
-  const at::Tensor& tensor = value.toTensor();
-  if (!tensor.defined()) return;  // Whatever reads a gradient checks that it is there.
-  const bool has_dtype = tensor.scalar_type() == type.dtype && tensor.device() == type.device;
-  if (has_dtype && is_plain(tensor) && has_layout(tensor, type)) {
-    TORCH_CHECK(tensor.storage().data() != nullptr, "a tensor's memory has been freed");
-    return;
+Slot take_view(const Instruction& instruction, Slot base) {
+  if (base.is_zero()) return base;
+  const Layout& layout = *instruction.layout;
+  if (base.is(Slot::Tag::Block) && !layout.fits_block) {
+    base = Slot(std::move(base).value());
+    base.conform(*instruction.base_layout);
   }
-  TORCH_CHECK(has_dtype && tensor.sizes() == c10::IntArrayRef(type.sizes),
-              "expected a tensor of type ", Type(type).str(), ", but got ", type_of(tensor).str());
-  const at::Tensor copy = allocate(type);
-  at::Tensor to = copy;
-  at::Tensor from = tensor;
-  for (int64_t d = 0; d < type.rank(); ++d) {
-    if (to.stride(d) != 0) continue;  // A broadcast dimension is stored once.
-    to = to.narrow(d, 0, 1);
-    from = from.narrow(d, 0, 1);
+  std::byte* data = base.data() + instruction.offset;
+  return std::move(base).view(layout, data);
+}
+
+Slot take_select(const Instruction& instruction, Slot& base, int64_t dim, int64_t index) {
+  const Layout& layout = *instruction.layout;
+  const bool needs_tensor = instruction.need == Need::Tensor || !layout.fits_block;
+  if (needs_tensor && base.is(Slot::Tag::Block)) return {};
+  const std::optional<Elements> from = base.elements();
+  if (dim < 0) dim += layout.rank() + 1;
+  if (!from || from->dtype != layout.dtype || std::ssize(from->sizes) != layout.rank() + 1 ||
+      dim < 0 || dim > layout.rank()) {
+    return {};
   }
-  to.copy_(from);
-  value = copy;
+  if (index < 0) index += from->sizes[dim];
+  if (index < 0 || index >= from->sizes[dim]) return {};
+  bool has_strides = true;
+  c10::SmallVector<int64_t, 4> strides;
+  for (int64_t d = 0; d < layout.rank(); ++d) {
+    const int64_t source = d < dim ? d : d + 1;
+    if (from->sizes[source] != layout.sizes[d]) return {};
+    has_strides &= strides.emplace_back(from->strides[source]) == (*layout.strides)[d];
+  }
+  std::byte* data = from->data + index * from->strides[dim] * layout.item_bytes;
+  if (has_strides) return Slot(base).view(layout, data);
+  // Its strides depend on a size that the plan doesn't know, so its readers would copy it anyway.
+  if (instruction.need != Need::Memory || !layout.fits_block) return {};
+  Slot copy = Slot::empty(layout);
+  kernels::cpu::Walk(layout.sizes, *layout.strides, strides)
+      .copy(copy.data(), data, layout.item_bytes);
+  return copy;
 }
 
 }  // namespace anf::vm

@@ -2,34 +2,16 @@
 #pragma once
 
 #include "vm/bytecode.h"
-#include "vm/values.h"
+#include "vm/slot.h"
 
 namespace anf::vm {
 
-// Planned memory for one run. Each thread keeps its blocks, so a warm run allocates nothing.
-class Workspace {
- public:
-  explicit Workspace(int64_t bytes);
-  Workspace(const Workspace&) = delete;
-  Workspace& operator=(const Workspace&) = delete;
-  ~Workspace();
+void run_raw(const Instruction& instruction, Slot* registers, std::byte* workspace);
 
-  std::byte* data() const { return static_cast<std::byte*>(block_.memory.get()); }
+// The instruction's view of `base`, which has its base layout.
+Slot take_view(const Instruction& instruction, Slot base);
 
- private:
-  struct Block {
-    std::unique_ptr<void, void (*)(void*)> memory{nullptr, nullptr};
-    int64_t bytes = 0;
-  };
-
-  // A stack, since a callback may start another run.
-  static std::vector<Block>& spare_blocks();
-
-  Block block_;
-};
-
-void run_raw(const Instruction& instruction, IValue* registers, std::byte* workspace);
-
-void conform(IValue& value, const TensorType& type);
+// base.select(dim, index) in the instruction's layout, or None if that is left to ATen.
+Slot take_select(const Instruction& instruction, Slot& base, int64_t dim, int64_t index);
 
 }  // namespace anf::vm

@@ -16,8 +16,14 @@ struct Space {
 
 std::optional<Space> region_space(const Node* call);
 
-// A matrix product or a function of rows that has a kernel for these operands.
+// A matrix product, a function of rows or an extreme that has a kernel for these operands.
 bool has_own_kernel(const Node* call);
+
+// Whether a call is a sum whose operand on this side is a matrix product that could do the adding.
+bool can_add_in_product(const Node* sum, size_t side);
+
+// A small cat, stack or gradient of a slice, of known layouts.
+bool is_join(const Node* call);
 
 struct RawWork {
   struct Input {
@@ -41,7 +47,9 @@ RawWork region_work(NodeSpan members, const Nodes& outputs, kernels::Element com
                     const Locations& locations);
 
 // `outputs` has the call itself, the reads of those results that are needed, or a sum that a matrix
-// product is the second term of.
+// product is a term of.
 RawWork own_work(const Node* call, const Nodes& outputs);
+
+RawWork join_work(const Node* call);
 
 }  // namespace anf::vm

@@ -2,10 +2,10 @@
 
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
-#include <cmath>
-#include <cstring>
+#include <algorithm>
+#include <span>
 
-#include "vm/pool.h"
+#include "vm/memory.h"
 
 namespace anf::vm {
 namespace {
@@ -23,6 +23,10 @@ bool is_small(const IValue& value) {
          value.toTensor().numel() <= kSmall;
 }
 
+bool is_real(const at::Tensor& tensor) {
+  return tensor.scalar_type() == DType::Float || tensor.scalar_type() == DType::Double;
+}
+
 bool select(std::vector<IValue>& x, IValue& result) {
   if (!is_simple(x[0]) || !x[1].isInt() || !x[2].isInt()) return false;
   const at::Tensor& self = x[0].toTensor();
@@ -38,85 +42,23 @@ bool select(std::vector<IValue>& x, IValue& result) {
   return true;
 }
 
-bool cat(std::vector<IValue>& x, IValue& result) {
-  if (!x[0].isTuple() || !x[1].isInt()) return false;
-  const auto& parts = x[0].toTupleRef().elements();
-  if (parts.empty() || !std::all_of(parts.begin(), parts.end(), is_small)) return false;
-  const at::Tensor& first = parts[0].toTensor();
-  const int64_t dim = x[1].toInt() + (x[1].toInt() < 0 ? first.dim() : 0);
-  // From four dimensions on, ATen may choose another memory format.
-  if (dim < 0 || dim >= first.dim() || first.dim() > 3) return false;
-  Shape sizes = first.sizes().vec();
-  sizes[dim] = 0;
-  for (const IValue& part : parts) {
-    const at::Tensor& tensor = part.toTensor();
-    if (tensor.dtype() != first.dtype() || tensor.dim() != first.dim()) return false;
-    for (int64_t d = 0; d < first.dim(); ++d) {
-      if (d != dim && tensor.size(d) != sizes[d]) return false;
-    }
-    sizes[dim] += tensor.size(dim);
-  }
-  const int64_t rows = c10::multiply_integers(first.sizes().slice(0, dim));
-  const at::Tensor joined =
-      allocate(TensorType::dense(first.scalar_type(), c10::kCPU, std::move(sizes)));
-  const size_t row_bytes = joined.nbytes() / rows;
-  auto* start = static_cast<std::byte*>(joined.mutable_data_ptr());
-  for (const IValue& part : parts) {
-    const size_t bytes = part.toTensor().nbytes() / rows;
-    const auto* from = static_cast<const std::byte*>(part.toTensor().const_data_ptr());
-    for (int64_t row = 0; row < rows; ++row)
-      std::memcpy(start + row * row_bytes, from + row * bytes, bytes);
-    start += bytes;
-  }
-  result = joined;
-  return true;
-}
-
-bool item(std::vector<IValue>& x, IValue& result) {
-  if (!is_simple(x[0]) || x[0].toTensor().numel() != 1) return false;
-  const at::Tensor& self = x[0].toTensor();
-  if (self.scalar_type() == DType::Bool) result = *self.const_data_ptr<bool>();
-  if (self.scalar_type() == DType::Float) result = double{*self.const_data_ptr<float>()};
-  if (self.scalar_type() == DType::Double) result = *self.const_data_ptr<double>();
-  return !result.isNone();
-}
-
-// A test for convergence. A NaN anywhere is the result.
-bool largest(std::vector<IValue>& x, IValue& result) {
-  if (!is_small(x[0]) || x[0].toTensor().numel() > 256) return false;
-  const at::Tensor& self = x[0].toTensor();
-  const auto find = [&]<typename T>(const T* values) {
-    T best = values[0];
-    for (int64_t i = 1; i < self.numel(); ++i) {
-      if (values[i] > best || std::isnan(values[i])) best = values[i];
-    }
-    const at::Tensor found = allocate(TensorType::dense(self.scalar_type(), c10::kCPU, {}));
-    *found.mutable_data_ptr<T>() = best;
-    result = found;
-    return true;
-  };
-  if (self.scalar_type() == DType::Float) return find(self.const_data_ptr<float>());
-  return self.scalar_type() == DType::Double && find(self.const_data_ptr<double>());
-}
-
 // The rows of a contiguous tensor that a vector of indices names, if all are in range.
-struct Rows {
+struct Picks {
   const int64_t* indices;
   int64_t count;
   int64_t width;
 };
 
-std::optional<Rows> rows_of(const IValue& self, const IValue& index) {
+std::optional<Picks> rows_of(const IValue& self, const IValue& index) {
   constexpr int64_t kMaxElements = 1 << 18;
   if (!is_simple(self) || !is_small(index)) return std::nullopt;
   const at::Tensor& table = self.toTensor();
   const at::Tensor& rows = index.toTensor();
-  const bool is_real = table.scalar_type() == DType::Float || table.scalar_type() == DType::Double;
-  if (!is_real || !table.is_contiguous() || table.dim() == 0 || table.numel() == 0 ||
+  if (!is_real(table) || !table.is_contiguous() || table.dim() == 0 || table.numel() == 0 ||
       rows.dim() != 1 || rows.scalar_type() != DType::Long) {
     return std::nullopt;
   }
-  const Rows found{rows.const_data_ptr<int64_t>(), rows.numel(), table.numel() / table.size(0)};
+  const Picks found{rows.const_data_ptr<int64_t>(), rows.numel(), table.numel() / table.size(0)};
   const auto is_inside = [size = table.size(0)](int64_t row) { return row >= 0 && row < size; };
   const bool fits = found.count * found.width <= kMaxElements && table.numel() <= kMaxElements &&
                     std::all_of(found.indices, found.indices + found.count, is_inside);
@@ -129,7 +71,7 @@ void for_dtype(const at::Tensor& tensor, Work work) {
 }
 
 bool gather_rows(const IValue& self, const IValue& index, IValue& result) {
-  const std::optional<Rows> rows = rows_of(self, index);
+  const std::optional<Picks> rows = rows_of(self, index);
   if (!rows) return false;
   const at::Tensor& table = self.toTensor();
   Shape sizes = table.sizes().vec();
@@ -147,7 +89,7 @@ bool gather_rows(const IValue& self, const IValue& index, IValue& result) {
 }
 
 bool add_rows(IValue& self, const IValue& index, const IValue& source, IValue& result) {
-  const std::optional<Rows> rows = rows_of(self, index);
+  const std::optional<Picks> rows = rows_of(self, index);
   if (!rows || !is_simple(source)) return false;
   const at::Tensor& part = source.toTensor();
   const at::Tensor& table = self.toTensor();
@@ -195,6 +137,62 @@ bool index_add(std::vector<IValue>& x, IValue& result) {
   return is_int(x[1], 0) && is_int(x[4], 1) && add_rows(x[0], x[2], x[3], result);
 }
 
+// (scores, classes, weight, reduction, ignored), for a plain mean in which no class is ignored.
+std::optional<Picks> classes_of(std::span<const IValue> x) {
+  if (!is_small(x[0]) || !is_small(x[1]) || !x[2].isNone() || !is_int(x[3], 1) || !x[4].isInt()) {
+    return std::nullopt;
+  }
+  const at::Tensor& scores = x[0].toTensor();
+  const at::Tensor& classes = x[1].toTensor();
+  if (!is_real(scores) || scores.dim() != 2 || classes.dim() != 1 ||
+      classes.numel() != scores.size(0) || classes.scalar_type() != DType::Long) {
+    return std::nullopt;
+  }
+  const Picks found{classes.const_data_ptr<int64_t>(), classes.numel(), scores.size(1)};
+  const auto counts = [&](int64_t i) { return i >= 0 && i < found.width && i != x[4].toInt(); };
+  return std::all_of(found.indices, found.indices + found.count, counts) ? std::optional(found)
+                                                                         : std::nullopt;
+}
+
+bool likelihood(std::vector<IValue>& x, IValue& result) {
+  const std::optional<Picks> rows = classes_of(x);
+  if (!rows) return false;
+  const at::Tensor& scores = x[0].toTensor();
+  for_dtype(scores, [&]<typename T>(T) {
+    const auto number = [&](double value) {
+      at::Tensor made = allocate(TensorType::dense(scores.scalar_type(), c10::kCPU, {}));
+      *made.mutable_data_ptr<T>() = static_cast<T>(value);
+      return made;
+    };
+    const T* from = scores.const_data_ptr<T>();
+    double sum = 0;
+    for (int64_t i = 0; i < rows->count; ++i) sum -= from[i * rows->width + rows->indices[i]];
+    const auto count = static_cast<double>(rows->count);
+    result = c10::ivalue::Tuple::create(number(sum / count), number(count));
+  });
+  return true;
+}
+
+// (dout, as above, the count of classes)
+bool likelihood_backward(std::vector<IValue>& x, IValue& result) {
+  const std::optional<Picks> rows = classes_of(std::span(x).subspan(1));
+  const auto is_number = [&](const IValue& value) {
+    return is_simple(value) && value.toTensor().dim() == 0 &&
+           value.toTensor().dtype() == x[1].toTensor().dtype();
+  };
+  if (!rows || !is_number(x[0]) || !is_number(x[6])) return false;
+  const at::Tensor found = allocate(
+      TensorType::dense(x[1].toTensor().scalar_type(), c10::kCPU, {rows->count, rows->width}));
+  for_dtype(found, [&]<typename T>(T) {
+    const T share = -*x[0].toTensor().const_data_ptr<T>() / *x[6].toTensor().const_data_ptr<T>();
+    T* to = found.mutable_data_ptr<T>();
+    std::fill_n(to, found.numel(), 0);
+    for (int64_t i = 0; i < rows->count; ++i) to[i * rows->width + rows->indices[i]] = share;
+  });
+  result = found;
+  return true;
+}
+
 }  // namespace
 
 Shortcut find_shortcut(std::string_view name) {
@@ -203,9 +201,8 @@ Shortcut find_shortcut(std::string_view name) {
   if (name == "index_put") return index_put;
   if (name == "index_add") return index_add;
   if (name == "select.int") return select;
-  if (name == "cat") return cat;
-  if (name == "max") return largest;
-  return name == "_local_scalar_dense" ? item : nullptr;
+  if (name == "nll_loss_forward") return likelihood;
+  return name == "nll_loss_backward" ? likelihood_backward : nullptr;
 }
 
 }  // namespace anf::vm

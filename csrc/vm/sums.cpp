@@ -5,32 +5,32 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <cstring>
 
-#include "vm/pool.h"
+#include "kernels/cpu/walk.h"
 
 namespace anf::vm {
 namespace {
 
-template <typename T>
-void add_elements(T* __restrict sum, const T* __restrict part, int64_t count) {
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) sum[i] += part[i];
+using kernels::cpu::Walk;
+
+at::Tensor tensor_in(Slot slot) { return std::move(slot).value().toTensor(); }
+
+// Its elements, if they are real and few enough to walk.
+std::optional<Elements> walkable(const Slot& slot) {
+  const std::optional<Elements> found = slot.elements();
+  if (!found || (found->dtype != DType::Float && found->dtype != DType::Double)) return {};
+  const int64_t count = c10::multiply_integers(found->sizes);
+  return count > 0 && count <= kernels::cpu::kMaxWalk ? found : std::nullopt;
 }
 
-// Adds a small contiguous tensor to contiguous memory, and says whether it could.
-bool add_raw(const at::Tensor& sum, int64_t offset, const at::Tensor& part) {
-  constexpr int64_t kSmall = 2048;  // Past this, ATen's wider vectors repay its call.
-  if (part.numel() > kSmall || !part.is_cpu() || !sum.is_cpu() || !is_plain(part) ||
-      sum.dtype() != part.dtype() || !sum.is_contiguous() || !part.is_contiguous()) {
-    return false;
-  }
-  const auto add = [&]<typename T>(T) {
-    add_elements(static_cast<T*>(sum.mutable_data_ptr()) + offset,
-                 static_cast<const T*>(part.const_data_ptr()), part.numel());
-    return true;
-  };
-  if (sum.scalar_type() == DType::Float) return add(0.0F);
-  return sum.scalar_type() == DType::Double && add(0.0);
+// Adds to memory that may be written, and says whether it could.
+bool add_raw(const Elements& sum, const Slot& addend) {
+  const std::optional<Elements> part = walkable(addend);
+  if (!part || part->dtype != sum.dtype || part->sizes != sum.sizes) return false;
+  const auto element = sum.dtype == DType::Float ? kernels::Element::F32 : kernels::Element::F64;
+  Walk(sum.sizes, sum.strides, part->strides).add(sum.data, part->data, element);
+  return true;
 }
 
 bool can_add_to(const at::Tensor& sum, const at::Tensor& part) {
@@ -38,144 +38,214 @@ bool can_add_to(const at::Tensor& sum, const at::Tensor& part) {
          sum.dtype() == part.dtype();
 }
 
-IValue add_tensors(IValue a, IValue b) {
-  if (!can_add_to(a.toTensor(), b.toTensor())) std::swap(a, b);
-  const at::Tensor& sum = a.toTensor();
-  const at::Tensor& part = b.toTensor();
-  if (!can_add_to(sum, part) || sum.sizes() != part.sizes()) return at::add(sum, part);
-  if (!add_raw(sum, 0, part)) sum.add_(part);
-  recycle(b);
-  return a;
+Slot add_tensors(Slot a, Slot b) {
+  if (!a.prepare_to_write()) std::swap(a, b);
+  if (a.prepare_to_write()) {
+    if (const auto sum = a.elements(); sum && add_raw(*sum, b)) return a;
+  }
+  const at::Tensor sum = tensor_in(std::move(a));
+  const at::Tensor part = tensor_in(std::move(b));
+  if (!can_add_to(sum, part) || sum.sizes() != part.sizes()) return Slot(at::add(sum, part));
+  return Slot(sum.add_(part));
 }
 
-std::vector<IValue>& own_entries(IValue& list) {
-  if (!list.isCapsule() || list.use_count() > 1) list = list_of(entries_of(list).vec());
-  return holder(list).values;
+std::vector<Slot>& own_entries(Slot& list) {
+  if (!list.holder() || c10::raw::intrusive_ptr::use_count(list.holder()) > 1) {
+    auto copy = c10::make_intrusive<Holder>();
+    copy->values.assign(entries_of(list).begin(), entries_of(list).end());
+    list = Slot(std::move(copy));
+  }
+  return list.holder()->values;
+}
+
+void add_to_entry(Slot& entry, Slot value) {
+  entry = accumulate(std::move(entry), std::move(value));
+  entry.settle();
 }
 
 // Tapes nest as deep as a recursion went, so this keeps its own stack.
-IValue add_lists(IValue a, IValue b) {
-  std::vector<std::pair<IValue*, IValue>> todo;
+Slot add_lists(Slot a, Slot b) {
+  std::vector<std::pair<Slot*, Slot>> todo;
   todo.emplace_back(&a, std::move(b));
   while (!todo.empty()) {
     auto [sum, part] = std::move(todo.back());
     todo.pop_back();
-    std::vector<IValue>& entries = own_entries(*sum);
-    const c10::ArrayRef<IValue> added = entries_of(part);
-    if (entries.size() < added.size()) entries.resize(added.size(), zero());
+    std::vector<Slot>& entries = own_entries(*sum);
+    const std::span<const Slot> added = entries_of(part);
+    if (entries.size() < added.size()) entries.resize(added.size(), Slot::zero());
     for (size_t i = 0; i < added.size(); ++i) {
-      if (entries[i].isCapsule() && added[i].isCapsule()) {
+      if (entries[i].holder() && added[i].holder()) {
         todo.emplace_back(&entries[i], added[i]);
       } else {
-        entries[i] = accumulate(std::move(entries[i]), added[i]);
+        add_to_entry(entries[i], added[i]);
       }
     }
   }
   return a;
 }
 
-std::vector<int64_t> integers(const IValue& tuple) {
-  std::vector<int64_t> values;
-  for (const IValue& element : tuple.toTupleRef().elements()) values.push_back(element.toInt());
+Shape integers(const Slot& tuple) {
+  Shape values;
+  for (const IValue& element : tuple.items()) values.push_back(element.toInt());
   return values;
+}
+
+at::Tensor zeros_on_cpu(DType dtype, Shape sizes) {
+  const at::Tensor zeros = allocate(TensorType::dense(dtype, c10::kCPU, std::move(sizes)));
+  if (zeros.numel() > 0) std::memset(zeros.mutable_data_ptr(), 0, zeros.nbytes());
+  return zeros;
+}
+
+c10::DimVector without(c10::IntArrayRef values, int64_t dim) {
+  c10::DimVector rest(values);
+  rest.erase(rest.begin() + dim);
+  return rest;
+}
+
+bool add_at_raw(std::span<Slot> x) {
+  const std::optional<Elements> sum = x[0].prepare_to_write() ? x[0].elements() : std::nullopt;
+  const int64_t dim = x[3].to_int();
+  if (!sum || dim < 0 || dim >= std::ssize(sum->sizes)) return false;
+  const int64_t size = sum->sizes[dim];
+  const int64_t start = x[4].to_int() + (x[4].to_int() < 0 ? size : 0);
+  if (start < 0 || start >= size) return false;
+  const auto bytes = static_cast<int64_t>(c10::elementSize(sum->dtype));
+  std::byte* data = sum->data + start * sum->strides[dim] * bytes;
+  if (x[6].is(Slot::Tag::None)) {
+    return add_raw({data, sum->dtype, without(sum->sizes, dim), without(sum->strides, dim)}, x[1]);
+  }
+  const int64_t end = std::min(size, x[5].to_int() + (x[5].to_int() < 0 ? size : 0));
+  if (x[6].to_int() != 1 || end <= start) return false;
+  c10::DimVector sizes(sum->sizes);
+  sizes[dim] = end - start;
+  return add_raw({data, sum->dtype, sizes, sum->strides}, x[1]);
+}
+
+std::optional<Slot> stack_raw(std::span<const Slot> entries, const Slot& model, int64_t dim,
+                              int64_t count) {
+  const std::optional<Elements> first = walkable(model);
+  // From four dimensions on, ATen may choose another memory format.
+  if (!first || first->sizes.size() > 2 || dim > std::ssize(first->sizes)) return std::nullopt;
+  Shape sizes = first->sizes.vec();
+  sizes.insert(sizes.begin() + dim, count);
+  const bool has_gaps = std::ssize(entries) < count || std::ranges::any_of(entries, &Slot::is_zero);
+  const at::Tensor whole = has_gaps ? zeros_on_cpu(first->dtype, sizes)
+                                    : allocate(TensorType::dense(first->dtype, c10::kCPU, sizes));
+  const c10::DimVector strides = without(whole.strides(), dim);
+  auto* to = static_cast<std::byte*>(whole.mutable_data_ptr());
+  for (const Slot& entry : entries) {
+    if (!entry.is_zero()) {
+      const std::optional<Elements> from = entry.elements();
+      if (!from || from->dtype != first->dtype || from->sizes != first->sizes) return std::nullopt;
+      Walk(from->sizes, strides, from->strides).copy(to, from->data, whole.element_size());
+    }
+    to += whole.stride(dim) * whole.element_size();
+  }
+  return Slot(whole);
 }
 
 }  // namespace
 
-IValue accumulate(IValue a, IValue b) {
-  if (is_zero(a) || is_zero(b)) return std::move(is_zero(a) ? b : a);
-  if (a.isTensor()) return add_tensors(std::move(a), std::move(b));
-  if (const Env* env = capsule<Env>(b)) return env_add(a, env->keys, env->values);
-  if (a.isCapsule()) return add_lists(std::move(a), std::move(b));
-  std::vector<IValue> sums = unpack_tuple(std::move(a));
-  for (size_t i = 0; i < sums.size(); ++i) {
-    sums[i] = accumulate(std::move(sums[i]), b.toTupleRef().elements().at(i));
+Slot accumulate(Slot a, Slot b) {
+  if (a.is_zero() || b.is_zero()) return std::move(a.is_zero() ? b : a);
+  if (a.is_tensor()) return add_tensors(std::move(a), std::move(b));
+  if (const auto* env = dynamic_cast<Env*>(b.holder())) return env_add(a, env->keys, env->values);
+  if (a.holder()) return add_lists(std::move(a), std::move(b));
+  std::vector<Slot> sums;
+  for (IValue& term : unpack_tuple(std::move(a).value())) {
+    sums.push_back(accumulate(Slot(std::move(term)), Slot(b.items().at(sums.size()))));
   }
-  return c10::ivalue::Tuple::create(std::move(sums));
+  return Slot::tuple(sums);
 }
 
-IValue add_at(std::vector<IValue>& x) {
-  if (is_zero(x[1])) return std::move(x[0]);
-  const at::Tensor& part = x[1].toTensor();
-  if (is_zero(x[0])) {
-    x[0] = part.new_zeros(integers(x[2]));
-  } else if (!can_add_to(x[0].toTensor(), part)) {
+Slot add_at(std::span<Slot> x) {
+  if (x[1].is_zero()) return std::move(x[0]);
+  if (const auto part = x[0].is_zero() ? walkable(x[1]) : std::nullopt) {
+    x[0] = Slot(zeros_on_cpu(part->dtype, integers(x[2])));
+  }
+  if (add_at_raw(x)) return std::move(x[0]);
+  const at::Tensor part = tensor_in(std::move(x[1]));
+  at::Tensor sum = tensor_in(std::move(x[0]));
+  if (!sum.defined()) {
+    sum = part.new_zeros(integers(x[2]));
+  } else if (!can_add_to(sum, part)) {
     // The sum takes after the part, which may be batched.
-    x[0] = is_plain(part) ? x[0].toTensor().clone(at::MemoryFormat::Contiguous)
-                          : part.new_zeros(integers(x[2])).add(x[0].toTensor());
+    sum = is_plain(part) ? sum.clone(at::MemoryFormat::Contiguous)
+                         : part.new_zeros(integers(x[2])).add(sum);
   }
-  const at::Tensor& sum = x[0].toTensor();
-  const int64_t dim = x[3].toInt();
-  const int64_t start = x[4].toInt();
-  if (!x[6].isNone()) {
-    sum.slice(dim, start, x[5].toInt(), x[6].toInt()).add_(part);
-  } else if (const int64_t row = start < 0 ? start + sum.size(dim) : start;
-             dim != 0 || row < 0 || row >= sum.size(0) || sum.sizes().slice(1) != part.sizes() ||
-             !add_raw(sum, row * part.numel(), part)) {
-    sum.select(dim, start).add_(part);
-  }
-  recycle(x[1]);
-  return std::move(x[0]);
+  const int64_t dim = x[3].to_int();
+  const int64_t start = x[4].to_int();
+  const bool is_select = x[6].is(Slot::Tag::None);
+  (is_select ? sum.select(dim, start) : sum.slice(dim, start, x[5].to_int(), x[6].to_int()))
+      .add_(part);
+  return Slot(std::move(sum));
 }
 
-IValue env_add(const IValue& env, c10::ArrayRef<int64_t> keys, c10::ArrayRef<IValue> values) {
+Slot env_add(const Slot& env, std::span<const int64_t> keys, std::span<const Slot> values) {
   auto sum = c10::make_intrusive<Env>();
-  if (const Env* held = capsule<Env>(env)) {
+  if (const auto* held = dynamic_cast<Env*>(env.holder())) {
     sum->keys = held->keys;
     sum->values = held->values;
   }
   for (size_t i = 0; i < keys.size(); ++i) {
     const auto position =
         static_cast<size_t>(std::ranges::find(sum->keys, keys[i]) - sum->keys.begin());
-    if (position < sum->keys.size()) {
-      sum->values[position] = accumulate(std::move(sum->values[position]), values[i]);
-    } else {
+    if (position == sum->keys.size()) {
       sum->keys.push_back(keys[i]);
-      sum->values.push_back(values[i]);
+      sum->values.push_back(Slot::zero());
     }
+    add_to_entry(sum->values[position], values[i]);
   }
-  return IValue::make_capsule(std::move(sum));
+  return Slot(c10::intrusive_ptr<Holder>(std::move(sum)));
 }
 
-IValue list_of(std::vector<IValue> entries) {
-  auto list = c10::make_intrusive<Holder>();
-  list->values = std::move(entries);
-  return IValue::make_capsule(std::move(list));
-}
-
-IValue list_add(IValue list, int64_t index, std::span<IValue> values) {
+Slot list_add(Slot list, int64_t index, std::span<Slot> values) {
   TORCH_CHECK_INDEX(index >= 0, "list index out of range");
-  std::vector<IValue>& entries = own_entries(list);
+  std::vector<Slot>& entries = own_entries(list);
   if (std::ssize(entries) == index) {
-    entries.insert(entries.end(), std::make_move_iterator(values.begin()),
-                   std::make_move_iterator(values.end()));
+    if (entries.empty()) entries.reserve(values.size());
+    for (Slot& value : values) entries.emplace_back(std::move(value)).settle();
     return list;
   }
-  if (entries.size() < index + values.size()) entries.resize(index + values.size(), zero());
-  for (IValue& value : values) {
-    IValue& entry = entries[index++];
-    entry = accumulate(std::move(entry), std::move(value));
-  }
+  if (entries.size() < index + values.size()) entries.resize(index + values.size(), Slot::zero());
+  for (Slot& value : values) add_to_entry(entries[index++], std::move(value));
   return list;
 }
 
-IValue list_stack(const IValue& list, int64_t dim, const IValue& sizes) {
-  const c10::ArrayRef<IValue> all = entries_of(list);
-  const auto count = static_cast<size_t>(integers(sizes).at(dim));
-  const c10::ArrayRef<IValue> entries = all.slice(0, std::min(count, all.size()));
-  const auto* present = std::ranges::find_if_not(entries, is_zero);
-  if (present == entries.end()) return zero();
+Slot list_stack(const Slot& list, int64_t dim, const Slot& sizes) {
+  const std::span<const Slot> all = entries_of(list);
+  const int64_t count = integers(sizes).at(dim);
+  const std::span<const Slot> entries = all.first(std::min(count, std::ssize(all)));
+  const auto present = std::ranges::find_if_not(entries, &Slot::is_zero);
+  if (present == entries.end()) return Slot::zero();
+  if (auto whole = stack_raw(entries, *present, dim, count)) return std::move(*whole);
   std::vector<at::Tensor> slices;
   slices.reserve(count);
-  for (const IValue& entry : entries) slices.push_back(entry.toTensor());
+  for (const Slot& entry : entries) slices.push_back(tensor_in(entry));
   slices.resize(count);
   at::Tensor blank;
   for (at::Tensor& slice : slices) {
     if (slice.defined()) continue;
-    if (!blank.defined()) blank = present->toTensor().new_zeros(present->toTensor().sizes());
+    if (!blank.defined()) blank = tensor_in(*present).new_zeros(present->sizes());
     slice = blank;
   }
-  return at::stack(slices, dim);
+  return Slot(at::stack(slices, dim));
+}
+
+Slot list_unbind(Slot whole, int64_t dim) {
+  const bool is_simple = whole.elements().has_value();
+  const at::Tensor tensor = tensor_in(std::move(whole));
+  auto list = c10::make_intrusive<Holder>();
+  if (is_simple && dim >= 0 && dim < tensor.dim()) {
+    const c10::DimVector sizes = without(tensor.sizes(), dim);
+    const c10::DimVector strides = without(tensor.strides(), dim);
+    for (int64_t i = 0; i < tensor.size(dim); ++i) {
+      list->values.emplace_back(view_of(tensor, sizes, strides, i * tensor.stride(dim)));
+    }
+  } else {
+    for (at::Tensor& slice : tensor.unbind(dim)) list->values.emplace_back(std::move(slice));
+  }
+  return Slot(std::move(list));
 }
 
 }  // namespace anf::vm

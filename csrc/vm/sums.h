@@ -4,26 +4,21 @@
 
 #include <span>
 
-#include "vm/values.h"
+#include "vm/slot.h"
 
 namespace anf::vm {
 
-IValue accumulate(IValue a, IValue b);
+Slot accumulate(Slot a, Slot b);
 
 // (sum, part, sizes, dim, start, end, step). Without a step, `start` is the index of a select.
-IValue add_at(std::vector<IValue>& operands);
+Slot add_at(std::span<Slot> operands);
 
 // Adds to whatever the key holds, which for env_set is nothing.
-IValue env_add(const IValue& env, c10::ArrayRef<int64_t> keys, c10::ArrayRef<IValue> values);
+Slot env_add(const Slot& env, std::span<const int64_t> keys, std::span<const Slot> values);
 
 // The values are moved from.
-IValue list_add(IValue list, int64_t index, std::span<IValue> values);
-IValue list_stack(const IValue& list, int64_t dim, const IValue& sizes);
-IValue list_of(std::vector<IValue> entries);
-
-// None, for the empty list.
-inline c10::ArrayRef<IValue> entries_of(const IValue& list) {
-  return list.isCapsule() ? holder(list).values : c10::ArrayRef<IValue>();
-}
+Slot list_add(Slot list, int64_t index, std::span<Slot> values);
+Slot list_stack(const Slot& list, int64_t dim, const Slot& sizes);
+Slot list_unbind(Slot whole, int64_t dim);
 
 }  // namespace anf::vm

@@ -1,7 +1,6 @@
 #include "vm/values.h"
 
 #include "ir/graph.h"
-#include "vm/pool.h"
 
 namespace anf::vm {
 
@@ -64,21 +63,6 @@ at::Tensor view_of(const at::Tensor& base, c10::IntArrayRef sizes, c10::IntArray
       c10::TensorImpl::VIEW, c10::Storage(base.storage()), base.key_set(), base.dtype());
   view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, base.storage_offset() + offset);
   return view;
-}
-
-Holder::~Holder() {
-  thread_local std::vector<IValue>* pending = nullptr;
-  if (pending) {
-    std::ranges::move(values, std::back_inserter(*pending));
-    return;
-  }
-  pending = &values;
-  while (!values.empty()) {
-    IValue dying = std::move(values.back());
-    values.pop_back();
-    recycle(dying);
-  }
-  pending = nullptr;
 }
 
 }  // namespace anf::vm

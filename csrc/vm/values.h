@@ -1,5 +1,5 @@
-// Run-time values. They are IValues: a zero is an undefined tensor, and closures, envs and lists
-// are capsules.
+// Values on their way into and out of the VM. They are IValues: a zero is an undefined tensor, and
+// closures, envs and lists are capsules.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -19,6 +19,8 @@ IValue to_runtime(const Value& constant);
 Value to_constant(const IValue& value);
 // The elements, moved out if nothing else holds the tuple.
 std::vector<IValue> unpack_tuple(IValue tuple);
+IValue list_of(std::vector<IValue> entries);
+std::vector<IValue> unpack_list(const IValue& list);
 Type type_of(const at::Tensor& tensor);
 
 // As a new tensor on the CPU has them.
@@ -53,35 +55,6 @@ inline bool has_layout(const at::Tensor& tensor, const TensorType& type, bool ex
     if (strides[d] != wanted[d] && (exactly || sizes[d] != 1)) return false;
   }
   return true;
-}
-
-// A list, or the base of whatever else holds values. A chain of these may be as long as a loop was,
-// so freeing one frees the rest in a loop, rather than by recursion.
-struct Holder : torch::CustomClassHolder {
-  ~Holder() override;
-
-  std::vector<IValue> values;
-};
-
-// Borrowed from a capsule, without touching its count of references.
-inline Holder& holder(const IValue& value) {
-  auto* target = static_cast<c10::intrusive_ptr_target*>(
-      const_cast<void*>(value.internalToPointer()));  // NOLINT(*-const-cast)
-  return *static_cast<Holder*>(target);
-}
-
-struct Closure : Holder {
-  int code = 0;
-};
-
-struct Env : Holder {
-  std::vector<int64_t> keys;  // One for each value.
-};
-
-// The capsule that a value holds, or null if it holds none of that sort.
-template <typename T>
-const T* capsule(const IValue& value) {
-  return value.isCapsule() ? dynamic_cast<const T*>(&holder(value)) : nullptr;
 }
 
 }  // namespace anf::vm

@@ -57,6 +57,16 @@ TEST(Inline, FoldsPartialAndKeepsRecursion) {
   expect_kept(inline_calls, "fn f(x) { return g(x) }  fn g(x) { return sin(g(x)) }");
 }
 
+TEST(Reductions, BecomeTheirFormulas) {
+  expect_rewrite(split_reductions, "fn f(x: f32[2, 3]) { return logsumexp(x, (1,), true) }", R"(
+    fn f(x) {
+      m = amax(x, (1,), true)
+      shift = masked_fill.Scalar(m, eq.Scalar(abs(m), inf), 0)
+      return view(add(log(sum.dim_IntList(exp(sub(x, shift)), (1,), true)), shift), (2, 1))
+    })");
+  expect_kept(split_reductions, "fn f(x: f32[?, 3]) { return logsumexp(x, (1,)) }");
+}
+
 TEST(Branches, KnownChoicesFold) {
   expect_rewrite(
       fold_branches,

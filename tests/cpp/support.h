@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 
 #include "text.h"
+#include "vm/aten_call.h"
 #include "vm/executable.h"
 #include "vm/lower.h"
 

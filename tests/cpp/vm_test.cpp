@@ -113,6 +113,40 @@ TEST(Lowering, ProductsAndRowsReadViewsInPlace) {
   EXPECT_EQ(count(code, "aten") + count(code, "view"), 0U) << code;
 }
 
+TEST(Lowering, AProductAddsItsOwnBias) {
+  const std::string code = expect_tiers_agree(
+      "fn f(x, w, b) { return (add(mm(x, w), b), add(t(x), mm(w, t(x))), add(mm(w, w), w)) }",
+      {sample({5, 3}), sample({3, 3}, 1), sample({3}, 2)});
+  EXPECT_EQ(count(code, "raw {mm add}"), 2U) << code;
+}
+
+TEST(Lowering, SmallJoinsAreKernels) {
+  const std::string code = expect_tiers_agree(R"(
+    fn f(x, y) {
+      return (cat((x, t(y), x), 1), stack((t(y), x), -1), select_backward(x, (2, 4, 3), 1, -1),
+              slice_backward(y, (8, 2), 0, 1, 8, 3))
+    })",
+                                              {sample({2, 3}), sample({3, 2}, 1)});
+  EXPECT_EQ(count(code, "aten"), 0U) << code;
+}
+
+TEST(Lowering, ExtremesMatchAtenWithAndWithoutANan) {
+  for (const Shape& sizes : {Shape{2, 3, 5}, Shape{3, 19, 37}, Shape{1, 1, 16}}) {
+    for (const DType dtype : {DType::Float, DType::Double}) {
+      const at::Tensor x = sample(sizes).to(dtype);
+      const at::Tensor spoilt = x.clone();
+      spoilt.view(-1)[7] = std::nan("");
+      for (const at::Tensor& input : {x, spoilt}) {
+        const std::string code = expect_tiers_agree(
+            "fn f(x) { return (max(x), min(x), amax(x, (1,)), amin(x, (2,), true), amax(x, (0, "
+            "1))) }",
+            {input});
+        EXPECT_EQ(count(code, "aten"), 0U) << code;
+      }
+    }
+  }
+}
+
 TEST(Memory, ValuesThatOnlyKernelsSeeShareTheWorkspace) {
   const vm::Executable chain =
       compile("fn f(x) { return mm(mm(mm(mm(mm(x, x), x), x), x), x) }", {sample({8, 8})});

@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 _TABLES = ("_parameters", "_buffers", "_modules")
 
 
+# Once torch.compile has run anywhere, every new module reports to Dynamo.
+intrinsic("torch._dynamo.mutation_guard.GenerationTracker.tag")(lambda m, *_: None)
+
+
 @intrinsic(nn.Module.__getattr__)
 def _member(m: "Machine", module: nn.Module, name: str) -> Any:
     fields = objects.fields(m, module)

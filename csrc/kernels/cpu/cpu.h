@@ -15,4 +15,8 @@ std::unique_ptr<const Kernel> prepare(const Product& product);
 
 std::unique_ptr<const Kernel> prepare(const Rows& rows);
 
+// These two run on one thread.
+std::unique_ptr<const Kernel> prepare(const Extremes& extremes);
+std::unique_ptr<const Kernel> prepare(const Join& join);
+
 }  // namespace anf::kernels::cpu

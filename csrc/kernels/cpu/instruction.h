@@ -13,12 +13,20 @@ struct Address {
   int32_t offset = 0;
 };
 
+// At most two vectors of stored elements, which hold all the lanes of one vector of a tile.
+struct Window {
+  int32_t start = 0, length = 0;
+  int32_t choice = 0;  // Where in Layout::choices each lane's place in the window is listed
+};
+
 // Where the elements of a dense tile lie in strided memory: runs of `length`, one for each start.
 struct Layout {
   int64_t length = 1, stride = 0;
   std::vector<int64_t> starts;
   bool transposed = false;  // Each run starts one element after the one before.
   double scale = 1;         // Multiplies what is scattered.
+  std::vector<Window> windows;
+  std::vector<int32_t> choices;  // In words of 4 bytes, so a double takes two.
 };
 
 struct Instruction;

@@ -44,13 +44,21 @@ bool prefers_dots(const Product& p) {
   return p.m <= 2 || 2 * p.n <= lanes || (p.m <= 16 && p.k >= 2 * p.m * lanes);
 }
 
+// Results that don't fit the cache are better written in the order of their rows.
+bool prefers_strips(const Product& p) {
+  return p.k <= kMostStripDepth && p.right[2] == 1 && p.n % lanes_of(p) == 0 &&
+         (!p.has_addend || p.addend[2] == 1) && (p.n <= 4 * lanes_of(p) || p.m * p.n <= 8192);
+}
+
 template <class T>
 class ProductKernel final : public Kernel {
  public:
   ProductKernel(const Product& product, const Multipliers<T>& multipliers)
       : transposed_(prefers_transpose(product)),
         product_(transposed_ ? transpose(product) : product),
-        multiply_(prefers_dots(product_) ? multipliers.by_dots : multipliers.by_panels) {
+        multiply_(prefers_strips(product_) ? multipliers.by_strips
+                  : prefers_dots(product_) ? multipliers.by_dots
+                                           : multipliers.by_panels) {
     const Product& p = product_;
     const int64_t vectors = p.batch * (p.m + 2) * divide_up(p.n, lanes_of(p));
     useful_tasks_ = useful_tasks(static_cast<double>(vectors) * static_cast<double>(p.k + 2) / 2,
@@ -125,8 +133,8 @@ class ProductKernel final : public Kernel {
               all.out.from(i, j)});
   }
 
-  void multiply(Multiplication<T> work) const {
-    const Matrix<const T> addend = work.addend;
+  void multiply(Multiplication<T>&& work) const {
+    const Matrix<const T>& addend = work.addend;
     if (addend.data != nullptr && addend.column > 1) {
       for (int64_t i = 0; i < work.m; ++i) {
         for (int64_t j = 0; j < work.n; ++j) *work.out.from(i, j).data = *addend.from(i, j).data;

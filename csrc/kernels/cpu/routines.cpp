@@ -7,6 +7,11 @@
 namespace anf::kernels::cpu {
 namespace {
 
+template <Isa isa, class T>
+Multipliers<T> multipliers_of() {
+  return {multiply_by_panels<isa, T>, multiply_by_dots<isa, T>, multiply_by_strips<isa, T>};
+}
+
 template <Isa isa>
 Routines routines_of() {
   return {isa,
@@ -14,8 +19,9 @@ Routines routines_of() {
           pair_routine<isa>,
           move_routine<isa>,
           row_routine<isa>,
-          {multiply_by_panels<isa, float>, multiply_by_dots<isa, float>},
-          {multiply_by_panels<isa, double>, multiply_by_dots<isa, double>}};
+          extremes_routine<isa>,
+          multipliers_of<isa, float>(),
+          multipliers_of<isa, double>()};
 }
 
 Routines choose_routines() {

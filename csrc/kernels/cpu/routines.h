@@ -30,7 +30,9 @@ struct Pair {
 enum class Move : uint8_t {
   Splat,       // One stored element -> a uniform vector
   Gather,      // Stored elements -> a tile, which may be overrun by less than a vector
+  Permute,     // The same, for elements that need no conversion and lie in windows
   Scatter,     // A tile -> stored elements
+  Store,       // The same, for dense elements that need no conversion or scale
   Fold,        // A tile -> its sums, which may be overrun by less than a vector
   Accumulate,  // A tile is added to doubles
   Prefetch,    // `count` bytes -> the cache
@@ -62,7 +64,11 @@ using Multiply = void (*)(const Multiplication<T>&);
 // Runs rows [begin, end). LayerNormBackward adds to dweight and dbias.
 using RowRoutine = void (*)(const Rows&, void* const* pointers, int64_t begin, int64_t end);
 
+using ExtremesRoutine = void (*)(const Extremes&, void* const* pointers);
+
 // The files in isa/ define these, and each build instantiates them for its own Isa.
+template <Isa>
+ExtremesRoutine extremes_routine(Element element, bool is_largest);
 template <Isa>
 Routine step_routine(Element compute, Math math, UniformMask uniform);
 template <Isa>
@@ -77,10 +83,14 @@ template <Isa, class T>
 void multiply_by_panels(const Multiplication<T>& work);
 template <Isa, class T>
 void multiply_by_dots(const Multiplication<T>& work);  // Both operands are dense along k.
+// Rows of `right` and of the addend are dense, and n is a whole number of vectors.
+template <Isa, class T>
+void multiply_by_strips(const Multiplication<T>& work);
+constexpr int64_t kMostStripDepth = 4;
 
 template <class T>
 struct Multipliers {
-  Multiply<T> by_panels, by_dots;
+  Multiply<T> by_panels, by_dots, by_strips;
 };
 
 struct Routines {
@@ -89,6 +99,7 @@ struct Routines {
   Routine (*pair)(Element, Pair, UniformMask);
   Routine (*move)(Element, Move, Element);
   RowRoutine (*rows)(Element, RowMath);
+  ExtremesRoutine (*extremes)(Element, bool);
   Multipliers<float> floats;
   Multipliers<double> doubles;
 };

@@ -155,7 +155,9 @@ class Emitter {
   }
 
   Address gather(Address from, Element stored, Layout layout, int uses) {
-    code_.push_back({mover(Move::Gather, stored),
+    const bool permutes = routines().isa != Isa::Default && stored == region_.compute &&
+                          find_windows(layout, lanes_, element_bytes(stored));
+    code_.push_back({mover(permutes ? Move::Permute : Move::Gather, stored),
                      acquire(uses),
                      {from},
                      element_count(tile_),
@@ -255,7 +257,8 @@ class Emitter {
     const Output& output = region_.outputs[operand - region_.inputs.size()];
     Layout layout = layout_of(operand, dimensions);
     layout.scale = output.scale;
-    return {routines().move(from, Move::Scatter, output.access.element),
+    const bool is_copy = is_dense(layout) && layout.scale == 1 && from == output.access.element;
+    return {routines().move(from, is_copy ? Move::Store : Move::Scatter, output.access.element),
             operand_address(operand),
             {value},
             element_count(dimensions),

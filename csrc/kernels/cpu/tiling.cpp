@@ -1,6 +1,7 @@
 #include "kernels/cpu/tiling.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <utility>
 
@@ -186,6 +187,31 @@ Layout layout_of(size_t operand, std::span<const Dimension> dimensions) {
   const auto is_gap = [](int64_t a, int64_t b) { return b != a + 1; };
   layout.transposed = std::ranges::adjacent_find(layout.starts, is_gap) == layout.starts.end();
   return layout;
+}
+
+bool find_windows(Layout& layout, int64_t lanes, int64_t element_bytes) {
+  if (layout.length >= lanes && layout.stride <= 1) return false;
+  const int64_t count = layout.length * std::ssize(layout.starts);
+  const int64_t words = element_bytes / 4;
+  std::map<std::vector<int32_t>, int32_t> known;  // Patterns repeat.
+  for (int64_t first = 0; first < count; first += lanes) {
+    std::vector<int64_t> places;
+    for (int64_t lane = 0; lane < lanes; ++lane) {
+      const int64_t i = std::min(first + lane, count - 1);
+      places.push_back(layout.starts[i / layout.length] + i % layout.length * layout.stride);
+    }
+    const auto [low, high] = std::ranges::minmax(places);
+    if (high - low >= 2 * lanes || high > INT32_MAX) return false;
+    std::vector<int32_t> choice;
+    for (const int64_t place : places) {
+      for (int64_t word = 0; word < words; ++word) choice.push_back((place - low) * words + word);
+    }
+    const auto [entry, is_new] = known.try_emplace(choice, layout.choices.size());
+    if (is_new) layout.choices.insert(layout.choices.end(), choice.begin(), choice.end());
+    layout.windows.push_back(
+        {static_cast<int32_t>(low), static_cast<int32_t>(high - low + 1), entry->second});
+  }
+  return true;
 }
 
 std::vector<Dimension> accumulator_dimensions(const Tiling& tiling, size_t operand, bool last) {

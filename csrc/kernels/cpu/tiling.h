@@ -41,6 +41,9 @@ std::vector<Dimension> kept_by(size_t operand, std::span<const Dimension> dimens
 
 Layout layout_of(size_t operand, std::span<const Dimension> dimensions);
 
+// Gives a layout of short or strided runs its windows, if it has them.
+bool find_windows(Layout& layout, int64_t lanes, int64_t element_bytes);
+
 // The dimensions of an output's accumulator, which holds one group's sums densely.
 std::vector<Dimension> accumulator_dimensions(const Tiling& tiling, size_t operand, bool last);
 

@@ -67,6 +67,7 @@ template <Isa, class T>
 void multiply_by_dots(const Multiplication<T>& work) {
   // Long sums are cut into parts, which limits their rounding error.
   constexpr int64_t kDepth = 256 * CPU_CAPABILITY::kLanes<T>;
+  if (work.k <= kDepth) return CPU_CAPABILITY::dot_all(work);
   Multiplication<T> part = work;
   for (int64_t p = 0; p < work.k; p += kDepth) {
     part.k = std::min(kDepth, work.k - p);

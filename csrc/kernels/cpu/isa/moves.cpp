@@ -87,6 +87,31 @@ void gather(const Instruction& instruction, char* const* bases) {
   }
 }
 
+template <class T>
+void permute_windows(const Instruction& instruction, char* const* bases) {
+  T* out = locate<T>(instruction.out, bases);
+  const T* in = locate<T>(instruction.in[0], bases);
+  const int32_t* choices = instruction.layout->choices.data();
+  for (const Window window : instruction.layout->windows) {
+    const T* start = in + window.start;
+    const bool is_long = window.length > kLanes<T>;
+    const Vector<T> low = is_long ? load(start) : load_first(start, window.length);
+    const Vector<T> high = is_long ? load_first(start + kLanes<T>, window.length - kLanes<T>) : low;
+    store(out, choose_words(low, high, choices + window.choice));
+    out += kLanes<T>;
+  }
+}
+
+template <class T>
+void store_dense(const Instruction& instruction, char* const* bases) {
+  T* out = locate<T>(instruction.out, bases);
+  const T* in = locate<T>(instruction.in[0], bases);
+  const int64_t count = instruction.count;
+  int64_t i = 0;
+  for (; i + kLanes<T> <= count; i += kLanes<T>) store(out + i, load(in + i));
+  if (i < count) store_first(out + i, load_first(in + i, count - i), count - i);
+}
+
 template <class T, class Stored>
 void scatter(const Instruction& instruction, char* const* bases) {
   Stored* __restrict out = locate<Stored>(instruction.out, bases);
@@ -230,6 +255,10 @@ Routine routine_for(Move move) {
       return splat_element<T, Stored>;
     case Move::Gather:
       return gather<T, Stored>;
+    case Move::Permute:
+      return permute_windows<T>;
+    case Move::Store:
+      return store_dense<T>;
     case Move::Scatter:
       return scatter<T, Stored>;
     case Move::Fold:

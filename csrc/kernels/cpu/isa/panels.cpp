@@ -211,8 +211,16 @@ void multiply_all(const Multiplication<T>& work) {
   // A large right operand that is used once is read as a few streams, which the hardware
   // prefetches.
   const bool streams = work.m <= 2 && work.right.column == 1 && work.n * sizeof(T) >= 2048;
-  const int64_t most_depth = streams ? 8 : kPanelBytes / kVectorBytes / widest;
+  const int64_t most_depth =
+      streams ? 8 : kPanelBytes / kVectorBytes >> std::countr_zero(static_cast<unsigned>(widest));
   constexpr int64_t kLeftElements = kLeftBytes / sizeof(T);
+  // One block, as a vector times a small matrix is, needs no planning.
+  const auto vectors = static_cast<unsigned>(work.n / kLanes<T>);
+  if (work.m <= kMostRows && work.k <= most_depth && work.right.column == 1 &&
+      work.n % kLanes<T> == 0 && work.n <= widest * kLanes<T> && std::has_single_bit(vectors)) {
+    kBlocks<T>[work.m - 1][std::countr_zero(vectors)](work, 0, {});
+    return;
+  }
   if (work.k <= most_depth && work.m * work.k <= kLeftElements) {
     multiply_cached(work, widest);
     return;

@@ -1,0 +1,40 @@
+#include <cstring>
+
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/walk.h"
+
+namespace anf::kernels::cpu {
+namespace {
+
+class JoinKernel final : public Kernel {
+ public:
+  explicit JoinKernel(const Join& join) : element_bytes_(join.element_bytes) {
+    int64_t covered = 0;
+    for (const Join::Part& part : join.parts) {
+      parts_.emplace_back(Walk(part.sizes, part.to, part.from), part.offset * element_bytes_);
+      int64_t count = 1;
+      for (const int64_t size : part.sizes) count *= size;
+      covered += count;
+    }
+    if (covered < join.count) zeroed_bytes_ = join.count * element_bytes_;
+  }
+
+  void run(void* const* pointers) const override {
+    auto* out = static_cast<char*>(pointers[parts_.size()]);
+    if (zeroed_bytes_ > 0) std::memset(out, 0, zeroed_bytes_);
+    for (const auto& [walk, offset] : parts_) walk.copy(out + offset, *pointers++, element_bytes_);
+  }
+
+ private:
+  int64_t element_bytes_;
+  int64_t zeroed_bytes_ = 0;
+  std::vector<std::pair<Walk, int64_t>> parts_;
+};
+
+}  // namespace
+
+std::unique_ptr<const Kernel> prepare(const Join& join) {
+  return std::make_unique<JoinKernel>(join);
+}
+
+}  // namespace anf::kernels::cpu
