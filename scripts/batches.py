@@ -5,10 +5,12 @@ a batch only if no name that is private to one is declared for another.
 """
 
 import functools
+import os
 import re
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+MAX_LINES = 3500  # Leaves enough batches to keep the cores busy.
 
 # clang-format starts a line with a declaration only at namespace scope.
 _DECLARED = re.compile(
@@ -66,13 +68,14 @@ def batches(sources: list[Path], max_lines: int) -> list[list[Path]]:
     return found
 
 
-def write_batches(sources: list[Path], stem: Path, max_lines: int = 3500) -> list[Path]:
+def write_batches(sources: list[Path], stem: Path, max_lines: int = MAX_LINES) -> list[Path]:
     """A file for each batch. One that would not change is left alone, so as not to be rebuilt."""
     stem.parent.mkdir(parents=True, exist_ok=True)
     files = []
     for number, batch in enumerate(batches(sources, max_lines)):
         files.append(file := stem.with_name(f"{stem.name}{number}.cpp"))
-        text = "".join(f'#include "{source}"  // NOLINT\n' for source in batch)
+        names = [os.path.relpath(source, stem.parent) for source in batch]
+        text = "".join(f'#include "{name}"  // NOLINT\n' for name in names)
         if not file.exists() or file.read_text() != text:
             file.write_text(text)
     return files

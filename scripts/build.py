@@ -18,7 +18,7 @@ import sysconfig
 from pathlib import Path
 
 import ninja
-from batches import ROOT, write_batches
+from batches import MAX_LINES, ROOT, write_batches
 
 BUILD = ROOT / "build"
 EXTENSION = ROOT / "torch_anf" / f"_C{sysconfig.get_config_var('EXT_SUFFIX')}"
@@ -27,13 +27,15 @@ BUILT_AGAINST = ROOT / "torch_anf" / "built_against.txt"
 GOOGLETEST = "googletest/googletest"  # Below BUILD, where scripts/get_googletest.sh puts it.
 GOOGLETEST_SOURCES = [BUILD / GOOGLETEST / "src" / f for f in ("gtest-all.cc", "gtest_main.cc")]
 
+# GCC 12 raises these inside torch's headers, the standard library and its own intrinsics.
+FALSE_ALARMS = "-Wno-stringop-overflow -Wno-maybe-uninitialized -Wno-psabi"
+
 # Each file in csrc/kernels/cpu/isa is built once for each of these.
 INSTRUCTION_SETS = {"DEFAULT": ""}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["AVX2"] = "-mavx2 -mfma -mf16c"
     INSTRUCTION_SETS["AVX512"] = (
-        "-mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c"
-        " -Wno-uninitialized -Wno-maybe-uninitialized"  # GCC 12 warns about its own intrinsics.
+        "-mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c -Wno-uninitialized"
     )
 
 
@@ -67,7 +69,7 @@ def rules() -> str:
     launcher = "ccache " if shutil.which("ccache") else ""
     return f"""
 cxx = {os.environ.get("CXX", "c++")}
-common = {shlex.join(common_flags())} -fopenmp {os.environ.get("CXXFLAGS", "")}
+common = {shlex.join(common_flags())} -fopenmp -pipe {FALSE_ALARMS} {os.environ.get("CXXFLAGS", "")}
 libraries = -L"{torch}/lib" -ltorch_cpu -lc10 -fopenmp {os.environ.get("LDFLAGS", "")}
 rpath = -Wl,-rpath,"{torch}/lib"
 
@@ -99,20 +101,21 @@ CORE = [source for source in sources("csrc") if source not in KERNELS + BINDINGS
 # Each folder's flags and lines to a batch. Small batches keep the edit of a pass quick to build.
 FOLDERS = {
     "csrc/vm": ("-O2", 1700),
-    "csrc/torch": ("-O2", 3500),
-    "csrc/kernels": ("-O2", 3500),
-    "csrc/pipeline": ("-O2", 3500),
-    "csrc/ops": ("-O2", 3500),
-    "csrc/ir": ("-O2", 3500),
+    "csrc/torch": ("-O2", MAX_LINES),
+    "csrc/kernels": ("-O2", MAX_LINES),
+    "csrc/pipeline": ("-O2", MAX_LINES),
+    "csrc/ops": ("-O2", MAX_LINES),
+    "csrc/ir": ("-O2", MAX_LINES),
     "csrc/opt": ("-O2", 600),
     "csrc/ad": ("-O1", 2500),
-    "csrc/composite": ("-O1", 3500),
+    "csrc/composite": ("-O1", MAX_LINES),
 }
 
 
 def kernel_flags(isa: str) -> str:
-    # No contraction: a recomputed value must have the bits that it had before.
-    exact = "-fno-math-errno -ffp-contract=off"
+    # No contraction: a recomputed value must have the bits that it had before. Arithmetic on the
+    # bits of a float wraps in the lanes whose results are thrown away.
+    exact = "-fno-math-errno -ffp-contract=off -fwrapv"
     return f"{exact} -DCPU_CAPABILITY={isa} -DCPU_CAPABILITY_{isa} {INSTRUCTION_SETS[isa]}"
 
 
@@ -126,6 +129,11 @@ def compile_step(source: Path, flags: str) -> str:
     return f"build {object_of(source)}: compile {inputs}\n  flags = {flags}"
 
 
+def folder_batches(folder: str, max_lines: int = MAX_LINES) -> list[Path]:
+    files = [path for path in sources(folder) if path not in KERNELS]
+    return write_batches(files, BUILD / "batches" / folder.replace("/", "_"), max_lines)
+
+
 def kernel_batches(isa: str) -> list[Path]:
     return write_batches(KERNELS, BUILD / "batches" / f"kernels_{isa}_")
 
@@ -137,10 +145,8 @@ def manifest() -> str:
         lines.extend(compile_step(path, flags) for path in files)
         return list(map(object_of, files))
 
-    def compile_folder(folder: str, flags: str, max_lines: int = 3500) -> list[str]:
-        files = [path for path in sources(folder) if path not in KERNELS]
-        stem = BUILD / "batches" / folder.replace("/", "_")
-        return compile_files(write_batches(files, stem, max_lines), flags)
+    def compile_folder(folder: str, flags: str, max_lines: int = MAX_LINES) -> list[str]:
+        return compile_files(folder_batches(folder, max_lines), flags)
 
     bindings = compile_folder("csrc/python", "-O2")
     core = [x for name, settings in FOLDERS.items() for x in compile_folder(name, *settings)]

@@ -18,7 +18,12 @@ from batches import write_batches
 import build
 from build import BUILD, ROOT
 
-ADDRESS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+# The checks of pointers, which ASan largely repeats, would double the time that this takes to build.
+POINTERS = "vptr,null,alignment,pointer-overflow,object-size,nonnull-attribute"
+ADDRESS = f"-fsanitize=address,undefined -fno-sanitize={POINTERS} -fno-sanitize-recover=all"
+CHECKS_AS_CALLS = "--param=asan-instrumentation-with-call-threshold=0"
+# Their time goes to other compilers.
+SLOW_TESTS = "CudaKernels.*Regions*:CudaKernels.ALongSum*:RealNvrtc.*"
 
 
 class Sanitized:
@@ -31,8 +36,8 @@ class Sanitized:
         self.objects: list[str] = []
 
     def add(self, stem: str, sources: list[Path], flags: str) -> None:
-        for batch in write_batches(sources, self.folder / stem):
-            self.steps.append(build.compile_step(batch, f"-g1 {self.flags} {flags}"))
+        for batch in write_batches(sources, self.folder / stem, 5000):
+            self.steps.append(build.compile_step(batch, f"{self.flags} {flags}"))
             self.objects.append(build.object_of(batch))
 
     def add_kernels(self) -> None:
@@ -54,12 +59,18 @@ def run(folder: Path, *command: object, **settings: str) -> None:
 
 
 def address() -> None:
-    made, program = Sanitized("address", ADDRESS), BUILD / "anf_tests_address"
-    made.add("batch", build.CORE + build.sources("tests/cpp"), "-O0")
+    made, program = (
+        Sanitized("address", f"{ADDRESS} {CHECKS_AS_CALLS}"),
+        BUILD / "anf_tests_address",
+    )
+    made.add("batch", build.CORE, "-O0")
     made.add_kernels()
-    made.objects += map(build.object_of, build.GOOGLETEST_SOURCES)
+    made.objects += map(
+        build.object_of, build.folder_batches("tests/cpp") + build.GOOGLETEST_SOURCES
+    )
     made.link("link_program", program)
-    run(ROOT, program, "--gtest_brief=1", UBSAN_OPTIONS="print_stacktrace=1")
+    options = "--gtest_brief=1", f"--gtest_filter=-{SLOW_TESTS}"
+    run(ROOT, program, *options, UBSAN_OPTIONS="print_stacktrace=1")
 
 
 def thread() -> None:

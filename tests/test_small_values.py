@@ -35,6 +35,12 @@ def forward_algorithm(scores, moves, steps):
     return alpha
 
 
+def recurrent(h, w, bias, steps):
+    for _ in range(steps):
+        h = torch.nn.functional.linear(h, w, bias).tanh() @ w / 16
+    return h
+
+
 def swapping(a, b, steps):
     for _ in range(steps):
         a, b = b, (a * b).sin()
@@ -45,6 +51,7 @@ LOOPS = {
     lorenz: [(5, 3), (2,)],
     gated: [(3, 12, 4), (6, 6)],
     forward_algorithm: [(12, 2, 3), (3, 3)],
+    recurrent: [(3, 16), (17, 16), (17,)],
     swapping: [(4,), (4,)],
 }
 

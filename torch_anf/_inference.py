@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def infer(op: Operator, args: Sequence[Any]) -> "TypeSpec":
-    shapes = _torch.ShapeEnv()
+    shapes = _torch.OwnShapes()
     is_symbolic = has_unknown_strides = has_unknown_number = False
 
     def symbol(is_size: bool) -> torch.SymInt:

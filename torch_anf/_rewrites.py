@@ -82,7 +82,8 @@ def _lstm_layer(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
 
 def _fused_cell(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
     """CUDA's LSTM and GRU cells keep a private workspace too. Their last result stands for it."""
-    from_input, from_hidden, state, input_bias, hidden_bias = [*args, None, None][:5]
+    from_input, from_hidden, state = args[:3]
+    input_bias, hidden_bias = [*args[3:], None, None][:2]
     with autograd_dispatch(torch.is_grad_enabled()), recorder:
         if input_bias is not None:
             from_input, from_hidden = from_input + input_bias, from_hidden + hidden_bias

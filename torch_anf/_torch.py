@@ -327,6 +327,11 @@ def is_composite(op: OpOverload) -> bool:
     return bool(op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd))
 
 
+class OwnShapes(ShapeEnv):
+    def _get_user_frame(self) -> None:
+        """It serves only PyTorch's logs, and the first search imports half a second of modules."""
+
+
 def unknown_int(shapes: ShapeEnv, is_size: bool) -> torch.SymInt:
     number = shapes.create_unbacked_symint()
     if is_size:

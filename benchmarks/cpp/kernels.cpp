@@ -27,7 +27,7 @@ using Sizes = std::vector<int64_t>;
 std::string filter;
 
 template <class F>
-double nanoseconds(F f, int64_t calls) {
+double nanoseconds(const F& f, int64_t calls) {
   const auto start = std::chrono::steady_clock::now();
   for (int64_t i = 0; i < calls; ++i) f();
   const std::chrono::duration<double, std::nano> time = std::chrono::steady_clock::now() - start;

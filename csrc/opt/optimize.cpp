@@ -42,7 +42,9 @@ void finalize(Graph* root) {
     for (Node* call : manager.calls(graph)) call->pinned = false;
   }
   rewrite(root, kRules);
-  if (manager.graphs().size() > 1) prune_control(root);
+  if (manager.graphs().size() == 1) return;
+  hoist_transposes(root);
+  prune_control(root);
 }
 
 }  // namespace anf

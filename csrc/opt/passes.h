@@ -26,6 +26,9 @@ bool prune_control(Graph* root);
 // waits.
 void lift_bodies(Graph* root);
 
+// Transposes a loop's weights once, before it starts. Only for code that won't be differentiated.
+void hoist_transposes(Graph* root);
+
 // Pins every tensor whose identity or memory can be observed: the root's results and what they
 // are views of, the targets of a gradient, and the operands of as_strided.
 void pin_observed(Graph* root);

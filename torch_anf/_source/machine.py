@@ -63,7 +63,7 @@ class Machine:
     ) -> None:
         self.lessons = lessons
         self.heap = Heap(lessons)
-        self.shapes = _torch.ShapeEnv()
+        self.shapes = _torch.OwnShapes()
         self.recorder = JoiningRecorder(name, location, self.heap.clock)
         self.runner = Runner(self.recorder, trusts_functions=False)
         self.runner.gradients.is_present = lambda value: self.static(Number(value, bool))
