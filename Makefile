@@ -10,8 +10,8 @@ PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --maxprocess
 .venv/ready: requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
-	@# pip would take minutes, on one core and mostly for models that we never import.
-	-$(BIN)/python -m compileall -qq -j 0 -x '/(tests|transformers/models)/' .venv/lib
+	@# pip would take minutes, mostly on models that we never import. Some files need a newer Python.
+	$(BIN)/python -m compileall -qq -j 0 -x '/(tests|transformers/models)/' .venv/lib || true
 	touch $@
 
 .venv/installed: .venv/ready pyproject.toml

@@ -17,7 +17,6 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import ninja
 from batches import MAX_LINES, ROOT, write_batches
 
 BUILD = ROOT / "build"
@@ -180,7 +179,9 @@ def ninja_command(arguments: list[str], more_steps: str = "") -> list[str]:
     """To be run in BUILD, where this writes the manifest."""
     BUILD.mkdir(exist_ok=True)
     (BUILD / "build.ninja").write_text(manifest() + more_steps)
-    return [str(Path(ninja.BIN_DIR, "ninja")), "-j", str(job_count()), *arguments]
+    # An environment that hasn't been activated has it beside Python, and not on the path.
+    ninja = shutil.which("ninja", path=sysconfig.get_path("scripts")) or "ninja"
+    return [ninja, "-j", str(job_count()), *arguments]
 
 
 def build(arguments: list[str], more_steps: str = "") -> None:

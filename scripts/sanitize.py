@@ -18,7 +18,7 @@ from batches import write_batches
 import build
 from build import BUILD, ROOT
 
-# The checks of pointers, which ASan largely repeats, would double the time that this takes to build.
+# The checks of pointers, which ASan largely repeats, would double the time of the build.
 POINTERS = "vptr,null,alignment,pointer-overflow,object-size,nonnull-attribute"
 ADDRESS = f"-fsanitize=address,undefined -fno-sanitize={POINTERS} -fno-sanitize-recover=all"
 CHECKS_AS_CALLS = "--param=asan-instrumentation-with-call-threshold=0"

@@ -17,7 +17,7 @@ def test_readme_example_differentiates_compiled_code_twice():
     assert names["critic"].get_parameter("0.weight").grad.abs().sum() > 0
 
 
-@pytest.mark.parametrize("name", ["api.md", "python.md"])
+@pytest.mark.parametrize("name", ["api.md", "guide.md", "python.md"])
 def test_examples_run_as_files(name, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
     (tmp_path / "example.py").write_text("\n".join(blocks))

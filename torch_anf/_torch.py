@@ -1,6 +1,7 @@
 """Every private or version-dependent name of torch that the package uses."""
 
 import contextlib
+import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, ParamSpec, TypeVar
@@ -328,8 +329,9 @@ def is_composite(op: OpOverload) -> bool:
 
 
 class OwnShapes(ShapeEnv):
-    def _get_user_frame(self) -> None:
+    def _get_user_frame(self) -> types.FrameType:
         """It serves only PyTorch's logs, and the first search imports half a second of modules."""
+        return sys._getframe()
 
 
 def unknown_int(shapes: ShapeEnv, is_size: bool) -> torch.SymInt:
