@@ -59,8 +59,9 @@ def main() -> None:
             if dist.get_rank() == 0:
                 means = totals / dist.get_world_size()
                 print("step {:4}  distance {:.3f}  penalty {:.4f}".format(step, *means))
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    # Only now. If DDP were the group's last owner, freeing it could deadlock with gloo's threads.
+    dist.destroy_process_group()
