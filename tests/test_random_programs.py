@@ -11,6 +11,10 @@ def test_random_program_matches_eager(seed, tmp_path):
     assert fuzz.check(program(seed), tmp_path) == ("passed", "")
 
 
+def test_planning_ends_when_a_call_reads_two_lists(tmp_path):
+    assert fuzz.check(program(1151), tmp_path) == ("passed", "")
+
+
 def test_a_wrong_gradient_is_caught_and_cut_down(tmp_path, monkeypatch):
     def with_wrong_sign(function, strict):
         return lambda x, *rest: function(2 * x.detach() - x, *rest)

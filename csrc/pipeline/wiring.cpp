@@ -129,7 +129,9 @@ class Planner {
       for (const Node* call : forward_.calls) {
         for (const Node* list : gradient_operands(call)) {
           if (!list->type.is(Kind::List) || reach_[call] == 0) continue;
-          const int reach = reach_[list->calls(Op::GetItem) ? list->operand(0) : list];
+          // A union, or a call that reads two lists would swap between their sets for ever.
+          const int maker = reach_[list->calls(Op::GetItem) ? list->operand(0) : list];
+          const int reach = sets_.unite(reach_[call], maker);
           has_grown |= std::exchange(reach_[call], reach) != reach;
         }
       }
