@@ -1,14 +1,18 @@
-"""Compiles random programs, and compares them with eager to third order on both tiers of the VM.
+"""Compiles random programs, and compares them with eager to third order.
 
-    python tests/fuzz.py --first 0 --count 1000
+    python tests/fuzz.py --first 0 --count 1000 [--small]
 
-Each program that fails is printed, cut down to the statements that its failure needs.
+Each is run optimised on the VM's raw tier, and unoptimised on its ATen tier. One that fails is
+printed, cut down to the statements that its failure needs.
 """
 
 import argparse
 import ast
 import contextlib
+import faulthandler
+import gc
 import runpy
+import signal
 import sys
 import tempfile
 from collections import Counter
@@ -16,35 +20,47 @@ from pathlib import Path
 
 import torch
 from random_programs import program
-from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_anf
 
 TRIP_COUNTS = (2, 0, 3)
+SECONDS = 120  # Of the processor's time for one program, after which the run ends with a traceback.
 
 
-class Watching(TorchDispatchMode):
-    """Under any dispatch mode the VM makes ATen calls, and runs no kernel of its own."""
+@contextlib.contextmanager
+def unoptimized():
+    torch_anf._C.set_optimizing(False)
+    try:
+        yield
+    finally:
+        torch_anf._C.set_optimizing(True)
 
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return func(*args, **kwargs or {})
+
+def difference(got, want):
+    """In words, or nothing. This is several times as quick as torch.testing."""
+    for position, (a, b) in enumerate(zip(got, want, strict=True)):
+        if (a is None) != (b is None):
+            return f"number {position} is {a}, and eager's is {b}"
+        if a is not None and not (a.shape == b.shape and torch.allclose(a, b, 1e-7, 1e-7)):
+            return f"number {position} is {a.tolist()}, and eager's is {b.tolist()}"
+    return ""
 
 
 def observe(function, trips):
     """The result, the written argument, and three orders of gradients."""
     generator = torch.Generator().manual_seed(trips)
-    x, y, start, *directions = torch.randn(9, 3, 3, dtype=torch.float64, generator=generator)
-    leaves = [tensor.clone().requires_grad_() for tensor in (x, y, start)]
+    draws = torch.randn(10, 3, 3, dtype=torch.float64, generator=generator)
+    leaves, directions = [tensor.clone().requires_grad_() for tensor in draws[:3]], draws[3:]
     state = leaves[2].clone()
     out = function(leaves[0], leaves[1], state, trips)
-    seen = {"result": out.detach().clone(), "state": state.detach().clone()}
+    seen = {"result": [out.detach().clone()], "state": [state.detach().clone()]}
     loss = (out * directions[0]).sin().sum() + (state * directions[1]).sum()
     seen["plain gradient"] = torch.autograd.grad(loss, leaves, retain_graph=True, allow_unused=True)
     for order in (1, 2, 3):
         slopes = torch.autograd.grad(loss, leaves, create_graph=order < 3, materialize_grads=True)
         seen[f"order {order}"] = [slope.detach() for slope in slopes]
-        loss = sum((g * d).sum() for g, d in zip(slopes, directions[order:])) + 0 * leaves[0].sum()
+        # The leaf keeps the loss differentiable when every slope is a constant.
+        loss = (torch.stack([*slopes, leaves[0]]) * directions[order : order + 4]).sum()
     return seen
 
 
@@ -55,16 +71,18 @@ def load(source, folder):
     return runpy.run_path(file.name)["program"]
 
 
-def check(source, folder):
+def check(source, folder, both_ways=True):
     """One of passed, refused, invalid and failed, with the reason."""
     function = load(source, folder)
+    counts = TRIP_COUNTS if "n" in read_names(source) else TRIP_COUNTS[:1]
     try:
-        wanted = [observe(function, trips) for trips in TRIP_COUNTS]
+        wanted = [observe(function, trips) for trips in counts]
     except Exception as error:
         return "invalid", repr(error)
     compiled = torch_anf.compile(function, strict=True)
-    for tier, mode in (("raw", contextlib.nullcontext), ("ATen", Watching)):
-        for trips, want in zip(TRIP_COUNTS, wanted):
+    ways = [("optimised", contextlib.nullcontext), ("unoptimised", unoptimized)]
+    for way, mode in ways if both_ways else ways[:1]:
+        for trips, want in zip(counts, wanted):
             try:
                 with mode():
                     got = observe(compiled, trips)
@@ -73,11 +91,13 @@ def check(source, folder):
             except Exception as error:
                 return "failed", f"{type(error).__name__}: {error}"
             for what in want:
-                try:
-                    assert_close(got[what], want[what], rtol=1e-7, atol=1e-7)
-                except (AssertionError, TypeError) as error:
-                    return "failed", f"{what}: on the {tier} tier with n={trips}, {error}"
+                if words := difference(got[what], want[what]):
+                    return "failed", f"{what}: {way} with n={trips}, {words}"
     return "passed", ""
+
+
+def read_names(source):
+    return {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
 
 
 def smaller(source):
@@ -130,19 +150,27 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--tries", type=int, default=200, help="for cutting down each failure")
+    parser.add_argument("--small", action="store_true", help="at most two loops, branches or defs")
+    parser.add_argument("--both-every", type=int, default=1, help="the rest run only optimised")
     options = parser.parse_args()
+    torch.set_num_threads(1)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGVTALRM, chain=True)
     outcomes = Counter()
     for seed in range(options.first, options.first + options.count):
         print(f"seed {seed}: {dict(outcomes)}", end="\r", file=sys.stderr)
+        source = program(seed, options.small)
         with tempfile.TemporaryDirectory() as folder:
-            outcome, reason = check(program(seed), Path(folder))
+            signal.setitimer(signal.ITIMER_VIRTUAL, SECONDS)
+            outcome, reason = check(source, Path(folder), seed % options.both_every == 0)
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             outcomes[outcome] += 1
-            if outcome == "refused":
-                print(f"\nseed {seed} was refused: {reason}", flush=True)
-            if outcome == "failed":
-                print(f"\nseed {seed}: {' '.join(reason.split())[:300]}", flush=True)
-                if options.tries:
-                    print(reduce(program(seed), Path(folder), options.tries), flush=True)
+            if outcome != "passed":
+                print(f"\nseed {seed} {outcome}: {' '.join(reason.split())[:300]}", flush=True)
+            if outcome == "failed" and options.tries:
+                print(reduce(source, Path(folder), options.tries), flush=True)
+        if seed == options.first:
+            gc.freeze()  # Collections would otherwise walk all of torch's modules.
     print(f"\n{dict(outcomes)}")
     return int(outcomes["failed"] > 0)
 

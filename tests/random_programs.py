@@ -5,6 +5,7 @@ and stays bounded. Buffers are the only tensors that are written, and they are r
 operators that save nothing, so that eager accepts the writes.
 """
 
+import math
 import random
 from dataclasses import dataclass, field, replace
 
@@ -35,8 +36,10 @@ def indented(lines):
 
 
 class Writer:
-    def __init__(self, seed):
+    def __init__(self, seed, is_small):
         self.random = random.Random(seed)
+        self.is_small = is_small
+        self.bodies_left = self.pick(0, 1, 1, 1, 1, 2) if is_small else math.inf
         self.names = 0
 
     def pick(self, *choices):
@@ -64,7 +67,7 @@ class Writer:
         )
 
     def expression(self, scope, depth=2):
-        if depth == 0 or self.random.random() < 0.15:
+        if depth <= self.is_small or self.random.random() < 0.15:
             return self.atom(scope)
         form = self.pick(
             *("({a} + {b})", "({a} - {b})", "({a} * {b})", "({a} @ {b})", "({a} * {k})"),
@@ -99,21 +102,18 @@ class Writer:
         lines = []
         for _ in range(count):
             options = list(kinds)
-            if scope.depth < 3:
-                options += [
-                    self.branch,
-                    self.for_loop,
-                    self.while_loop,
-                    self.closure,
-                    self.recursion,
-                ]
+            with_body = [self.branch, self.for_loop, self.while_loop, self.closure, self.recursion]
+            options += with_body * (scope.depth < 3 and self.bodies_left > 0)
             options += [self.write] * 3 * bool(scope.buffers) + [self.row] * bool(scope.buffers)
             options += [self.use_list] * 2 * bool(scope.lists) + [self.leave] * bool(scope.depth)
-            lines += self.pick(*options)(scope)
+            statement = self.pick(*options)
+            self.bodies_left -= statement in with_body
+            lines += statement(scope)
         return lines
 
     def body(self, scope):
-        return indented(self.block(scope, self.random.randint(0, 2)) + self.assign(scope))
+        count = self.random.randint(0, 1 if self.is_small else 2)
+        return indented(self.block(scope, count) + self.assign(scope))
 
     def define(self, scope):
         line = f"{(name := self.name('v'))} = {self.squashed(scope)}"
@@ -231,11 +231,11 @@ class Writer:
         return [f"{target} = {self.pick(*calls)}"]
 
 
-def program(seed):
+def program(seed, is_small=False):
     """The source of `program(x, y, state, n)`: two inputs, one that it may write, and a count."""
-    writer = Writer(seed)
+    writer = Writer(seed, is_small)
     scope = Scope(["x", "y"], ["x", "y"], ["n"], buffers=writer.pick([], ["state"]))
-    lines = writer.block(scope, writer.random.randint(2, 5))
+    lines = writer.block(scope, writer.random.randint(*(1, 3) if is_small else (2, 5)))
     terms = [*scope.assignable[-3:], *scope.buffers, *(f"{items}[-1]" for items in scope.lists)]
     lines.append(f"return {' + '.join(terms)}")
     return HEADER + "".join(f"{line}\n" for line in indented(lines))

@@ -329,9 +329,16 @@ def is_composite(op: OpOverload) -> bool:
 
 
 class OwnShapes(ShapeEnv):
+    """These serve only PyTorch's logs, and their first search of the stack imports Inductor."""
+
     def _get_user_frame(self) -> types.FrameType:
-        """It serves only PyTorch's logs, and the first search imports half a second of modules."""
         return sys._getframe()
+
+    def _log_create_unbacked_symbol(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def _log_guard(self, *args: Any, **kwargs: Any) -> None:
+        pass
 
 
 def unknown_int(shapes: ShapeEnv, is_size: bool) -> torch.SymInt:

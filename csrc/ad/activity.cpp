@@ -10,7 +10,6 @@ namespace anf {
 namespace {
 
 using Flags = std::vector<bool>;
-using NodeSet = std::unordered_set<const Node*>;
 
 class Activity {
  public:

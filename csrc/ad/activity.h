@@ -8,7 +8,7 @@
 namespace anf {
 
 // The calls, out of `calls`, that depend on one of `sources` in that way; and the sources too.
-std::unordered_set<const Node*> active_nodes(NodeSpan calls, NodeSpan sources);
+NodeSet active_nodes(NodeSpan calls, NodeSpan sources);
 
 // The same for each result of a control call, given which of its arguments are active.
 std::vector<bool> active_results(const Node* call, std::vector<bool> arguments);

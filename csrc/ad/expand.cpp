@@ -59,7 +59,7 @@ Nodes calls_before(const Node* call, const Manager& manager) {
 
 // The calls, out of `calls`, that these nodes are computed from.
 Nodes leading_to(NodeSpan ends, const Nodes& calls, const Manager& manager) {
-  std::unordered_set<const Node*> needed(ends.begin(), ends.end());
+  NodeSet needed(ends.begin(), ends.end());
   for (const Node* call : std::views::reverse(calls)) {
     if (!needed.contains(call)) continue;
     needed.insert(call->inputs.begin(), call->inputs.end());

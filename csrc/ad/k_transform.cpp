@@ -185,8 +185,8 @@ class KTransform::Run {
 
   KTransform& owner_;
   Manager manager_;
-  std::unordered_set<const Node*> weights_;
-  std::unordered_set<const Node*> live_;
+  NodeSet weights_;
+  NodeSet live_;
   std::unordered_map<const Graph*, Graph*> closures_;
   NodeMap values_;
   std::vector<Graph*> todo_;

@@ -116,7 +116,7 @@ class BodyTaper {
   void close(std::vector<bool>& is_read) {
     Graph* backward = builder_.graph;
     Nodes todo;
-    std::unordered_set<const Node*> seen;
+    NodeSet seen;
     const auto localize = [&](Node*& node) {
       node = node->current();
       if (!node->graph) return;  // A constant, or a hole.
@@ -214,7 +214,7 @@ const Tapes::Taped& Tapes::tape(const Node* call, std::vector<bool> is_active) {
   return taped;
 }
 
-void Tapes::record(NodeSpan calls, const std::unordered_set<const Node*>& active) {
+void Tapes::record(NodeSpan calls, const NodeSet& active) {
   for (Node* call : calls) {
     if (!is_control(call) || !active.contains(call)) continue;
     const size_t carries = call->calls(Op::Loop) ? call->type.elements().size() : 0;

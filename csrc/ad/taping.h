@@ -17,7 +17,7 @@ namespace anf {
 class Tapes {
  public:
   // Makes each control call that a gradient passes through return a tape. Bodies must be lifted.
-  void record(NodeSpan calls, const std::unordered_set<const Node*>& active);
+  void record(NodeSpan calls, const NodeSet& active);
 
   bool has(const Node* call) const { return calls_.contains(call); }
 

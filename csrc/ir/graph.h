@@ -1,6 +1,8 @@
 // Graphs in A-normal form, and the module that owns them.
 #pragma once
 
+#include <c10/util/flat_hash_map.h>
+
 #include <deque>
 #include <span>
 #include <stdexcept>
@@ -95,6 +97,12 @@ struct Node {
 using Nodes = std::vector<Node*>;
 using NodeSpan = std::span<Node* const>;
 using NodeMap = std::unordered_map<const Node*, Node*>;
+
+// Every pass fills one, so it makes no allocation for each entry.
+struct NodeSet : ska::flat_hash_set<const Node*> {
+  using flat_hash_set::flat_hash_set;
+  bool contains(const Node* node) const { return count(node) > 0; }
+};
 
 // A function. It is a closure if it uses nodes of another graph.
 struct Graph {

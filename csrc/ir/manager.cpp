@@ -11,6 +11,10 @@ Manager::Manager(Graph* root) {
 }
 
 void Manager::discover(Graph* root) {
+  constexpr size_t kUsualNodes = 64;
+  entries_.reserve(kUsualNodes);
+  std::vector<std::pair<const Node*, Use>> uses;
+  uses.reserve(2 * kUsualNodes);
   Nodes todo;
   // Calls whose owner hasn't been reached. It may still be, if the root is nested and recursive.
   std::unordered_map<const Graph*, Nodes> waiting;
@@ -30,9 +34,8 @@ void Manager::discover(Graph* root) {
     if (input->graph != owner && info_[owner].is_free.insert(input).second) {
       info_[owner].free.push_back(input);
     }
-    std::vector<Use>& uses = uses_[input];
-    uses.push_back(use);
-    if (uses.size() == 1 && input->is_call()) {
+    uses.emplace_back(input, use);
+    if (++entries_[input].count == 1 && input->is_call()) {
       (contains(input->graph) ? todo : waiting[input->graph]).push_back(input);
     }
   };
@@ -52,6 +55,14 @@ void Manager::discover(Graph* root) {
       }
     }
   }
+  group_uses(uses);
+}
+
+void Manager::group_uses(std::span<const std::pair<const Node*, Use>> found) {
+  uint32_t end = 0;
+  for (auto& [node, entry] : entries_) entry.first = end += entry.count;
+  uses_.resize(end);
+  for (size_t i = found.size(); i-- > 0;) uses_[--entries_[found[i].first].first] = found[i].second;
 }
 
 void Manager::spread_free_variables() {
@@ -77,19 +88,18 @@ void Manager::sort_calls(Graph* graph) {
   std::ranges::sort(wanted, {},
                     [](const Node* node) { return std::pair(node->origin.order, node->id); });
 
-  enum class State : uint8_t { New, Open, Done };
-  std::unordered_map<const Node*, State> states(wanted.size());
   Nodes sorted;
+  sorted.reserve(wanted.size());
   Nodes stack(wanted.rbegin(), wanted.rend());
   const auto require = [&](Node* node) {
     if (!node->is_call() || node->graph != graph) return;
-    const State state = states[node];
+    const State state = entries_[node].state;
     if (state == State::Open) throw Error("a node depends on itself", node->origin);
     if (state == State::New) stack.push_back(node);
   };
   while (!stack.empty()) {
     Node* node = stack.back();
-    State& state = states[node];
+    State& state = entries_[node].state;
     if (state != State::New) {
       if (state == State::Open) sorted.push_back(node);
       state = State::Done;
@@ -111,8 +121,9 @@ std::span<const Use> Manager::uses(const Node* node) const {
   if (const Graph* graph = node->as_graph()) {
     return contains(graph) ? info_.at(graph).uses : std::span<const Use>();
   }
-  const auto found = uses_.find(node);
-  return found == uses_.end() ? std::span<const Use>() : found->second;
+  const auto found = entries_.find(node);
+  if (found == entries_.end()) return {};
+  return std::span(uses_).subspan(found->second.first, found->second.count);
 }
 
 std::vector<Graph*> Manager::scope() const {

@@ -47,13 +47,23 @@ class Manager {
     std::vector<Use> uses;
   };
 
+  enum class State : uint8_t { New, Open, Done };
+
+  // A node's uses lie together in `uses_`.
+  struct Entry {
+    uint32_t first = 0, count = 0;
+    State state = State::New;  // While calls are sorted.
+  };
+
   void discover(Graph* root);
+  void group_uses(std::span<const std::pair<const Node*, Use>> found);
   void spread_free_variables();
   void sort_calls(Graph* graph);
 
   std::vector<Graph*> graphs_;
   std::unordered_map<const Graph*, Info> info_;
-  std::unordered_map<const Node*, std::vector<Use>> uses_;
+  ska::flat_hash_map<const Node*, Entry> entries_;
+  std::vector<Use> uses_;
 };
 
 }  // namespace anf

@@ -30,7 +30,15 @@ int64_t TensorType::numel() const {
   return count;
 }
 
-bool TensorType::is_contiguous() const { return same_layout(dense(dtype, device, sizes)); }
+bool TensorType::is_contiguous() const {
+  if (!strides || !is_static()) return false;
+  int64_t step = 1;
+  for (size_t d = sizes.size(); d-- > 0;) {
+    if (sizes[d] != 1 && (*strides)[d] != step) return false;
+    step *= std::max<int64_t>(sizes[d], 1);
+  }
+  return true;
+}
 
 bool TensorType::is_dense() const {
   if (!strides) return false;

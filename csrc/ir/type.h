@@ -10,6 +10,11 @@ inline constexpr int64_t kUnknown = -1;
 
 Shape contiguous_strides(const Shape& sizes);
 
+// The dtypes that kernels compute in.
+inline bool is_float_or_double(DType dtype) {
+  return dtype == DType::Float || dtype == DType::Double;
+}
+
 struct TensorType {
   DType dtype = DType::Float;
   Device device = c10::kCPU;

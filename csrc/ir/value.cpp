@@ -15,6 +15,8 @@ template <typename... Cases>
 struct Overloaded : Cases... {
   using Cases::operator()...;
 };
+template <typename... Cases>
+Overloaded(Cases...) -> Overloaded<Cases...>;  // Clang 14 can't deduce it.
 
 using SharedTuple = std::shared_ptr<const Value::Tuple>;
 using SharedObject = std::shared_ptr<const Object>;

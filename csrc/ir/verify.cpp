@@ -37,7 +37,7 @@ void verify_input(const Node* input, const Graph* user) {
 
 void verify(Graph* root) {
   const Manager manager(root);  // Finds cycles.
-  std::unordered_set<const Node*> checked;
+  NodeSet checked;
   for (const Graph* graph : manager.graphs()) {
     verify_input(graph->output, graph);
     for (const Node* call : manager.calls(graph)) {

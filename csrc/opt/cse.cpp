@@ -28,8 +28,8 @@ struct SameCall {
 // A graph may hide an effect, so only primitives merge. Two reads of one element are the same
 // tensor, pinned or not.
 bool can_merge(const Node* call) {
-  return call->primitive() && !call->primitive()->has_effect &&
-         (!call->pinned || call->calls(Op::GetItem));
+  if (call->calls(Op::GetItem)) return true;
+  return call->primitive() && !call->primitive()->has_effect && !call->pinned && is_optimizing;
 }
 
 }  // namespace

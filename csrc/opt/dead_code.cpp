@@ -17,7 +17,7 @@ bool remove_dead_parameters(Graph* root) {
     if (graph != root && std::ranges::all_of(uses, is_call)) call_sites[graph] = uses;
   }
 
-  std::unordered_set<const Node*> live;
+  NodeSet live;
   Nodes todo;
   const auto mark = [&](Node* node) {
     if (manager.contains(node->graph) && live.insert(node).second) todo.push_back(node);

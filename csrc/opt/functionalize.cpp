@@ -374,7 +374,7 @@ class Functionalizer {
   bool has_as_strided_ = false;
   std::unordered_map<const Node*, State> states_;
   std::unordered_map<const Node*, int> versions_;  // Of the bases that have been written.
-  std::unordered_set<const Node*> bumped_;
+  NodeSet bumped_;
   NodeMap effects_;  // The functional call that each write became.
 };
 

@@ -16,8 +16,8 @@ bool is_worth_copying(const Node* left, const Node* right) {
   const TensorType* type = right->type.tensor();
   return rows && rows->rank() == 2 && rows->sizes[0] > 2 && type && !right->type.maybe_zero() &&
          type->device.is_cpu() && type->rank() == 2 && type->is_dense() && !type->is_contiguous() &&
-         (type->dtype == DType::Float || type->dtype == DType::Double) && type->sizes[1] >= 16 &&
-         type->numel() > 0 && type->numel() <= kMaxElements;
+         is_float_or_double(type->dtype) && type->sizes[1] >= 16 && type->numel() > 0 &&
+         type->numel() <= kMaxElements;
 }
 
 void hoist_from(Node* loop, Graph* body, NodeSpan calls) {

@@ -112,7 +112,7 @@ class Inference {
 
   Manager manager_;
   std::deque<Node*> queue_;
-  std::unordered_set<const Node*> queued_;
+  NodeSet queued_;
   std::unordered_map<const Node*, std::vector<const Graph*>> returned_by_;
   std::unordered_map<const Graph*, Nodes> callers_;
 };

@@ -11,9 +11,10 @@ namespace anf {
 void optimize(Graph* root) {
   static constexpr std::array<Rewrite, 6> kRules = {inline_calls, fold_branches, remove_tuples,
                                                     remove_envs,  remove_zeros,  simplify_algebra};
+  const auto rules = std::span(kRules).first(is_optimizing ? kRules.size() : kRules.size() - 1);
   bool types_are_fresh = false;
   while (true) {
-    const bool rewrote = rewrite(root, kRules);
+    const bool rewrote = rewrite(root, rules);
     if (merge_common(root) || rewrote) {
       types_are_fresh = false;
       continue;
@@ -41,8 +42,8 @@ void finalize(Graph* root) {
   for (const Graph* graph : manager.graphs()) {
     for (Node* call : manager.calls(graph)) call->pinned = false;
   }
-  rewrite(root, kRules);
-  if (manager.graphs().size() == 1) return;
+  rewrite(root, std::span(kRules).first(is_optimizing ? kRules.size() : kRules.size() - 2));
+  if (manager.graphs().size() == 1 || !is_optimizing) return;
   hoist_transposes(root);
   prune_control(root);
 }

@@ -1,9 +1,15 @@
 // Passes over a whole program. Those that return a bool say whether they changed it.
 #pragma once
 
+#include <atomic>
+
 #include "ir/graph.h"
 
 namespace anf {
+
+// While this is false, what is compiled gets only the passes that it needs in order to run, and no
+// kernels. Tests compare such programs with optimised ones.
+inline std::atomic<bool> is_optimizing = true;
 
 // Gives every node a type, starting from the root's parameters. A graph has one type for each
 // parameter, which covers all of its callers.

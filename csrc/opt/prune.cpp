@@ -146,7 +146,7 @@ class Pruner {
   const Manager* manager_ = nullptr;
   std::deque<Signature> signatures_;
   std::unordered_map<const Graph*, Signature*> by_body_;
-  std::unordered_set<const Node*> live_;
+  NodeSet live_;
   Nodes todo_;
   Nodes reads_;
 };

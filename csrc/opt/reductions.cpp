@@ -12,8 +12,8 @@ std::optional<Shape> fusible_dims(const Node* call) {
   const TensorType* self = call->operand(0)->type.tensor();
   const TensorType* result = call->type.tensor();
   if (!self || !result || !self->device.is_cpu() || self->numel() <= 0 || self->rank() == 0 ||
-      (self->dtype != DType::Float && self->dtype != DType::Double) ||
-      result->dtype != self->dtype || !result->is_contiguous()) {
+      !is_float_or_double(self->dtype) || result->dtype != self->dtype ||
+      !result->is_contiguous()) {
     return std::nullopt;
   }
   const Type& list = call->operand(call->primitive()->position("dim"))->type;

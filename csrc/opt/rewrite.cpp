@@ -66,7 +66,7 @@ class Sweep {
   }
 
   std::span<const Rewrite> rules_;
-  std::unordered_set<const Node*> visited_;
+  NodeSet visited_;
   bool changed_ = false;
 };
 

@@ -24,8 +24,7 @@ Node*& token_of(Node* call) {
 
 }  // namespace
 
-Controls::Controls(Graph* graph, NodeSpan sources,
-                   const std::unordered_set<const Node*>& overwritten) {
+Controls::Controls(Graph* graph, NodeSpan sources, const NodeSet& overwritten) {
   for (Node* call : Nodes(Manager(graph).calls(graph))) {
     if (!is_control(call) && !call->calls(Op::ListAdd)) continue;
     // A tape or a result may hold on to these after they have been overwritten.
@@ -49,8 +48,7 @@ Controls::Controls(Graph* graph, NodeSpan sources,
   tapes_.record(calls, active);
 }
 
-Nodes Controls::replay_inputs(NodeSpan values,
-                              const std::unordered_set<const Node*>& active) const {
+Nodes Controls::replay_inputs(NodeSpan values, const NodeSet& active) const {
   const auto is_replayed = [&](const Node* node) {
     return node->calls(Op::Tuple) || is_control(node) || node->calls(Op::ListGet) ||
            (node->type.is(Kind::List) && active.contains(node));
@@ -59,7 +57,7 @@ Nodes Controls::replay_inputs(NodeSpan values,
   std::ranges::copy_if(values, std::back_inserter(todo), [&](const Node* value) {
     return value->type.is(Kind::List) && is_replayed(value);
   });
-  std::unordered_set<const Node*> seen(todo.begin(), todo.end());
+  NodeSet seen(todo.begin(), todo.end());
   Nodes inputs;
   while (!todo.empty()) {
     const Node* call = todo.back();

@@ -11,12 +11,12 @@ namespace anf {
 class Controls {
  public:
   // Edits the graph. `overwritten` are the parameters that it writes to.
-  Controls(Graph* graph, NodeSpan sources, const std::unordered_set<const Node*>& overwritten);
+  Controls(Graph* graph, NodeSpan sources, const NodeSet& overwritten);
 
   const Tapes& tapes() const { return tapes_; }
 
   // What it takes to make again those of `values` that are lists with a gradient.
-  Nodes replay_inputs(NodeSpan values, const std::unordered_set<const Node*>& active) const;
+  Nodes replay_inputs(NodeSpan values, const NodeSet& active) const;
 
   // A copy of a control call in another graph. The calls that still read forward's nodes are added
   // to `unclosed`.

@@ -10,8 +10,6 @@
 
 namespace anf {
 
-using NodeSet = std::unordered_set<const Node*>;
-
 struct Forward {
   // `graph` is optimised, and returns the user's results, then the final value of each written
   // input.

@@ -4,6 +4,8 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
+#include "opt/passes.h"
+
 namespace anf {
 namespace {
 
@@ -64,7 +66,8 @@ void number_blocks(Arguments arguments, std::span<const size_t> written,
 }  // namespace
 
 vm::Tier current_tier() {
-  return c10::impl::TorchDispatchModeTLS::any_modes_set() ? vm::Tier::Aten : vm::Tier::Raw;
+  const bool is_watched = c10::impl::TorchDispatchModeTLS::any_modes_set();
+  return is_watched || !is_optimizing ? vm::Tier::Aten : vm::Tier::Raw;
 }
 
 bool is_ordinary(const at::Tensor& tensor) {

@@ -3,6 +3,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "ops/number.h"
+#include "opt/passes.h"
 #include "pipeline/explanation.h"
 #include "python/cuda.h"
 #include "python/generic.h"
@@ -112,6 +113,7 @@ PYBIND11_MODULE(_C, module) {
   bind_recording(module);
   bind_tape(module);
   module.def("free_spare_memory", anf::vm::free_spare_memory);
+  module.def("set_optimizing", [](bool is_on) { anf::is_optimizing = is_on; });
   py::class_<PythonFunction>(module, "Function", py::dynamic_attr())
       .def(py::init<const GraphRecorder&, py::object, const py::sequence&, std::vector<size_t>,
                     std::vector<std::optional<bool>>, anf::Guards::Dimensions>(),

@@ -146,7 +146,7 @@ class Fuser {
   std::vector<Unit> make_units(bool raw) {
     std::vector<Unit> units;
     std::vector<size_t> open(calls_.size(), SIZE_MAX);  // The unit that each group is filling.
-    std::vector<std::unordered_set<const Node*>> read;  // By each unit, from outside it.
+    std::vector<NodeSet> read;                          // By each unit, from outside it.
     unit_of_.resize(calls_.size());
     for (size_t i = 0; i < calls_.size(); ++i) {
       Node* call = calls_[i];

@@ -35,9 +35,8 @@ const Layout* Layouts::of(const Type& tensor) {
   const Layout*& found = known_[type];
   if (found) return found;
   Layout layout(*type.tensor());
-  const bool is_real = layout.dtype == DType::Float || layout.dtype == DType::Double;
   if (uses_blocks_ && layout.device.is_cpu() && layout.bytes <= kMaxBlockBytes &&
-      (is_real || layout.dtype == DType::Bool)) {
+      (is_float_or_double(layout.dtype) || layout.dtype == DType::Bool)) {
     found = lasting_layout(type);
   }
   if (!found) found = &own_.emplace_back(std::move(layout));

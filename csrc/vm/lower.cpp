@@ -420,9 +420,8 @@ class Lowering {
   const Graph* graph_;
   Locations locations_;
   Code code_;
-  std::unordered_set<const Node*> needed_;
-  std::unordered_set<const Node*>
-      whole_;  // Calls whose several registers are also read as a tuple.
+  NodeSet needed_;
+  NodeSet whole_;  // Calls whose several registers are also read as a tuple.
   std::unordered_map<const Node*, int> first_results_;
   std::unordered_map<const Node*, int> registers_;
 };

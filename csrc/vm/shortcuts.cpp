@@ -23,9 +23,7 @@ bool is_small(const IValue& value) {
          value.toTensor().numel() <= kSmall;
 }
 
-bool is_real(const at::Tensor& tensor) {
-  return tensor.scalar_type() == DType::Float || tensor.scalar_type() == DType::Double;
-}
+bool is_real(const at::Tensor& tensor) { return is_float_or_double(tensor.scalar_type()); }
 
 bool select(std::vector<IValue>& x, IValue& result) {
   if (!is_simple(x[0]) || !x[1].isInt() || !x[2].isInt()) return false;

@@ -19,7 +19,7 @@ at::Tensor tensor_in(Slot slot) { return std::move(slot).value().toTensor(); }
 // Its elements, if they are real and few enough to walk.
 std::optional<Elements> walkable(const Slot& slot) {
   const std::optional<Elements> found = slot.elements();
-  if (!found || (found->dtype != DType::Float && found->dtype != DType::Double)) return {};
+  if (!found || !is_float_or_double(found->dtype)) return {};
   const int64_t count = c10::multiply_integers(found->sizes);
   return count > 0 && count <= kernels::cpu::kMaxWalk ? found : std::nullopt;
 }

@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 
 from torch_anf import _functional, _torch
 from torch_anf._fallback import Unsupported
+from torch_anf._operators import type_of
 from torch_anf._source import (
     containers,
     intrinsics,
@@ -323,9 +324,11 @@ def _interpret(m: "Machine", function: Any, definition: Definition, args: Any, k
             raise m.lessons.recover(result)
         return result.value if isinstance(result, Maybe) else result
 
+    outer = [x for x in m.activations if x.function is function]
+    if definition in m.lessons.unstaged and _unrolls_for_ever(m, outer, arguments):
+        raise m.lessons.unstage(m.regions[-1])
     if definition in m.lessons.unstaged or definition.is_generator:
         return run(None, arguments)
-    outer = [x for x in m.activations if x.function is function]
     if outer and outer[-1].recursion:
         return outer[-1].recursion.invoke(m, arguments)
     if definition in m.lessons.recursive:
@@ -333,6 +336,18 @@ def _interpret(m: "Machine", function: Any, definition: Definition, args: Any, k
     if outer and _is_worth_staging(m, outer, arguments):
         raise m.lessons.learn(m.lessons.recursive, definition, definition)
     return run(None, arguments)
+
+
+def _unrolls_for_ever(m: "Machine", outer: list[Activation], arguments: list[Any]) -> bool:
+    """Whether only a staged branch, both sides of which are recorded, could end a recursion."""
+
+    def is_alike(old: Any, new: Any) -> bool:
+        if isinstance(old, Tensor) and isinstance(new, Tensor):
+            return type_of(old) == type_of(new)
+        return new is old or isinstance(new, Number)
+
+    is_steered = len(outer) >= SHALLOW_RECURSION and len(m.regions) > outer[-1].regions
+    return is_steered and all(map(is_alike, outer[-1].arguments, arguments))
 
 
 def _is_worth_staging(m: "Machine", outer: list[Activation], arguments: list[Any]) -> bool:

@@ -40,7 +40,7 @@ bool CallRule::build(const Observed& observed) {
   const Builder builder(graph_, {.role = Role::Backward});
   const Outline outline(builder, observed);
   const Nodes leaves = graph_->parameters;
-  std::unordered_set<const Node*> active;
+  NodeSet active;
   for (size_t i = 0; i < leaves.size(); ++i) {
     if (!outline.requires_grad[i]) continue;
     active.insert(leaves[i]);
