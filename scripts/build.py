@@ -175,17 +175,12 @@ def job_count() -> int:
     return int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)
 
 
-def ninja_command(arguments: list[str], more_steps: str = "") -> list[str]:
-    """To be run in BUILD, where this writes the manifest."""
+def build(arguments: list[str], more_steps: str = "") -> None:
     BUILD.mkdir(exist_ok=True)
     (BUILD / "build.ninja").write_text(manifest() + more_steps)
     # An environment that hasn't been activated has it beside Python, and not on the path.
     ninja = shutil.which("ninja", path=sysconfig.get_path("scripts")) or "ninja"
-    return [ninja, "-j", str(job_count()), *arguments]
-
-
-def build(arguments: list[str], more_steps: str = "") -> None:
-    command = ninja_command(arguments, more_steps)
+    command = [ninja, "-j", str(job_count()), *arguments]
     if status := subprocess.run(command, cwd=BUILD, check=False).returncode:
         raise SystemExit(status)
 

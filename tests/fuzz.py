@@ -46,10 +46,12 @@ def difference(got, want):
     return ""
 
 
-def observe(function, trips):
+def observe(function, size, trips):
     """The result, the written argument, and three orders of gradients."""
     generator = torch.Generator().manual_seed(trips)
-    draws = torch.randn(10, 3, 3, dtype=torch.float64, generator=generator)
+    draws = (
+        torch.randn(10, size, size, dtype=torch.float64, generator=generator) * (3 / size) ** 0.5
+    )
     leaves, directions = [tensor.clone().requires_grad_() for tensor in draws[:3]], draws[3:]
     state = leaves[2].clone()
     out = function(leaves[0], leaves[1], state, trips)
@@ -68,15 +70,16 @@ def load(source, folder):
     """Each text gets its own file, since the front end reads it through linecache."""
     with tempfile.NamedTemporaryFile("w", suffix=".py", dir=folder, delete=False) as file:
         file.write(source)
-    return runpy.run_path(file.name)["program"]
+    names = runpy.run_path(file.name)
+    return names["program"], names["SIZE"]
 
 
 def check(source, folder, both_ways=True):
     """One of passed, refused, invalid and failed, with the reason."""
-    function = load(source, folder)
+    function, size = load(source, folder)
     counts = TRIP_COUNTS if "n" in read_names(source) else TRIP_COUNTS[:1]
     try:
-        wanted = [observe(function, trips) for trips in counts]
+        wanted = [observe(function, size, trips) for trips in counts]
     except Exception as error:
         return "invalid", repr(error)
     compiled = torch_anf.compile(function, strict=True)
@@ -85,7 +88,7 @@ def check(source, folder, both_ways=True):
         for trips, want in zip(counts, wanted):
             try:
                 with mode():
-                    got = observe(compiled, trips)
+                    got = observe(compiled, size, trips)
             except torch_anf.UnsupportedError as error:
                 return "refused", str(error).partition("cannot compile ")[2]
             except Exception as error:

@@ -1,6 +1,6 @@
 """Random Python programs, with closures, branches, loops, recursion, lists, views and writes.
 
-Every tensor variable is a 3 by 3 matrix, and every stored value is squashed, so any program runs
+Every tensor variable is a square matrix, and every stored value is squashed, so any program runs
 and stays bounded. Buffers are the only tensors that are written, and they are read through
 operators that save nothing, so that eager accepts the writes.
 """
@@ -9,7 +9,8 @@ import math
 import random
 from dataclasses import dataclass, field, replace
 
-HEADER = "import torch\n\n\ndef program(x, y, state, n):\n"
+HEADER = "import torch\n\nSIZE = {}\n\n\ndef program(x, y, state, n):\n"
+SIZES = (3, 17, 3)  # Kernels overwrite their operands only at the larger.
 
 
 @dataclass
@@ -72,8 +73,17 @@ class Writer:
         form = self.pick(
             *("({a} + {b})", "({a} - {b})", "({a} * {b})", "({a} @ {b})", "({a} * {k})"),
             *("{a}.sin()", "{a}.sigmoid()", "{a}.softmax({d})", "({a} / (2 + {b}.cos()))"),
-            *("{a}.t()", "{a}[{i}].expand(3, 3)", "({a}[:, {i}, None] * {b})", "{a}.flip({d})"),
-            *("{a}.reshape(9).view(3, 3)", "torch.cat([{a}[1:], {b}[:1]])", "({a} * {c} / 3)"),
+            *(
+                "{a}.t()",
+                "{a}[{i}].expand(SIZE, SIZE)",
+                "({a}[:, {i}, None] * {b})",
+                "{a}.flip({d})",
+            ),
+            *(
+                "{a}.reshape(-1).view(SIZE, SIZE)",
+                "torch.cat([{a}[1:], {b}[:1]])",
+                "({a} * {c} / 3)",
+            ),
             *("({a}.sum({d}, keepdim=True) * {b})", "({a}.mean() + {b})", "({a}.detach() * {b})"),
             "torch.where({a} > {k}, {a}, {b})",
             f"({{a}} if {self.condition(scope)} else {{b}})",
@@ -145,7 +155,7 @@ class Writer:
         return self.pick(
             [f"{target}[{i}] = {value}[0]"],
             [f"{target}[:, {i}] += {value}[1]"],
-            [f"{target}[1:, :2].mul_({value}[:2, 1:])"],
+            [f"{target}[1:, :-1].mul_({value}[:-1, 1:])"],
             [f"{target}.mul_(0.5).add_({value})"],
             [f"{target}.t().copy_({value})"],
             ["with torch.no_grad():", f"    {target}[{i}].add_({value}[2])"],
@@ -238,4 +248,4 @@ def program(seed, is_small=False):
     lines = writer.block(scope, writer.random.randint(*(1, 3) if is_small else (2, 5)))
     terms = [*scope.assignable[-3:], *scope.buffers, *(f"{items}[-1]" for items in scope.lists)]
     lines.append(f"return {' + '.join(terms)}")
-    return HEADER + "".join(f"{line}\n" for line in indented(lines))
+    return HEADER.format(SIZES[seed % 3]) + "".join(f"{line}\n" for line in indented(lines))

@@ -50,6 +50,10 @@ def assert_parity(fn, *makers, build=backend, tolerance=1e-7):
             )
 
 
+def bytecode(function, *args):
+    return torch_anf.explain(function, *args).stages["bytecode"]
+
+
 def fallbacks(action):
     """The messages of the fallback warnings that `action()` gives."""
     with warnings.catch_warnings(record=True) as caught:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import torch_anf
+from torch_anf._recorder import Recorder
 
 
 def check(fn, *makers):
@@ -234,6 +235,24 @@ def test_list_that_is_read_as_it_grows_and_returned():
         return torch.cat(states) * (1 + len(states)), torch.tensor(sum(norms))
 
     check(f, *trips(0, 1, 5))
+
+
+def test_a_recursion_that_cannot_be_staged_is_not_unrolled_to_the_limit(monkeypatch):
+    def program(x, n):
+        seen = torch.zeros_like(x)
+
+        def descend(h, left):
+            if left <= 0:
+                return h
+            seen.add_(h)
+            return descend(h.sin(), left - 1)
+
+        return descend(x, n) + seen
+
+    calls, emit = [], Recorder.emit
+    monkeypatch.setattr(Recorder, "emit", lambda *args: calls.append(args[1]) or emit(*args))
+    assert_parity(program, lambda: (leaf(3), 3), build=source)
+    assert 3 <= calls.count("sin") < 30
 
 
 def test_mutual_recursion():

@@ -11,6 +11,11 @@ def test_random_program_matches_eager(seed, tmp_path):
     assert fuzz.check(program(seed), tmp_path) == ("passed", "")
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_small_random_program_matches_eager(seed, tmp_path):
+    assert fuzz.check(program(seed, is_small=True), tmp_path) == ("passed", "")
+
+
 def test_planning_ends_when_a_call_reads_two_lists(tmp_path):
     assert fuzz.check(program(1151), tmp_path) == ("passed", "")
 

@@ -4,13 +4,7 @@ import threading
 
 import pytest
 import torch
-from support import assert_parity, leaf, source
-
-import torch_anf
-
-
-def bytecode(function, *args):
-    return torch_anf.explain(function, *args).stages["bytecode"]
+from support import assert_parity, bytecode, leaf, source
 
 
 def lorenz(state, rates, steps):
@@ -41,6 +35,12 @@ def recurrent(h, w, bias, steps):
     return h
 
 
+def balancing(u, kernel, steps):
+    for _ in range(steps):
+        u = (kernel @ (kernel.t() @ u).tanh() / 8).sin()
+    return u
+
+
 def swapping(a, b, steps):
     for _ in range(steps):
         a, b = b, (a * b).sin()
@@ -52,7 +52,8 @@ LOOPS = {
     gated: [(3, 12, 4), (6, 6)],
     forward_algorithm: [(12, 2, 3), (3, 3)],
     recurrent: [(3, 16), (17, 16), (17,)],
-    swapping: [(4,), (4,)],
+    balancing: [(17,), (17, 20)],
+    swapping: [(300,), (300,)],  # Large enough to be overwritten.
 }
 
 

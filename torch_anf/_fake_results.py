@@ -1,4 +1,4 @@
-"""The results, on fake tensors, of operators that PyTorch cannot run on them."""
+"""The results, on fake tensors, of operators that PyTorch cannot run on them, or runs slowly."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -58,6 +58,37 @@ def _cudnn_convolution(x: Tensor, weight: Tensor, padding: Any, *options: Any) -
 def _cudnn_transposed(x: Tensor, weight: Tensor, padding: Any, *options: Any) -> Tensor:
     extra, stride, dilation, groups = options[:4]
     return torch.convolution(x, weight, None, stride, padding, dilation, True, extra, groups)
+
+
+_ELEMENTWISE = {
+    *("add.Tensor", "sub.Tensor", "mul.Tensor", "div.Tensor", "rsub.Scalar", "pow.Tensor_Scalar"),
+    *("neg", "reciprocal", "sqrt", "exp", "log", "sin", "cos", "tanh", "sigmoid", "relu", "silu"),
+}
+
+
+def plain_result(name: str, args: Sequence[Any]) -> Tensor | None:
+    """Of the commonest calls, in a tenth of PyTorch's time. None leaves the call to PyTorch."""
+    if name not in _ELEMENTWISE:
+        return None
+    tensors = [x for x in args if type(x) not in (int, float)]
+    if not tensors or not all(_is_plain(x, tensors[0]) for x in tensors):
+        return None
+    sizes = max((x.shape for x in tensors), key=len)
+    if any(n not in (1, whole) for x in tensors for n, whole in zip(x.shape[::-1], sizes[::-1])):
+        return None
+    return _torch.new_fake(tensors[0], sizes)
+
+
+def _is_plain(x: Any, model: Any) -> bool:
+    """Whether it is like `model`, with the sizes and strides of a new tensor of floats."""
+    if not _torch.is_blank_fake(x) or x.dtype not in (torch.float32, torch.float64):
+        return False
+    step = 1
+    for size, stride in zip(x.shape[::-1], x.stride()[::-1]):
+        if type(size) is not int or type(stride) is not int or stride != step or size == 0:
+            return False
+        step *= size
+    return bool(x.dtype == model.dtype and x.fake_device == model.fake_device)
 
 
 FAKE_RESULTS: dict[str, Callable[..., Any]] = {

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_anf._fake_results import FAKE_RESULTS
 from torch_anf._fallback import Unsupported
-from torch_anf._torch import FakeTensor, OpOverload, schema
+from torch_anf._torch import FakeTensor, OpOverload, device_of, schema
 
 if TYPE_CHECKING:
     from torch_anf._C import TypeSpec
@@ -111,7 +111,7 @@ def type_of(value: Any) -> "TypeSpec":
         if value.layout != torch.strided or value.is_nested or value.is_quantized:
             raise Unsupported("a sparse, nested or quantized tensor")
         sizes, strides = tuple(map(_known, value.shape)), tuple(map(_known, value.stride()))
-        return value.dtype, value.device, sizes, None if -1 in sizes + strides else strides
+        return value.dtype, device_of(value), sizes, None if -1 in sizes + strides else strides
     if isinstance(value, list | tuple):
         return [type_of(item) for item in value]
     if value is not None and type(value) not in _NUMBERS:

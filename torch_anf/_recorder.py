@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from torch_anf import _C, _rewrites, _torch
+from torch_anf._fake_results import plain_result
 from torch_anf._fallback import Location, Unsupported
 from torch_anf._operators import Operator, is_inexact, operator_of, tensors_in, type_of
 from torch_anf._symbols import Symbols
@@ -266,7 +267,8 @@ class Recorder(_torch.TorchDispatchMode):
             self.bind(result := op(*args), self.operand(args[0]))
             return result
         operands = map_operands(self.operand if has_grad else self.detached, args)
-        result = op(*args)
+        if (result := plain_result(op.name, args)) is None:
+            result = op(*args)
         made = tensors_in(result)
         if op.has_results and not (made or op.reads_data or op.is_custom):
             return result  # A question about sizes or settings, which the guards answer.

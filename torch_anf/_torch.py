@@ -379,6 +379,22 @@ def kind_of_tensor(x: Any) -> tuple[Any, ...]:
     return type(x), x.layout, x.is_nested, x.is_quantized, is_transformed(x)
 
 
+def is_blank_fake(x: Any) -> bool:
+    """Whether it is a dense fake tensor, whose values PyTorch is not keeping track of."""
+    return type(x) is FakeTensor and x.constant is None and x.layout == torch.strided
+
+
+def new_fake(like: FakeTensor, sizes: Sequence[int]) -> Tensor:
+    with torch._C._DisableTorchDispatch():
+        blank = torch.empty(sizes, dtype=like.dtype, device="meta")
+        return FakeTensor(like.fake_mode, blank, like.fake_device)
+
+
+def device_of(tensor: Tensor) -> torch.device:
+    """A fake's `device` is a call through every dispatch mode."""
+    return tensor.fake_device if type(tensor) is FakeTensor else tensor.device
+
+
 def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 

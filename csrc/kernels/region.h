@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <variant>
 #include <vector>
 
 namespace anf::kernels {
@@ -50,15 +51,15 @@ struct Output {
 
 // An element-wise program over one iteration space, with broadcasts and sums.
 //
-// The space has at least one element. An output needs no initial value, and may share its memory
-// with an input that has the same Access. A step gives the same bits for the same operands, in any
-// region and at any position.
+// The space has at least one element. An output needs no initial value. A step gives the same bits
+// for the same operands, in any region and at any position.
 struct Region {
   Element compute = Element::F32;
   std::vector<int64_t> shape;
   std::vector<Access> inputs;
   std::vector<Step> steps;
   std::vector<Output> outputs;
+  bool may_overwrite = true;  // An output may share its memory with an input of the same Access.
 };
 
 // out[b] = left[b] @ right[b] (+ addend[b]), with left m x k and right k x n. No size is 0.
@@ -71,6 +72,9 @@ struct Product {
   std::array<int64_t, 3> left{}, right{}, addend{};
   bool has_addend = false;
 };
+
+// What can be run a band of rows at a time.
+using Work = std::variant<Region, Product>;
 
 // A function of each row of contiguous `rows` x `columns` matrices. No size is 0. Pointers are in
 // the order shown, and those marked ? may be null.
@@ -96,6 +100,19 @@ struct Extremes {
   Element element = Element::F32;
   bool is_largest = true;
   int64_t outer = 1, length = 1, inner = 1;
+};
+
+// softmax(scale * query key^T) value, for each of `batch` x `heads` sets of matrices. No size is 0.
+//
+// Forward's pointers are query, key, value -> out, logsumexp. Backward's are dout, query, key,
+// value, out, logsumexp -> dquery, dkey, dvalue.
+struct Attention {
+  Element element = Element::F32;
+  bool is_backward = false;
+  bool is_causal = false;  // Query i sees keys 0 to i.
+  int64_t batch = 1, heads = 1, queries = 1, keys = 1, width = 1;
+  double scale = 1;
+  std::vector<std::array<int64_t, 3>> strides;  // For each pointer: {batch, head, row}.
 };
 
 // Copies each input into its own part of `count` elements. What no part covers is zero.

@@ -80,9 +80,10 @@ std::optional<Primitive> read_schema(const std::string& name) {
   primitive.results = static_cast<int>(schema.returns().size());
   primitive.writes = schema.is_mutable();
   // Attention's backward kernels have the tag, but only repeat the draws of a seed that they're
-  // given.
+  // given. So has the CPU's forward, which refuses dropout.
   primitive.is_random = handle->hasTag(at::Tag::nondeterministic_seeded) &&
-                        !primitive.name.ends_with("attention_backward");
+                        !primitive.name.ends_with("attention_backward") &&
+                        !primitive.name.ends_with("attention_for_cpu");
   primitive.has_effect = primitive.writes || primitive.is_random || primitive.results == 0;
   // _unsafe_view hides from autograd that it is a view, but its memory is shared all the same.
   primitive.is_view =

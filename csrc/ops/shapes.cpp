@@ -107,6 +107,13 @@ Result resized(const Primitive&, Types x) {
   return TensorType::dense(self->dtype, self->device, *sizes);
 }
 
+Result number_in(const Primitive&, Types x) {
+  const TensorType* self = x[0].tensor();
+  if (!self || c10::isComplexType(self->dtype)) return std::nullopt;
+  if (self->dtype == DType::Bool) return Kind::Bool;
+  return c10::isFloatingType(self->dtype) ? Kind::Float : Kind::Int;
+}
+
 // A changed copy of the first operand.
 Result updated(const Primitive&, Types x) {
   const TensorType* self = x[0].tensor();
@@ -170,6 +177,7 @@ std::optional<Type> infer_shape(const Primitive& primitive, Types operands) {
       {"amin", reduced},
       {"max", reduced},
       {"min", reduced},
+      {"_local_scalar_dense", number_in},
       {"cat", joined},
       {"stack", joined},
       {"mm", [](const Primitive&, Types x) { return product(x[0], x[1], 2, 2); }},

@@ -1,6 +1,8 @@
 // loop(f, w), where f computes mm(x, t(w))  =>  loop(f, w, a copy of t(w) in rows)
-// A product reads its right operand by rows, and would otherwise transpose it on every trip.
+// A product reads its right operand by rows, and would otherwise transpose it on every trip. In
+// mv(w, x), which is run as x times t(w), a copy in columns spares the sums across lanes.
 #include <algorithm>
+#include <array>
 
 #include "ops/control.h"
 #include "ops/expr.h"
@@ -20,34 +22,59 @@ bool is_worth_copying(const Node* left, const Node* right) {
          type->numel() <= kMaxElements;
 }
 
-void hoist_from(Node* loop, Graph* body, NodeSpan calls) {
-  const size_t carries = results_of(body).size();
-  const Builder outside(loop->graph, loop->origin);
-  NodeMap copies;
-  for (Node* call : calls) {
-    if (!call->calls("mm") && !call->calls("addmm")) continue;
+bool is_worth_turning(const Node* matrix) {
+  constexpr int64_t kMaxElements = 1 << 12;
+  const TensorType* type = matrix->type.tensor();
+  return type && !matrix->type.maybe_zero() && type->device.is_cpu() && type->rank() == 2 &&
+         type->is_contiguous() && is_float_or_double(type->dtype) && type->sizes[0] >= 16 &&
+         type->sizes[1] > 1 && type->numel() <= kMaxElements;
+}
+
+class Hoister {
+ public:
+  Hoister(Node* loop, Graph* body) : loop_(loop), body_(body), carries_(results_of(body).size()) {}
+
+  void visit(Node* call) {
+    if (call->calls("mv") && is_worth_turning(call->operand(0))) {
+      if (Node* copy = in_rows(call->operand(0), true)) {
+        call->inputs[1] = Builder(body_, call->origin).call("t", {copy});
+      }
+    }
+    if (!call->calls("mm") && !call->calls("addmm")) return;
     const size_t side = call->calls("mm") ? 1 : 2;
     Node* right = call->operand(side);
-    if (!is_worth_copying(call->operand(side - 1), right)) continue;
+    if (!is_worth_copying(call->operand(side - 1), right)) return;
     const bool is_transpose = right->calls("t") || right->calls("transpose.int");
-    const Node* source = is_transpose ? right->operand(0) : right;
-    const auto position =
-        static_cast<size_t>(std::ranges::find(body->parameters, source) - body->parameters.begin());
-    if (position < carries || position == body->parameters.size()) continue;
-    if (is_transpose && !source->type.tensor()->is_contiguous()) continue;
-    Node*& copy = copies[right];
-    if (!copy) {
-      const Expr given(outside, passed_by(loop)[position]->current());
-      const TensorType& type = *right->type.tensor();
-      const Expr flat =
-          (is_transpose ? given.call("t") : given).call("view", {Shape{type.numel()}});
-      loop->inputs.push_back(flat.call("view", {type.sizes}).node());
-      copy =
-          body->add_parameter(source->name, TensorType::dense(type.dtype, type.device, type.sizes));
-    }
-    call->inputs[side + 1] = copy;
+    if (is_transpose && !right->operand(0)->type.tensor()->is_contiguous()) return;
+    Node* copy = in_rows(is_transpose ? right->operand(0) : right, is_transpose);
+    if (copy) call->inputs[side + 1] = copy;
   }
-}
+
+ private:
+  // A new parameter with a contiguous copy of this one, or of its transpose. Null unless `source`
+  // is the same on every trip.
+  Node* in_rows(const Node* source, bool transposes) {
+    const Nodes& parameters = body_->parameters;
+    const auto position =
+        static_cast<size_t>(std::ranges::find(parameters, source) - parameters.begin());
+    if (position < carries_ || position == parameters.size()) return nullptr;
+    Node*& copy = copies_[transposes ? 1 : 0][source];
+    if (copy) return copy;
+    const Builder outside(loop_->graph, loop_->origin);
+    const Expr given(outside, passed_by(loop_)[position]->current());
+    TensorType type = *source->type.tensor();
+    if (transposes) std::ranges::reverse(type.sizes);
+    const Expr flat = (transposes ? given.call("t") : given).call("view", {Shape{type.numel()}});
+    loop_->inputs.push_back(flat.call("view", {type.sizes}).node());
+    return copy = body_->add_parameter(source->name,
+                                       TensorType::dense(type.dtype, type.device, type.sizes));
+  }
+
+  Node* loop_;
+  Graph* body_;
+  size_t carries_;
+  std::array<NodeMap, 2> copies_;
+};
 
 }  // namespace
 
@@ -61,8 +88,9 @@ void hoist_transposes(Graph* root) {
   }
   for (Graph* body : manager.graphs()) {
     const Nodes& calls = callers[body];
-    if (calls.size() == 1 && calls[0]->calls(Op::Loop))
-      hoist_from(calls[0], body, manager.calls(body));
+    if (calls.size() != 1 || !calls[0]->calls(Op::Loop)) continue;
+    Hoister hoister(calls[0], body);
+    for (Node* call : manager.calls(body)) hoister.visit(call);
   }
 }
 

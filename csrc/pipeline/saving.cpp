@@ -4,6 +4,7 @@
 
 #include "ops/aliasing.h"
 #include "pipeline/min_cut.h"
+#include "vm/banding.h"
 #include "vm/formulas.h"
 #include "vm/raw_work.h"
 
@@ -13,6 +14,7 @@ namespace {
 // What computing a value again costs, as a share of what saving it does.
 constexpr int64_t kCheapShare = 32;
 constexpr int64_t kExpensiveShare = 6;
+constexpr int64_t kBandedShare = 4;
 
 int64_t bytes(const Node* node) {
   constexpr int64_t kTypicalSize = 64;
@@ -64,20 +66,30 @@ class Chooser {
   }
 
   // A value can be computed again inside its reader's kernel only if that is a region, which reads
-  // it directly. A test for equality, as amax's gradient makes, must see forward's very bits.
+  // it directly, or a product that runs in bands. A test for equality, as amax's gradient makes,
+  // must see forward's very bits.
   void note_read(Node* node) {
-    const auto fused_reader = [&](const Use& use) {
-      const Node* user = use.user;
-      return user && vm::region_space(user) && !view_call(user) && !user->calls("eq.Tensor") &&
-             !user->calls("ne.Tensor");
-    };
     const bool is_list = node->calls(Op::Tuple);
     for (Node* read : is_list ? flat_operands(node) : Nodes{node}) {
       eager_saves_.insert(memory_owner(read));
-      if (is_list || aliased(read) || !std::ranges::all_of(manager_.uses(read), fused_reader)) {
-        stored_.insert(memory_owner(read));
+      if (is_list || aliased(read)) stored_.insert(memory_owner(read));
+      for (const Use& use : manager_.uses(read)) {
+        if (is_in_region(use.user)) continue;
+        const bool is_banded = vm::suits_bands(read->type) && is_in_product(use.user);
+        (is_banded ? multiplied_ : stored_).insert(memory_owner(read));
       }
     }
+  }
+
+  static bool is_in_region(const Node* user) {
+    return user && vm::region_space(user) && !view_call(user) && !user->calls("eq.Tensor") &&
+           !user->calls("ne.Tensor");
+  }
+
+  bool is_in_product(const Node* user) const {
+    const auto multiplies = [](const Use& use) { return use.user && use.user->calls("mm"); };
+    return user && (user->calls("mm") ||
+                    (user->calls("t") && std::ranges::all_of(manager_.uses(user), multiplies)));
   }
 
   bool needs_copy(Node* node) const {
@@ -108,8 +120,11 @@ class Chooser {
       return std::nullopt;
     if (view_call(node) || node->calls("full") || forward_.transient.contains(call)) return 0;
     if (stored_.contains(node) || !fuses(node)) return std::nullopt;
-    return 1 + bytes(node) / (vm::find_formula(*node->primitive())->is_expensive ? kExpensiveShare
-                                                                                 : kCheapShare);
+    const bool is_expensive = vm::find_formula(*node->primitive())->is_expensive;
+    if (!multiplied_.contains(node)) {
+      return 1 + bytes(node) / (is_expensive ? kExpensiveShare : kCheapShare);
+    }
+    return is_expensive ? std::nullopt : std::optional(1 + bytes(node) / kBandedShare);
   }
 
   // A node is two vertices: its computation, and then its value.
@@ -140,6 +155,7 @@ class Chooser {
   NodeSet own_;
   NodeSet eager_saves_;  // As the owners of their memory.
   NodeSet stored_;       // Backward needs these in memory.
+  NodeSet multiplied_;   // And these only a band at a time.
   MinCut cut_;
   Nodes nodes_;
   std::unordered_map<const Node*, int> vertices_;

@@ -37,6 +37,7 @@ std::string instruction_text(const Instruction& instruction, const Bytecode& byt
     case Opcode::Length:
     case Opcode::Append:
     case Opcode::Integer:
+    case Opcode::Check:
     case Opcode::Builtin:
       return result + instruction.primitive->label + "(" + operands + ")";
     case Opcode::Raw:

@@ -28,6 +28,7 @@ enum class Opcode : uint8_t {
   Length,    // result = the list operands[0]'s count of entries
   Append,    // as Builtin, for a list_add, which usually appends
   Integer,   // as Builtin, for the commonest arithmetic on ints
+  Check,     // as Builtin, for an exit, which is rarely taken
 };
 
 enum class IntegerMath : uint8_t { Add, Sub, Mul, Neg, Less, LessEqual, Equal, NotEqual };
@@ -94,7 +95,8 @@ struct Instruction {
 
   std::vector<int> kept;
   std::vector<Instruction> slow;
-  std::string label;  // What a kernel computes.
+  std::shared_ptr<const kernels::Work> work;  // Of a kernel that may yet be run in bands.
+  std::string label;                          // What a kernel computes.
   Origin origin;
 };
 

@@ -59,7 +59,7 @@ class Executable::Machine {
     return source.is_constant ? constants_[source.index] : at(source.index);
   }
 
-  Slot load(const Source& source) {
+  [[gnu::always_inline]] Slot load(const Source& source) {
     if (source.is_last_use) return std::move(at(source.index));
     return peek(source);
   }
@@ -76,13 +76,16 @@ class Executable::Machine {
     switch (instruction.opcode) {
       case Opcode::Raw:
         if (std::ranges::none_of(instruction.guards, [&](int i) { return at(i).is_zero(); })) {
-          run_raw(instruction, frame_, workspace_.data());
+          run_raw(instruction, frame_, workspace_);
         } else {
           run_slowly(instruction);
         }
         break;
       case Opcode::Integer:
         compute_integer(instruction);
+        break;
+      case Opcode::Check:
+        check(instruction);
         break;
       case Opcode::Length:
         at(instruction.result) =
@@ -108,12 +111,17 @@ class Executable::Machine {
       default:
         at(instruction.result) = evaluate(instruction);
     }
-    for (int index : instruction.releases) at(index).clear();
+    for (int index : instruction.releases) at(index).clear(workspace_.blocks());
   }
 
   [[gnu::noinline]] void run_slowly(const Instruction& raw) {
     for (int index : raw.kept) at(index).own();
     for (const Instruction& step : raw.slow) execute(step);
+  }
+
+  void check(const Instruction& exit) {
+    if (!peek(exit.operands[0]).is_true()) at(exit.result) = evaluate(exit);
+    for (const Source& source : exit.operands) finish_with(source);
   }
 
   Slot evaluate(const Instruction& instruction) {
@@ -146,6 +154,7 @@ class Executable::Machine {
         return item;
       }
       case Opcode::Append:
+      case Opcode::Check:
       case Opcode::Builtin: {
         load_operands(instruction);
         if (instruction.primitive->op == Op::Callback) settle_registers();
@@ -167,7 +176,7 @@ class Executable::Machine {
     settled_ = base_;
   }
 
-  void compute_integer(const Instruction& instruction) {
+  [[gnu::always_inline]] void compute_integer(const Instruction& instruction) {
     const int64_t a = peek(instruction.operands.front()).to_int();
     const int64_t b = peek(instruction.operands.back()).to_int();
     Slot& result = at(instruction.result);
@@ -201,24 +210,31 @@ class Executable::Machine {
 
   void append(const Instruction& instruction) {
     const std::vector<Source>& operands = instruction.operands;
-    Holder* list = operands[0].is_last_use ? peek(operands[0]).holder() : nullptr;
-    if (!list || c10::raw::intrusive_ptr::use_count(list) > 1 ||
-        std::ssize(list->values) != peek(operands[1]).to_int()) {
+    const Slot& given = peek(operands[0]);
+    const bool is_ours =
+        given.is_zero() || (operands[0].is_last_use && given.holder() &&
+                            c10::raw::intrusive_ptr::use_count(given.holder()) == 1);
+    if (!is_ours || std::ssize(entries_of(given)) != peek(operands[1]).to_int()) {
       at(instruction.result) = evaluate(instruction);
       return;
     }
+    Slot list = given.is_zero() ? Slot(c10::make_intrusive<Holder>()) : load(operands[0]);
+    Holder::Values& values = list.holder()->values;
+    values.reserve(values.size() + operands.size() - 2);
     for (const Source& source : std::span(operands).subspan(2)) {
-      list->values.push_back(load(source));
-      list->values.back().settle();
+      (new (values.end()) Slot(load(source)))->settle();
+      values.set_size(values.size() + 1);
     }
-    at(instruction.result) = load(operands[0]);
+    at(instruction.result) = std::move(list);
   }
 
   void read_entries(const Instruction& instruction) {
     const std::span<const Slot> entries = entries_of(peek(instruction.operands[0]));
     auto position = static_cast<size_t>(peek(instruction.operands[1]).to_int());
     uint64_t lent = instruction.lent;
+    const size_t ahead = 2 * instruction.results.size();  // Backward reads a tape from its end.
     for (int index : instruction.results) {
+      if (position - ahead < entries.size()) entries[position - ahead].prefetch();
       if (index >= 0 && position >= entries.size()) {
         at(index) = Slot::zero();
       } else if (index >= 0) {
@@ -230,7 +246,7 @@ class Executable::Machine {
     finish_with(instruction.operands[0]);
   }
 
-  void poll() {
+  [[gnu::always_inline]] void poll() {
     constexpr unsigned kCallsPerPoll = 4096;
     if (++calls_ % kCallsPerPoll != 0 || !executable_.host_) return;
     settle_registers();
@@ -248,7 +264,10 @@ class Executable::Machine {
   }
 
   void clear_frame() {
-    for (; top_ > base_; --top_) registers_[top_ - 1].clear();
+    for (Slot& slot : std::span(registers_).subspan(base_, top_ - base_)) {
+      slot.clear(workspace_.blocks());
+    }
+    top_ = base_;
   }
 
   void push_frame(const Instruction& call, Slot* frame, const Code* loop = nullptr) {

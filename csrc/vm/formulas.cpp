@@ -55,15 +55,40 @@ Term apply(kernels::Math math, Term a, std::optional<Term> b = {}, std::optional
   return {&steps, steps.add({math, {a.in(steps), b ? b->in(steps) : 0, c ? c->in(steps) : 0}})};
 }
 
-Term operator+(Term a, Term b) { return apply(Add, a, b); }
-Term operator-(Term a, Term b) { return apply(Sub, a, b); }
-Term operator/(Term a, Term b) { return apply(Div, a, b); }
+// Gradients are full of negations, and each would be a pass of its own. So they move out of
+// products, until a sum or a number takes them up. That changes no bit but a NaN's sign.
+std::optional<Term> negated_in(Term a) {
+  if (!a.steps || a.steps->list[a.step].math != Neg) return std::nullopt;
+  return Term(a.steps, a.steps->list[a.step].operands[0]);
+}
+
+Term operator-(Term a) {
+  if (!a.steps) return -a.number;
+  const std::optional<Term> inner = negated_in(a);
+  return inner ? *inner : apply(Neg, a);
+}
+
+Term operator+(Term a, Term b) {
+  if (negated_in(b)) return apply(Sub, a, -b);
+  return negated_in(a) ? apply(Sub, b, -a) : apply(Add, a, b);
+}
+
+Term operator-(Term a, Term b) { return negated_in(b) ? a + -b : apply(Sub, a, b); }
+
+Term multiply_or_divide(kernels::Math math, Term a, Term b) {
+  const auto takes_sign = [](Term x) { return !x.steps || negated_in(x); };
+  if (!negated_in(a) && !negated_in(b)) return apply(math, a, b);
+  if (takes_sign(a) && takes_sign(b)) return apply(math, -a, -b);
+  return -(negated_in(a) ? apply(math, -a, b) : apply(math, a, -b));
+}
+
+Term operator/(Term a, Term b) { return multiply_or_divide(Div, a, b); }
 
 Term operator<(Term a, Term b) { return apply(Less, a, b); }
 Term operator<=(Term a, Term b) { return apply(LessEqual, a, b); }
 Term operator*(Term a, Term b) {
   if (a.is(1) || b.is(1)) return a.is(1) ? b : a;
-  return a.steps || b.steps ? apply(Mul, a, b) : Term(a.number * b.number);
+  return a.steps || b.steps ? multiply_or_divide(Mul, a, b) : Term(a.number * b.number);
 }
 Term where(Term condition, Term a, Term b) { return apply(Where, condition, a, b); }
 Term nonzero(Term a) { return apply(NotEqual, a, 0.0); }
@@ -178,11 +203,11 @@ class Table {
 
   void add_arithmetic() {
     add({"add.Tensor", "add.Scalar"}, [](const Call& x) { return x.tensor(0) + x[1] * x[2]; });
-    binary({"accumulate"}, Add);
+    add({"accumulate"}, [](const Call& x) { return x.tensor(0) + x[1]; });
     add({"sub.Tensor", "sub.Scalar"}, [](const Call& x) { return x.tensor(0) - x[1] * x[2]; });
     add({"rsub.Tensor", "rsub.Scalar"}, [](const Call& x) { return x[1] - x.tensor(0) * x[2]; });
     add({"mul.Tensor", "mul.Scalar"}, [](const Call& x) { return x.tensor(0) * x[1]; });
-    binary({"div.Tensor", "div.Scalar"}, Div);
+    add({"div.Tensor", "div.Scalar"}, [](const Call& x) { return x.tensor(0) / x[1]; });
     binary({"maximum", "clamp_min", "clamp_min.Tensor"}, Maximum);
     binary({"minimum", "clamp_max", "clamp_max.Tensor"}, Minimum);
     add({"clamp", "clamp.Tensor", "hardtanh"}, clamp);
@@ -191,7 +216,7 @@ class Table {
     add({"addcmul"}, [](const Call& x) { return x[0] + x[3] * x[1] * x[2]; });
     add({"addcdiv"}, [](const Call& x) { return x[0] + x[3] * x[1] / x[2]; });
     add({"lerp.Scalar", "lerp.Tensor"}, lerp);
-    unary({"neg"}, Neg);
+    add({"neg"}, [](const Call& x) { return -x.tensor(0); });
     unary({"abs"}, Abs);
     unary({"sign", "sgn"}, Sign);
     unary({"floor"}, Floor);

@@ -3,6 +3,7 @@
 #include "vm/fuse.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include "vm/raw_work.h"
@@ -40,7 +41,7 @@ class Fuser {
   std::vector<Unit> run(const Locations* locations) {
     if (locations) {
       find_spaces(*locations);
-      join_siblings(join_late());
+      join_neighbours(join_siblings(join_late()), *locations);
     }
     return schedule(make_units(locations != nullptr));
   }
@@ -105,8 +106,8 @@ class Fuser {
   }
 
   // Runs each group as early as it can, which joins side results, such as a bias's gradient, to
-  // the region that they read.
-  void join_siblings(const std::vector<int>& depths) {
+  // the region that they read. Returns the times.
+  std::vector<int> join_siblings(const std::vector<int>& depths) {
     std::vector<std::vector<size_t>> groups(calls_.size());
     for (size_t i = 0; i < calls_.size(); ++i) groups[leader(i)].push_back(i);
     std::erase_if(groups, [](const auto& group) { return group.empty(); });
@@ -127,6 +128,26 @@ class Fuser {
       }
       for (size_t member : group) times[member] = time;
     }
+    return times;
+  }
+
+  // Small regions that read the same memory share the cost of starting, and of gathering it.
+  void join_neighbours(const std::vector<int>& times, const Locations& locations) {
+    constexpr int64_t kMostElements = 1024;
+    std::map<std::tuple<int, uint64_t, kernels::Element, Shape>, size_t> readers;
+    for (size_t i = 0; i < calls_.size(); ++i) {
+      const std::optional<Space>& space = spaces_[i];
+      if (!space || !space->device.is_cpu()) continue;
+      if (TensorType{.sizes = space->shape}.numel() > kMostElements) continue;
+      for (Node* operand : calls_[i]->operands()) {
+        const Node* base = locations.of(operand).base;
+        if (!base->type.tensor() || base->calls("full")) continue;
+        const auto first =
+            readers.try_emplace({times[i], base->id, space->compute.value(), space->shape}, i)
+                .first;
+        leaders_[leader(i)] = leader(first->second);
+      }
+    }
   }
 
   // A call with several results has a kernel only if each is read once, by a known index.
@@ -137,8 +158,7 @@ class Fuser {
     return std::ranges::all_of(manager_.uses(call), [&](const Use& use) {
       const Node* read = use.user;
       return read && read->calls(Op::GetItem) && read->graph == call->graph &&
-             is_addressable(read->type) && read->type.tensor()->is_contiguous() &&
-             read->operand(1)->type.integer() >= 0 &&
+             is_addressable(read->type) && read->operand(1)->type.integer() >= 0 &&
              indices.insert(read->operand(1)->type.integer().value()).second;
     });
   }

@@ -12,7 +12,21 @@ bool is_addressable(const Type& type) {
   return tensor && has_kernels(tensor->device) && tensor->strides && tensor->numel() > 0;
 }
 
-Locations::Locations(NodeSpan calls) {
+Node* Locations::local(Node* node) const {
+  while (node->graph == graph_ && node->calls(Op::After)) node = node->operand(0);
+  return node;
+}
+
+Location Locations::stored(Node* node) const {
+  Location location = of(local(node));
+  while (local(location.base) != location.base) {
+    const Location further = of(local(location.base));
+    location = {further.base, location.offset + further.offset};
+  }
+  return location;
+}
+
+Locations::Locations(const Graph* graph, NodeSpan calls) : graph_(graph) {
   std::unordered_map<const Node*, std::vector<View>> pieces;
   for (Node* node : calls) {
     const Node* call = view_call(node);

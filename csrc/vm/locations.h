@@ -16,9 +16,8 @@ struct Location {
 
 class Locations {
  public:
-  Locations() = default;
-  // `calls` are in schedule order.
-  explicit Locations(NodeSpan calls);
+  // Finds the views among `calls`, which are the graph's own and in schedule order.
+  Locations(const Graph* graph, NodeSpan calls);
 
   Location of(Node* node) const {
     const auto found = views_.find(node);
@@ -26,7 +25,13 @@ class Locations {
   }
   bool is_view(const Node* node) const { return views_.contains(node); }
 
+  // after(x, y) only orders the schedule, and is x. A captured one has a register of its own.
+  Node* local(Node* node) const;
+  // As `of`, with a base that has a register.
+  Location stored(Node* node) const;
+
  private:
+  const Graph* graph_;
   std::unordered_map<const Node*, Location> views_;
 };
 

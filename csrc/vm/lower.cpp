@@ -10,9 +10,11 @@
 #include "ops/infer.h"
 #include "ops/number.h"
 #include "ops/primitives.h"
+#include "vm/banding.h"
 #include "vm/fuse.h"
 #include "vm/memory_plan.h"
 #include "vm/raw_work.h"
+#include "vm/slow_path.h"
 
 namespace anf::vm {
 namespace {
@@ -30,9 +32,10 @@ struct Program {
 
 class Lowering {
  public:
-  Lowering(Program& program, const Graph* graph) : program_(program), graph_(graph) {
-    if (program.tier == Tier::Raw) locations_ = Locations(program.manager.calls(graph));
-  }
+  Lowering(Program& program, const Graph* graph)
+      : program_(program),
+        graph_(graph),
+        locations_(graph, program.tier == Tier::Raw ? program.manager.calls(graph) : NodeSpan()) {}
 
   Code run() {
     code_.name = graph_->name;
@@ -74,20 +77,8 @@ class Lowering {
            has_registers(call->operand(0)) && call->operand(1)->type.integer() >= 0;
   }
 
-  // after(x, y) only orders the schedule, and is x. A captured one has a register of its own.
-  Node* local(Node* node) const {
-    while (node->graph == graph_ && node->calls(Op::After)) node = node->operand(0);
-    return node;
-  }
-
-  Location locate(Node* node) const {
-    Location location = locations_.of(local(node));
-    while (local(location.base) != location.base) {
-      const Location further = locations_.of(local(location.base));
-      location = {further.base, location.offset + further.offset};
-    }
-    return location;
-  }
+  Node* local(Node* node) const { return locations_.local(node); }
+  Location locate(Node* node) const { return locations_.stored(node); }
 
   void need(Node* node) {
     node = local(node);
@@ -126,57 +117,8 @@ class Lowering {
     for (const RawWork::Input& input : work.inputs) {
       if (input.node) need(locate(input.node).base);
     }
-    for (Node* base : slow_inputs(unit, work)) need(base);
+    for (Node* base : slow_inputs(unit, work, locations_)) need(base);
     return work;
-  }
-
-  // What a slow path computes for itself, so that the kernel's path need not.
-  bool is_left_to_slow_path(const Node* node, const Unit& unit) const {
-    if (node->calls("full")) return std::ranges::all_of(node->operands(), &Node::is_constant);
-    return node->graph == graph_ && unit.sort == Unit::Sort::Join &&
-           (node->calls(Op::Tuple) || node->calls(Op::Materialize) || node->calls("new_zeros"));
-  }
-
-  // What a unit's calls read from outside it, if any of that may be absent. Otherwise nothing.
-  Nodes slow_inputs(const Unit& unit, const RawWork& work) const {
-    Nodes bases;
-    Nodes calls = unit.members;
-    for (const RawWork::Input& input : work.inputs) {
-      Node* base = input.node ? locate(input.node).base : nullptr;
-      if (base && base->type.maybe_zero() && std::ranges::count(bases, base) == 0)
-        bases.push_back(base);
-    }
-    for (size_t next = 0; next < calls.size(); ++next) {
-      for (Node* operand : calls[next]->operands()) {
-        Node* base = locate(operand).base;
-        if (base->is_constant() ||
-            std::ranges::count(calls, base) + std::ranges::count(bases, base) > 0)
-          continue;
-        (is_left_to_slow_path(base, unit) ? calls : bases).push_back(base);
-      }
-    }
-    const auto may_be_absent = [](const Node* base) { return base->type.maybe_zero(); };
-    return std::ranges::any_of(bases, may_be_absent) ? bases : Nodes();
-  }
-
-  // Whether zeros can stand for an absent input: each reader adds it to a term that is present.
-  bool can_read_as_zeros(const Node* base, const Unit& unit, const Nodes& others) const {
-    if (!base->type.tensor() || !is_addressable(base->type) ||
-        !base->type.tensor()->device.is_cpu() || layout_of(base)->bytes > kMaxBlockBytes) {
-      return false;
-    }
-    return unit.sort != Unit::Sort::Join &&
-           std::ranges::all_of(unit.members, [&](const Node* member) {
-             const auto count = [&](const auto& holds) {
-               return std::ranges::count_if(member->operands(),
-                                            [&](Node* x) { return holds(locate(x).base); });
-             };
-             const auto reads = count([&](const Node* read) { return read == base; });
-             return reads == 0 || (reads == 1 && member->calls(Op::Accumulate) &&
-                                   count([&](const Node* read) {
-                                     return std::ranges::count(others, read) > 0;
-                                   }) == 0);
-           });
   }
 
   void emit_if_missing(Node* node) {
@@ -190,14 +132,13 @@ class Lowering {
     emit_plain(node);
   }
 
-  // The unit's calls one by one, which lets each be absorbed by a zero.
   void add_slow_path(const Unit& unit, const RawWork& work, Instruction& raw) {
     std::unordered_map<const Node*, int> known;
     Nodes optional;
-    for (Node* base : slow_inputs(unit, work)) {
+    for (Node* base : slow_inputs(unit, work, locations_)) {
       const int index = raw.kept.emplace_back(known[base] = registers_.at(base));
       if (!base->type.maybe_zero()) continue;
-      if (!can_read_as_zeros(base, unit, optional)) {
+      if (!can_read_as_zeros(base, unit, optional, locations_)) {
         raw.guards.push_back(index);
         continue;
       }
@@ -334,6 +275,7 @@ class Lowering {
     instruction.operands = std::move(operands);
     instruction.result = define(call);
     if (call->calls(Op::Number)) choose_arithmetic(call, instruction);
+    if (call->calls(Op::Exit)) instruction.opcode = Opcode::Check;
     if (call->calls(Op::ListSize)) instruction.opcode = Opcode::Length;
     if (call->calls(Op::ListAdd)) instruction.opcode = Opcode::Append;
     if (program_.tier != Tier::Raw) return;
@@ -360,8 +302,10 @@ class Lowering {
   }
 
   void emit_raw(const Unit& unit, const RawWork& work) {
-    Instruction raw{
-        .opcode = Opcode::Raw, .kernel = work.kernel, .origin = unit.members[0]->origin};
+    Instruction raw{.opcode = Opcode::Raw,
+                    .kernel = work.kernel,
+                    .work = work.work,
+                    .origin = unit.members[0]->origin};
     for (const Node* member : unit.members) {
       if (member->calls(Op::Aten))
         raw.label += (raw.label.empty() ? "" : " ") + member->primitive()->label;
@@ -445,6 +389,7 @@ Bytecode lower_program(Graph* root, Tier tier) {
   }
   for (const Graph* graph : program.manager.graphs()) {
     Code code = Lowering(program, graph).run();
+    join_in_bands(code);
     program.bytecode.workspace_bytes =
         std::max(program.bytecode.workspace_bytes, plan_memory(code));
     program.bytecode.codes.push_back(std::move(code));

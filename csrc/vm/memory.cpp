@@ -12,50 +12,38 @@
 namespace anf::vm {
 namespace {
 
-constexpr int64_t kLineBytes = sizeof(Block);
+constexpr int64_t kLineBytes = SpareBlocks::kLineBytes;
 
-int64_t lines_of(int64_t bytes) { return (bytes + kLineBytes - 1) / kLineBytes; }
-
-struct ThreadSpares {
-  std::array<Block*, kMaxBlockBytes / kLineBytes + 1> blocks{};  // By their count of lines.
-  int64_t bytes = 0;
+struct ThreadSpares : SpareBlocks {
   std::vector<Workspace::Area> workspaces;  // A stack, since a callback may start another run.
-
-  void free_blocks() {
-    for (Block*& first : blocks) {
-      while (first) c10::free_cpu(std::exchange(first, first->next));
-    }
-    bytes = 0;
-  }
 };
 
-// Null before the thread's first run and after its end, which a tape may outlive.
 thread_local ThreadSpares* thread_spares = nullptr;
 
 ThreadSpares& start_thread() {
+  if (ThreadSpares* spares = thread_spares) return *spares;
   constexpr auto kEnd = [](ThreadSpares* spares) {
     thread_spares = nullptr;
-    spares->free_blocks();
+    spares->free_all();
     delete spares;
   };
   thread_local const std::unique_ptr<ThreadSpares, decltype(kEnd)> owner(new ThreadSpares());
   return *(thread_spares = owner.get());
 }
 
-// The memory of large tensors, which users hold too, and so any thread may give back.
+// The memory of tensors, which users hold too, and so any thread may give back. Small ones are left
+// with that thread's spare blocks.
 class TensorMemory final : public c10::Allocator {
  public:
-  static constexpr int64_t kLeastBytes = 16 << 10;
-
   static TensorMemory& instance() {
     static auto& memory = *new TensorMemory();  // Tensors may be freed at exit.
     return memory;
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    Block* block = take(static_cast<int64_t>(bytes));
-    if (!block) block = new (c10::alloc_cpu(kLineBytes + bytes)) Block();
-    block->bytes = static_cast<int64_t>(bytes);
+    const auto size = static_cast<int64_t>(bytes);
+    Block* block = size < kLeastBytes ? Block::make(size) : take(size);
+    if (!block) block = Block::make_new(size);
     c10::profiledCPUMemoryReporter().New(block->data(), bytes);
     return {block->data(), block->data(), give_back, c10::kCPU};
   }
@@ -72,6 +60,8 @@ class TensorMemory final : public c10::Allocator {
   }
 
  private:
+  static constexpr int64_t kLeastBytes = 16 << 10;
+
   // Neither this nor give_back waits for the lock, which a fork may have left taken.
   Block* take(int64_t bytes) {
     const std::unique_lock lock(mutex_, std::try_to_lock);
@@ -87,11 +77,10 @@ class TensorMemory final : public c10::Allocator {
   static void give_back(void* data) {
     c10::profiledCPUMemoryReporter().Delete(data);
     Block* block = static_cast<Block*>(data) - 1;
+    if (block->bytes < kLeastBytes) return block->free();
     TensorMemory& self = instance();
     const std::unique_lock lock(self.mutex_, std::try_to_lock);
-    if (!lock || block->bytes < kLeastBytes || block->bytes > kSpareTensorBytes / 2) {
-      return c10::free_cpu(block);
-    }
+    if (!lock || block->bytes > kSpareTensorBytes / 2) return c10::free_cpu(block);
     self.shrink_to(kSpareTensorBytes - block->bytes);
     self.spare_.push_back(block);
     self.bytes_ += block->bytes;
@@ -111,29 +100,28 @@ class TensorMemory final : public c10::Allocator {
 
 }  // namespace
 
-Block* Block::make(int64_t bytes) {
-  const int64_t lines = lines_of(bytes);
-  ThreadSpares* spares = thread_spares;
-  Block* block = spares ? spares->blocks[lines] : nullptr;
-  if (block) {
-    spares->blocks[lines] = block->next;
-    spares->bytes -= (lines + 1) * kLineBytes;
-    block->references.store(1, std::memory_order_relaxed);
-  } else {
-    block = new (c10::alloc_cpu((lines + 1) * kLineBytes)) Block();
+SpareBlocks* SpareBlocks::of_this_thread() { return thread_spares; }
+
+void SpareBlocks::free_all() noexcept {
+  for (Block*& first : firsts_) {
+    while (first) c10::free_cpu(std::exchange(first, first->next));
   }
-  block->bytes = bytes;
-  return block;
+  lines_ = 0;
+}
+
+Block* Block::make(int64_t bytes) {
+  SpareBlocks* spares = thread_spares;
+  return spares ? spares->take(bytes) : make_new(bytes);
+}
+
+Block* Block::make_new(int64_t bytes) {
+  return new (c10::alloc_cpu((SpareBlocks::lines_of(bytes) + 1) * kLineBytes))
+      Block{.bytes = bytes};
 }
 
 void Block::free() noexcept {
-  ThreadSpares* spares = thread_spares;
-  if (!spares) return c10::free_cpu(this);
-  // All go, or sizes that are out of use would keep their place for ever.
-  if (spares->bytes >= kSpareBlockBytes) spares->free_blocks();
-  const int64_t lines = lines_of(bytes);
-  spares->bytes += (lines + 1) * kLineBytes;
-  next = std::exchange(spares->blocks[lines], this);
+  SpareBlocks* spares = thread_spares;
+  spares ? spares->keep(this) : c10::free_cpu(this);
 }
 
 at::Tensor allocate(const TensorType& type) {
@@ -141,15 +129,14 @@ at::Tensor allocate(const TensorType& type) {
   if (!type.device.is_cpu()) {
     return at::empty_strided(type.sizes, strides, at::device(type.device).dtype(type.dtype));
   }
-  const auto bytes = type.numel() * static_cast<int64_t>(c10::elementSize(type.dtype));
   c10::Allocator* allocator =
-      bytes < TensorMemory::kLeastBytes ? c10::GetCPUAllocator() : &TensorMemory::instance();
+      type.numel() == 0 ? c10::GetCPUAllocator() : &TensorMemory::instance();
   return at::detail::empty_strided_generic(type.sizes, strides, allocator,
                                            c10::DispatchKeySet(c10::DispatchKey::CPU), type.dtype);
 }
 
-Workspace::Workspace(int64_t bytes) {
-  if (std::vector<Area>& spare = start_thread().workspaces; !spare.empty()) {
+Workspace::Workspace(int64_t bytes) : blocks_(&start_thread()) {
+  if (std::vector<Area>& spare = thread_spares->workspaces; !spare.empty()) {
     area_ = std::move(spare.back());
     spare.pop_back();
   }
@@ -159,7 +146,7 @@ Workspace::Workspace(int64_t bytes) {
 Workspace::~Workspace() { thread_spares->workspaces.push_back(std::move(area_)); }
 
 void free_spare_memory() {
-  start_thread().free_blocks();
+  start_thread().free_all();
   thread_spares->workspaces.clear();
   TensorMemory::instance().free_all();
 }

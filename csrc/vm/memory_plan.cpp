@@ -1,33 +1,13 @@
 #include "vm/memory_plan.h"
 
 #include <algorithm>
-#include <map>
 #include <set>
 #include <utility>
 
+#include "vm/first_fit.h"
+
 namespace anf::vm {
 namespace {
-
-// First fit. Recently freed memory is at the front, and still in cache.
-class FirstFit {
- public:
-  int64_t allocate(int64_t bytes) {
-    int64_t start = 0;
-    for (auto [offset, size] : used_) {
-      if (offset - start >= bytes) break;
-      start = offset + size;
-    }
-    used_[start] = bytes;
-    peak = std::max(peak, start + bytes);
-    return start;
-  }
-  void free(int64_t offset) { used_.erase(offset); }
-
-  int64_t peak = 0;
-
- private:
-  std::map<int64_t, int64_t> used_;
-};
 
 struct Life {
   int last_use = -1;
@@ -39,11 +19,6 @@ struct Life {
 
 bool is_register(const Buffer& buffer) {
   return buffer.place == Buffer::Place::Tensor || buffer.place == Buffer::Place::Number;
-}
-
-int64_t padded_bytes(const Layout& layout) {
-  constexpr int64_t kLine = 64;
-  return (layout.bytes + kLine - 1) / kLine * kLine;
 }
 
 Need need_of_operands(const Instruction& instruction) {
@@ -195,7 +170,7 @@ int64_t plan_memory(Code& code) {
           reusable >= 0 && lives[reusable].last_use == at && lives[reusable].offset >= 0;
       if (takes_over) lives[reusable].is_taken_over = true;
       output.offset = life.offset =
-          takes_over ? lives[reusable].offset : workspace.allocate(padded_bytes(*output.layout));
+          takes_over ? lives[reusable].offset : workspace.allocate(output.layout->bytes);
     }
     for (Buffer& input : instruction.inputs) {
       if (input.place != Buffer::Place::Tensor || lives[input.index].offset < 0) continue;

@@ -1,5 +1,7 @@
-// Matrix products, functions of rows and extremes, which each have a kernel of their own.
+// Matrix products, functions of rows, extremes and attention, which each have a kernel of their
+// own.
 #include <algorithm>
+#include <cmath>
 #include <variant>
 
 #include "kernels/cpu/cpu.h"
@@ -14,7 +16,7 @@ namespace {
 using kernels::RowMath;
 
 struct Match {
-  std::variant<kernels::Product, kernels::Rows, kernels::Extremes> work;
+  std::variant<kernels::Product, kernels::Rows, kernels::Extremes, kernels::Attention> work;
   std::vector<RawWork::Input> inputs;
 };
 
@@ -107,6 +109,8 @@ std::optional<Match> match_rows(const Node* call, kernels::Element element) {
   const TensorType& first = tensor_type(call->operand(0));
   const Type& result = call->type.is(Kind::Tuple) ? call->type.elements()[0] : call->type;
   if (result.is(Kind::Any) || (result.tensor() && !result.tensor()->same_layout(first))) return {};
+  const auto is_strided = [](const Type& x) { return x.tensor() && !x.tensor()->is_contiguous(); };
+  if (std::ranges::any_of(call->type.elements(), is_strided)) return std::nullopt;
 
   const int64_t count = first.numel();
   kernels::Rows rows{found->second, element};
@@ -158,11 +162,55 @@ std::optional<Match> match_extremes(const Node* call, kernels::Element element) 
   return Match{extremes, {{call->operand(0)}}};
 }
 
+// With no mask or dropout. Past these sizes, ATen's larger blocks and BLAS do as well.
+std::optional<Match> match_attention(const Node* call, kernels::Element element) {
+  constexpr int64_t kMostKeys = 512, kMostWidth = 128;
+  const bool is_backward = call->calls("_scaled_dot_product_flash_attention_for_cpu_backward");
+  if (!is_backward && !call->calls("_scaled_dot_product_flash_attention_for_cpu")) return {};
+  const auto named = [&](const char* name) {
+    return call->operand(call->primitive()->position(name));
+  };
+  const Value* is_causal = named("is_causal")->type.constant();
+  const Value* scale = named("scale")->type.constant();
+  if (!is_number(named("dropout_p"), 0) || !named("attn_mask")->type.is(Kind::None) || !is_causal ||
+      !scale || !call->type.is(Kind::Tuple)) {
+    return std::nullopt;
+  }
+  const Shape& query = tensor_type(named("query")).sizes;
+  if (query.size() != 4 || tensor_type(named("key")).rank() != 4) return std::nullopt;
+  const Shape key = {query[0], query[1], tensor_type(named("key")).sizes[2], query[3]};
+  const Shape sums = {query[0], query[1], query[2]};
+  if (key[2] > kMostKeys || key[3] > kMostWidth) return std::nullopt;
+  const std::vector<Shape> expected =
+      is_backward ? std::vector{query, query, key, key, query, sums, query, key, key}
+                  : std::vector{query, key, key, query, sums};
+
+  const NodeSpan inputs = call->operands().first(is_backward ? 6 : 3);
+  std::vector<Type> types = types_of(inputs);
+  for (const Type& result : call->type.elements()) {
+    if (!is_addressable(result) || !result.tensor()->is_dense()) return std::nullopt;
+    types.push_back(result);
+  }
+  kernels::Attention work{element, is_backward, is_causal->number() != 0,
+                          key[0],  key[1],      query[2],
+                          key[2],  key[3],      scale->number().value_or(1 / std::sqrt(key[3]))};
+  for (size_t i = 0; i < expected.size(); ++i) {
+    const TensorType& type = *types.at(i).tensor();
+    const Shape& strides = type.strides.value();
+    if (type.sizes != expected[i] || (type.rank() == 4 && strides[3] != 1)) return std::nullopt;
+    work.strides.push_back({strides[0], strides[1], strides[2]});
+  }
+  Match match{std::move(work)};
+  for (Node* input : inputs) match.inputs.push_back({input});
+  return match;
+}
+
 std::optional<Match> match(const Node* call) {
   const auto element = call->calls(Op::Aten) ? common_element(call) : std::nullopt;
   if (!element) return std::nullopt;
   if (auto product = match_product(call, *element)) return product;
   if (auto extremes = match_extremes(call, *element)) return extremes;
+  if (auto attention = match_attention(call, *element)) return attention;
   return match_rows(call, *element);
 }
 
@@ -195,6 +243,9 @@ RawWork own_work(const Node* call, const Nodes& outputs) {
   }
   RawWork work{std::visit([](const auto& what) { return kernels::cpu::prepare(what); }, found.work),
                std::move(found.inputs)};
+  if (const auto* product = std::get_if<kernels::Product>(&found.work)) {
+    work.work = std::make_shared<kernels::Work>(*product);
+  }
   if (sum) {
     work.outputs = {{sum, sum->type.tensor(), true}};
     return work;
@@ -205,9 +256,9 @@ RawWork own_work(const Node* call, const Nodes& outputs) {
     work.outputs = {{call, call->type.tensor(), is_softmax}};
     return work;
   }
-  // Layer norm writes all of its results. Its backward skips those that nothing reads.
+  const bool skips_unread = call->calls("native_layer_norm_backward");
   for (const Type& result : call->type.elements()) {
-    work.outputs.push_back({nullptr, call->calls("native_layer_norm") ? result.tensor() : nullptr});
+    work.outputs.push_back({nullptr, skips_unread ? nullptr : result.tensor()});
   }
   for (const Node* read : outputs) {
     work.outputs[read->operand(1)->type.integer().value()] = {read, read->type.tensor()};

@@ -20,7 +20,8 @@ namespace {
 
 }  // namespace
 
-void run_raw(const Instruction& instruction, Slot* registers, std::byte* workspace) {
+void run_raw(const Instruction& instruction, Slot* registers, const Workspace& memory) {
+  std::byte* workspace = memory.data();
   std::array<void*, kMaxBuffers> pointers;
   std::array<double, kMaxBuffers> numbers;
   size_t next = 0;
@@ -44,9 +45,12 @@ void run_raw(const Instruction& instruction, Slot* registers, std::byte* workspa
       continue;
     }
     Slot& slot = registers[output.index];
+    const Layout& layout = *output.layout;
     if (output.reusable < 0 ||
-        !slot.take_over(registers[output.reusable], *output.layout, output.needs_tensor)) {
-      slot = Slot::empty(*output.layout, output.needs_tensor);
+        !slot.take_over(registers[output.reusable], layout, output.needs_tensor)) {
+      slot = output.needs_tensor || !layout.fits_block
+                 ? Slot::empty_tensor(layout)
+                 : Slot::in_block(layout, memory.blocks().take(layout.bytes));
     }
     pointers[next++] = slot.data();
   }

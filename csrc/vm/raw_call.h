@@ -6,7 +6,7 @@
 
 namespace anf::vm {
 
-void run_raw(const Instruction& instruction, Slot* registers, std::byte* workspace);
+void run_raw(const Instruction& instruction, Slot* registers, const Workspace& memory);
 
 // The instruction's view of `base`, which has its base layout.
 Slot take_view(const Instruction& instruction, Slot base);

@@ -16,7 +16,7 @@ struct Space {
 
 std::optional<Space> region_space(const Node* call);
 
-// A matrix product, a function of rows or an extreme that has a kernel for these operands.
+// A matrix product, function of rows, extreme or attention that has a kernel for these operands.
 bool has_own_kernel(const Node* call);
 
 // Whether a call is a sum whose operand on this side is a matrix product that could do the adding.
@@ -40,6 +40,7 @@ struct RawWork {
   std::shared_ptr<const kernels::Kernel> kernel;
   std::vector<Input> inputs;
   std::vector<Output> outputs;
+  std::shared_ptr<const kernels::Work> work;  // If it could be run in bands.
 };
 
 // One kernel for `members`, which are in schedule order. It stores those in `outputs`.

@@ -70,16 +70,22 @@ class RegionBuilder {
   RawWork finish(Element compute) {
     region_.compute = compute;
     region_.steps = std::move(steps_.list);
+    // The kernel must hold back what it writes over an input, which a small result doesn't repay.
+    constexpr int64_t kSmall = 256;
+    region_.may_overwrite = TensorType{.sizes = region_.shape}.numel() > kSmall;
     for (RawWork::Input& input : inputs_) {
       const auto same_memory = [&](const RawWork::Input& other) {
         return locations_.of(other.node).base == locations_.of(input.node).base;
       };
       // On a device, another stream may still be reading what only we hold.
-      input.can_overwrite = device_.is_cpu() && input.node->type.tensor() &&
+      input.can_overwrite = region_.may_overwrite && device_.is_cpu() &&
+                            input.node->type.tensor() &&
                             input.node->type.tensor()->sizes == region_.shape &&
                             std::ranges::count_if(inputs_, same_memory) == 1;
     }
-    return {prepare_region(region_, device_), std::move(inputs_), std::move(outputs_)};
+    RawWork work{prepare_region(region_, device_), std::move(inputs_), std::move(outputs_)};
+    if (device_.is_cpu()) work.work = std::make_shared<kernels::Work>(std::move(region_));
+    return work;
   }
 
  private:

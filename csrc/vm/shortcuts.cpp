@@ -5,10 +5,13 @@
 #include <algorithm>
 #include <span>
 
+#include "kernels/cpu/routines.h"
 #include "vm/memory.h"
 
 namespace anf::vm {
 namespace {
+
+using kernels::cpu::Picks;
 
 constexpr int64_t kSmall = 16'384;  // Elements. Past this, ATen's threads may pay.
 
@@ -32,21 +35,22 @@ bool select(std::vector<IValue>& x, IValue& result) {
   if (dim < 0 || dim >= self.dim()) return false;
   const int64_t index = x[2].toInt() + (x[2].toInt() < 0 ? self.size(dim) : 0);
   if (index < 0 || index >= self.size(dim)) return false;
-  c10::DimVector sizes(self.sizes());
-  c10::DimVector strides(self.strides());
-  sizes.erase(sizes.begin() + dim);
-  strides.erase(strides.begin() + dim);
-  result = view_of(self, sizes, strides, index * self.stride(dim));
+  result = slice_of(self, dim, index);
   return true;
 }
 
-// The rows of a contiguous tensor that a vector of indices names, if all are in range.
-struct Picks {
-  const int64_t* indices;
-  int64_t count;
-  int64_t width;
-};
+// With no branch, so that it is vectorised.
+bool are_below(const Picks& picks, int64_t end) {
+  uint64_t signs = 0;
+#pragma omp simd reduction(| : signs)
+  for (int64_t i = 0; i < picks.count; ++i) {
+    const auto index = static_cast<uint64_t>(picks.indices[i]);
+    signs |= index | (static_cast<uint64_t>(end) - 1 - index);
+  }
+  return static_cast<int64_t>(signs) >= 0;
+}
 
+// The rows of a contiguous tensor that a vector of indices names, if all are in range.
 std::optional<Picks> rows_of(const IValue& self, const IValue& index) {
   constexpr int64_t kMaxElements = 1 << 18;
   if (!is_simple(self) || !is_small(index)) return std::nullopt;
@@ -57,15 +61,21 @@ std::optional<Picks> rows_of(const IValue& self, const IValue& index) {
     return std::nullopt;
   }
   const Picks found{rows.const_data_ptr<int64_t>(), rows.numel(), table.numel() / table.size(0)};
-  const auto is_inside = [size = table.size(0)](int64_t row) { return row >= 0 && row < size; };
   const bool fits = found.count * found.width <= kMaxElements && table.numel() <= kMaxElements &&
-                    std::all_of(found.indices, found.indices + found.count, is_inside);
+                    are_below(found, table.size(0));
   return fits ? std::optional(found) : std::nullopt;
 }
 
 template <typename Work>
 void for_dtype(const at::Tensor& tensor, Work work) {
   tensor.scalar_type() == DType::Float ? work(0.0F) : work(0.0);
+}
+
+void pick(const Picks& picks, const at::Tensor& to, const at::Tensor& from, bool adds) {
+  using kernels::Element;
+  const Element element = to.scalar_type() == DType::Float ? Element::F32 : Element::F64;
+  kernels::cpu::routines().picks(element, adds)(picks, to.mutable_data_ptr(),
+                                                from.const_data_ptr());
 }
 
 bool gather_rows(const IValue& self, const IValue& index, IValue& result) {
@@ -75,13 +85,7 @@ bool gather_rows(const IValue& self, const IValue& index, IValue& result) {
   Shape sizes = table.sizes().vec();
   sizes[0] = rows->count;
   const at::Tensor found = allocate(TensorType::dense(table.scalar_type(), c10::kCPU, sizes));
-  for_dtype(table, [&]<typename T>(T) {
-    const T* from = table.const_data_ptr<T>();
-    T* to = found.mutable_data_ptr<T>();
-    for (int64_t i = 0; i < rows->count; ++i) {
-      std::copy_n(from + rows->indices[i] * rows->width, rows->width, to + i * rows->width);
-    }
-  });
+  pick(*rows, found, table, false);
   result = found;
   return true;
 }
@@ -96,15 +100,7 @@ bool add_rows(IValue& self, const IValue& index, const IValue& source, IValue& r
     return false;
   }
   const at::Tensor sum = is_sole_owner(table) ? std::move(self).toTensor() : table.clone();
-  for_dtype(sum, [&]<typename T>(T) {
-    const T* from = part.const_data_ptr<T>();
-    T* start = sum.mutable_data_ptr<T>();
-    for (int64_t i = 0; i < rows->count; ++i, from += rows->width) {
-      T* to = start + rows->indices[i] * rows->width;
-#pragma omp simd
-      for (int64_t j = 0; j < rows->width; ++j) to[j] += from[j];
-    }
-  });
+  pick(*rows, sum, part, true);
   result = sum;
   return true;
 }

@@ -90,9 +90,11 @@ Slot Slot::empty_tensor(const Layout& layout) {
   return {Tag::Tensor, {.target = tensor.unsafeReleaseTensorImpl()}, &layout, data};
 }
 
-void Slot::release_target(c10::intrusive_ptr_target* target) noexcept {
-  c10::raw::intrusive_ptr::decref(target);
+void Slot::release(Tag tag, Payload payload) noexcept {
+  tag == Tag::Block ? payload.block->release() : c10::raw::intrusive_ptr::decref(payload.target);
 }
+
+void Slot::become_tensor() { *this = Slot(std::move(*this).value()); }
 
 template <typename T, typename... Null>
 c10::intrusive_ptr<T, Null...> Slot::take() {
@@ -269,12 +271,23 @@ bool Slot::take_over(Slot& dying, const Layout& layout, bool needs_tensor) {
 }
 
 Holder::~Holder() {
-  const auto may_nest = [](const Slot& slot) { return slot.tag() >= Slot::Tag::Holder; };
-  if (std::ranges::none_of(values, may_nest)) return;
-  thread_local std::vector<Slot>* pending = nullptr;
-  if (pending) {
+  constexpr size_t kAhead = 16;
+  SpareBlocks* spares = SpareBlocks::of_this_thread();
+  size_t nested = 0;
+  // From the end, so that the next tape gets these blocks in the same order.
+  for (size_t i = values.size(); i-- > 0;) {
+    if (i >= kAhead) values[i - kAhead].prefetch();
+    if (values[i].tag() >= Slot::Tag::Holder) {
+      ++nested;
+    } else if (spares) {
+      values[i].clear(*spares);
+    }
+  }
+  if (nested == 0) return;
+  thread_local Values* pending = nullptr;
+  if (Values* outer = pending) {
     for (Slot& slot : values) {
-      if (may_nest(slot)) pending->push_back(std::move(slot));
+      if (slot.tag() >= Slot::Tag::Holder) outer->push_back(std::move(slot));
     }
     return;
   }

@@ -43,13 +43,17 @@ class Slot {
   static Slot integer(int64_t value) { return {Tag::Int, {.integer = value}}; }
   static Slot real(double value) { return {Tag::Double, {.real = value}}; }
   // Uninitialised, in a block if the layout allows one.
-  static Slot empty(const Layout& layout, bool needs_tensor = false) {
-    if (needs_tensor || !layout.fits_block) return empty_tensor(layout);
-    Block* block = Block::make(layout.bytes);
+  static Slot empty(const Layout& layout) {
+    return layout.fits_block ? in_block(layout, Block::make(layout.bytes)) : empty_tensor(layout);
+  }
+  static Slot empty_tensor(const Layout& layout);
+  static Slot in_block(const Layout& layout, Block* block) {
     return {Tag::Block, {.block = block}, &layout, block->data()};
   }
 
-  Slot(const Slot& other) : Slot(other.tag_, other.payload_, other.layout_, other.data_) {
+  // The interpreter is too large for the compiler to inline these unasked.
+  [[gnu::always_inline]] Slot(const Slot& other)
+      : Slot(other.tag_, other.payload_, other.layout_, other.data_) {
     if (tag_ == Tag::Block) {
       payload_.block->retain();
     } else if (tag_ > Tag::Block) {
@@ -59,8 +63,8 @@ class Slot {
   Slot(Slot&& other) noexcept : Slot(other.tag_, other.payload_, other.layout_, other.data_) {
     other.forget();
   }
-  Slot& operator=(const Slot& other) { return *this = Slot(other); }
-  Slot& operator=(Slot&& other) noexcept {
+  [[gnu::always_inline]] Slot& operator=(const Slot& other) { return *this = Slot(other); }
+  [[gnu::always_inline]] Slot& operator=(Slot&& other) noexcept {
     const Slot old(tag_, payload_, nullptr, nullptr);
     tag_ = other.tag_;
     layout_ = other.layout_;
@@ -69,11 +73,22 @@ class Slot {
     other.forget();
     return *this;
   }
-  ~Slot() { release(); }
+  [[gnu::always_inline]] ~Slot() { release(); }
 
-  void clear() {
+  [[gnu::always_inline]] void clear() {
     release();
     forget();
+  }
+  [[gnu::always_inline]] void clear(SpareBlocks& spares) {
+    if (tag_ != Tag::Block) return clear();
+    if (payload_.block->drop()) spares.keep(payload_.block);
+    forget();
+  }
+  // For a tape, whose blocks may have left the cache since they were written.
+  void prefetch() const {
+    if (tag_ != Tag::Block) return;
+    __builtin_prefetch(payload_.block);
+    __builtin_prefetch(data_);
   }
 
   Tag tag() const { return tag_; }
@@ -124,7 +139,7 @@ class Slot {
   }
   // Drops what may stop being true when the user's code runs.
   void settle() {
-    if (is(Tag::Piece)) *this = Slot(std::move(*this).value());
+    if (is(Tag::Piece)) become_tensor();
     if (is(Tag::Tensor)) layout_ = nullptr;
   }
 
@@ -140,18 +155,14 @@ class Slot {
 
   Slot(Tag tag, Payload payload, const Layout* layout = nullptr, std::byte* data = nullptr)
       : tag_(tag), layout_(layout), payload_(payload), data_(data) {}
-  static Slot empty_tensor(const Layout& layout);
 
+  void become_tensor();
   bool is_nonzero() const;
   [[noreturn]] int64_t bad_int() const;
-  void release() noexcept {
-    if (tag_ == Tag::Block) {
-      payload_.block->release();
-    } else if (tag_ > Tag::Block) {
-      release_target(payload_.target);
-    }
+  [[gnu::always_inline]] void release() noexcept {
+    if (tag_ >= Tag::Block) release(tag_, payload_);
   }
-  static void release_target(c10::intrusive_ptr_target* target) noexcept;
+  static void release(Tag tag, Payload payload) noexcept;
   void forget() {
     tag_ = Tag::None;
     layout_ = nullptr;
@@ -168,9 +179,11 @@ class Slot {
 // A list, or the base of whatever else holds values. A chain of these may be as long as a loop was,
 // so freeing one frees the rest in a loop, rather than by recursion.
 struct Holder : torch::CustomClassHolder {
+  using Values = c10::SmallVector<Slot, 8>;  // Each call of a recursion has a short tape.
+
   ~Holder() override;
 
-  std::vector<Slot> values;
+  Values values;
 };
 
 struct Closure : Holder {
@@ -187,7 +200,8 @@ inline Holder* Slot::holder() const {
 
 // None, for the empty list.
 inline std::span<const Slot> entries_of(const Slot& list) {
-  return list.holder() ? list.holder()->values : std::span<const Slot>();
+  const Holder* holder = list.holder();
+  return holder ? std::span(holder->values.data(), holder->values.size()) : std::span<const Slot>();
 }
 
 }  // namespace anf::vm

@@ -49,7 +49,7 @@ Slot add_tensors(Slot a, Slot b) {
   return Slot(sum.add_(part));
 }
 
-std::vector<Slot>& own_entries(Slot& list) {
+Holder::Values& own_entries(Slot& list) {
   if (!list.holder() || c10::raw::intrusive_ptr::use_count(list.holder()) > 1) {
     auto copy = c10::make_intrusive<Holder>();
     copy->values.assign(entries_of(list).begin(), entries_of(list).end());
@@ -70,7 +70,7 @@ Slot add_lists(Slot a, Slot b) {
   while (!todo.empty()) {
     auto [sum, part] = std::move(todo.back());
     todo.pop_back();
-    std::vector<Slot>& entries = own_entries(*sum);
+    Holder::Values& entries = own_entries(*sum);
     const std::span<const Slot> added = entries_of(part);
     if (entries.size() < added.size()) entries.resize(added.size(), Slot::zero());
     for (size_t i = 0; i < added.size(); ++i) {
@@ -94,12 +94,6 @@ at::Tensor zeros_on_cpu(DType dtype, Shape sizes) {
   const at::Tensor zeros = allocate(TensorType::dense(dtype, c10::kCPU, std::move(sizes)));
   if (zeros.numel() > 0) std::memset(zeros.mutable_data_ptr(), 0, zeros.nbytes());
   return zeros;
-}
-
-c10::DimVector without(c10::IntArrayRef values, int64_t dim) {
-  c10::DimVector rest(values);
-  rest.erase(rest.begin() + dim);
-  return rest;
 }
 
 bool add_at_raw(std::span<Slot> x) {
@@ -149,7 +143,7 @@ std::optional<Slot> stack_raw(std::span<const Slot> entries, const Slot& model, 
 Slot accumulate(Slot a, Slot b) {
   if (a.is_zero() || b.is_zero()) return std::move(a.is_zero() ? b : a);
   if (a.is_tensor()) return add_tensors(std::move(a), std::move(b));
-  if (const auto* env = dynamic_cast<Env*>(b.holder())) return env_add(a, env->keys, env->values);
+  if (const auto* env = dynamic_cast<Env*>(b.holder())) return env_add(a, env->keys, entries_of(b));
   if (a.holder()) return add_lists(std::move(a), std::move(b));
   std::vector<Slot> sums;
   for (IValue& term : unpack_tuple(std::move(a).value())) {
@@ -201,9 +195,8 @@ Slot env_add(const Slot& env, std::span<const int64_t> keys, std::span<const Slo
 
 Slot list_add(Slot list, int64_t index, std::span<Slot> values) {
   TORCH_CHECK_INDEX(index >= 0, "list index out of range");
-  std::vector<Slot>& entries = own_entries(list);
+  Holder::Values& entries = own_entries(list);
   if (std::ssize(entries) == index) {
-    if (entries.empty()) entries.reserve(values.size());
     for (Slot& value : values) entries.emplace_back(std::move(value)).settle();
     return list;
   }
@@ -237,11 +230,8 @@ Slot list_unbind(Slot whole, int64_t dim) {
   const at::Tensor tensor = tensor_in(std::move(whole));
   auto list = c10::make_intrusive<Holder>();
   if (is_simple && dim >= 0 && dim < tensor.dim()) {
-    const c10::DimVector sizes = without(tensor.sizes(), dim);
-    const c10::DimVector strides = without(tensor.strides(), dim);
-    for (int64_t i = 0; i < tensor.size(dim); ++i) {
-      list->values.emplace_back(view_of(tensor, sizes, strides, i * tensor.stride(dim)));
-    }
+    for (int64_t i = 0; i < tensor.size(dim); ++i)
+      list->values.emplace_back(slice_of(tensor, dim, i));
   } else {
     for (at::Tensor& slice : tensor.unbind(dim)) list->values.emplace_back(std::move(slice));
   }

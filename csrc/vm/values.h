@@ -44,6 +44,18 @@ bool is_sole_owner(const at::Tensor& tensor);
 at::Tensor view_of(const at::Tensor& base, c10::IntArrayRef sizes, c10::IntArrayRef strides,
                    int64_t offset);
 
+inline c10::DimVector without(c10::IntArrayRef values, int64_t dim) {
+  c10::DimVector rest(values);
+  rest.erase(rest.begin() + dim);
+  return rest;
+}
+
+// As select, for a dimension and an index that are in range and not negative.
+inline at::Tensor slice_of(const at::Tensor& base, int64_t dim, int64_t index) {
+  return view_of(base, without(base.sizes(), dim), without(base.strides(), dim),
+                 index * base.stride(dim));
+}
+
 // Whether a tensor has these sizes and strides. Unless `exactly`, a dimension of 1 has any stride.
 inline bool has_layout(const at::Tensor& tensor, const TensorType& type, bool exactly = false) {
   const c10::IntArrayRef sizes = tensor.sizes();

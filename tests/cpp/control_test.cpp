@@ -65,6 +65,16 @@ TEST(Finalize, ALoopsWeightIsTransposedOnce) {
     fn body(go, y, w) { return (false, mm(y, w)) })");
 }
 
+TEST(Finalize, AMatrixThatALoopAppliesToVectorsIsPutInColumns) {
+  const Typed typed(R"(fn f(c: bool, x: f64[16], w: f64[16, 16]) {
+    return getitem(loop(body, c, x, w), 1) }
+    fn body(go, y, w) { return (false, mv(w, y)) })");
+  finalize(typed.graph);
+  expect_ir(typed.graph, R"(fn f(c, x, w) {
+    return getitem(loop(body, c, x, view(view(t(w), (256,)), (16, 16))), 1) }
+    fn body(go, y, w) { return (false, mv(t(w), y)) })");
+}
+
 TEST(Finalize, TheGradientOfAPartIsAddedInPlace) {
   const Typed typed(R"(fn f(a: f64[3, 2], d: f64[2], i: int) {
     return accumulate(a, select_backward(d, (3, 2), 0, i)) })");

@@ -73,7 +73,7 @@ double worst_ulp(Math math, const std::function<long double(long double)>& exact
   for (double& value : values) {
     const double u = random.uniform();
     value = random.pick({std::exp2(lowest + u * (std::log2(limit) - lowest)), u * limit, u * 2});
-    if (math != Math::Log) value *= random.pick({1, -1});
+    if (math != Math::Log && (math != Math::Log1p || value < 1)) value *= random.pick({1, -1});
   }
   const at::Tensor x = tensor_of(values, element);
   const at::Tensor y = apply(math, element, {x});
@@ -98,6 +98,7 @@ void expect_small_errors(double largest_exponent) {
   EXPECT_LE(worst_ulp<T>(Math::Tanh, [](X x) { return std::tanh(x); }, 25), 3);
   EXPECT_LE(worst_ulp<T>(Math::Erf, [](X x) { return std::erf(x); }, 6), 2);
   EXPECT_LE(worst_ulp<T>(Math::Log, [](X x) { return std::log(x); }, 3e38), 2);
+  EXPECT_LE(worst_ulp<T>(Math::Log1p, [](X x) { return std::log1p(x); }, 3e38), 2);
   for (const double limit : {10.0, 2e4, 2e9}) {
     EXPECT_LE(worst_ulp<T>(Math::Sin, [](X x) { return std::sin(x); }, limit), 2);
     EXPECT_LE(worst_ulp<T>(Math::Cos, [](X x) { return std::cos(x); }, limit), 2);

@@ -33,6 +33,27 @@ TEST(Fusion, ASumEndsARegionForItsReaders) {
   EXPECT_EQ(count(code, "raw {"), 2U) << code;
 }
 
+TEST(Fusion, SmallRegionsThatReadOneTensorAreOneKernel) {
+  const std::string program =
+      "fn f(x) { return (sin(x), exp(select.int(stack((x, x)), 0, 1)), cos(x)) }";
+  EXPECT_EQ(count(expect_tiers_agree(program, {sample({8})}), "raw {sin cos}"), 1U);
+  EXPECT_EQ(count(expect_tiers_agree(program, {sample({2000})}), "raw {sin cos}"), 0U);
+}
+
+TEST(Fusion, NegationsThatMoveChangeNoBit) {
+  const at::Tensor x = tensor({0.0, -0.0, 0.0, -0.0, 1.5, -3, 1e300});
+  const at::Tensor y = tensor({0.0, 0.0, -0.0, -0.0, 1.5, 0.7, -1e300});
+  for (const std::string call :
+       {"add(neg(x), y)", "add(x, neg(y))", "add(neg(x), neg(y))", "sub(neg(x), neg(y))",
+        "sub(neg(x), y)", "mul(neg(x), 0)", "mul(neg(x), neg(y))", "add(mul(y, neg(x)), y)",
+        "div(neg(x), 4)", "div(x, neg(exp(y)))", "rsub.Scalar(neg(x), 0)", "add(neg(x), 0)"}) {
+    const std::string program = "fn f(x, y) { return " + call + " }";
+    const at::Tensor want = run(program, {x, y}, vm::Tier::Aten).toTensor();
+    const at::Tensor got = run(program, {x, y}, vm::Tier::Raw).toTensor();
+    EXPECT_TRUE(got.allclose(want, 1e-15, 0) && got.signbit().equal(want.signbit())) << call;
+  }
+}
+
 TEST(Fusion, AViewOfARegionsOwnResultIsReadAfterIt) {
   expect_tiers_agree("fn f(x) { e = exp(x) return (sub(e, t(e)), view(t(e), (16,))) }",
                      {sample({4, 4})});
@@ -154,8 +175,8 @@ TEST(Memory, ValuesThatOnlyKernelsSeeShareTheWorkspace) {
 }
 
 TEST(Memory, AKernelOverwritesOnlyWhatNothingElseHolds) {
-  const vm::Executable sine = compile("fn f(x) { return sin(x) }", {sample({8})});
-  at::Tensor x = sample({8});
+  const vm::Executable sine = compile("fn f(x) { return sin(x) }", {sample({300})});
+  at::Tensor x = sample({300});
   const void* memory = x.data_ptr();
   EXPECT_NE(sine.run({x}).toTensor().data_ptr(), memory);
   EXPECT_NE(sine.run({x.alias()}).toTensor().data_ptr(), memory);
@@ -163,7 +184,7 @@ TEST(Memory, AKernelOverwritesOnlyWhatNothingElseHolds) {
   only_owner.emplace_back(std::move(x));
   const IValue result = sine.run(std::move(only_owner));
   EXPECT_EQ(result.toTensor().data_ptr(), memory);
-  EXPECT_TRUE(close(result, sample({8}).sin()));
+  EXPECT_TRUE(close(result, sample({300}).sin()));
 }
 
 TEST(Conform, AnUnexpectedLayoutIsCopiedAndAnUnexpectedSizeRaises) {

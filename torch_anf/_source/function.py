@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -23,6 +24,18 @@ MAX_RESTARTS = 100
 _PYTHON_FRAMES = 20_000  # The interpreter takes a few dozen for each of the user's calls.
 
 _MISS: Any = object()
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A recording's many objects would bring on a full one, which takes longer than it does."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager
@@ -117,6 +130,7 @@ class Variants:
             with (
                 recording_lock,
                 _room_to_recurse(),
+                _without_collections(),
                 _torch.faking(m.shapes),
                 _torch.keep_modes(),
                 m.runner,

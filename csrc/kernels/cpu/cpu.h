@@ -14,6 +14,7 @@ std::unique_ptr<const Kernel> prepare(const Region& region);
 std::unique_ptr<const Kernel> prepare(const Product& product);
 
 std::unique_ptr<const Kernel> prepare(const Rows& rows);
+std::unique_ptr<const Kernel> prepare(const Attention& attention);
 
 // These two run on one thread.
 std::unique_ptr<const Kernel> prepare(const Extremes& extremes);

@@ -20,6 +20,8 @@ Routines routines_of() {
           move_routine<isa>,
           row_routine<isa>,
           extremes_routine<isa>,
+          attention_routine<isa>,
+          pick_routine<isa>,
           multipliers_of<isa, float>(),
           multipliers_of<isa, double>()};
 }

@@ -66,7 +66,25 @@ using RowRoutine = void (*)(const Rows&, void* const* pointers, int64_t begin, i
 
 using ExtremesRoutine = void (*)(const Extremes&, void* const* pointers);
 
+// Indices of rows of `width` elements, all in range.
+struct Picks {
+  const int64_t* indices = nullptr;
+  int64_t count = 0, width = 0;
+};
+
+// to[i] = from[indices[i]], or, if it adds, to[indices[i]] += from[i].
+using PickRoutine = void (*)(const Picks&, void* to, const void* from);
+
+// Runs the head that the pointers lead to. With sizes rounded up to whole vectors, `scratch` holds
+// 2 (width + kAttentionRows) keys elements.
+using AttentionRoutine = void (*)(const Attention&, void* const* pointers, char* scratch);
+constexpr int64_t kAttentionRows = 32;
+
 // The files in isa/ define these, and each build instantiates them for its own Isa.
+template <Isa>
+AttentionRoutine attention_routine(Element element);
+template <Isa>
+PickRoutine pick_routine(Element element, bool adds);
 template <Isa>
 ExtremesRoutine extremes_routine(Element element, bool is_largest);
 template <Isa>
@@ -100,6 +118,8 @@ struct Routines {
   Routine (*move)(Element, Move, Element);
   RowRoutine (*rows)(Element, RowMath);
   ExtremesRoutine (*extremes)(Element, bool);
+  AttentionRoutine (*attention)(Element);
+  PickRoutine (*picks)(Element, bool);
   Multipliers<float> floats;
   Multipliers<double> doubles;
 };

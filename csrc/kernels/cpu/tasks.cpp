@@ -23,14 +23,15 @@ void run_tasks(int64_t tasks, c10::function_ref<void(int64_t)> task) {
   });
 }
 
-char* workspace(int64_t bytes) {
-  struct alignas(kCacheLine) Line {
-    char bytes[kCacheLine];
-  };
-  thread_local std::vector<Line> lines;
+char* Scratch::at_least(int64_t bytes) {
   const auto needed = static_cast<size_t>(divide_up(bytes, kCacheLine));
-  if (lines.size() < needed) lines = std::vector<Line>(needed);
-  return reinterpret_cast<char*>(lines.data());
+  if (lines_.size() < needed) lines_ = std::vector<Line>(needed);
+  return reinterpret_cast<char*>(lines_.data());
+}
+
+char* workspace(int64_t bytes) {
+  thread_local Scratch scratch;
+  return scratch.at_least(bytes);
 }
 
 }  // namespace anf::kernels::cpu

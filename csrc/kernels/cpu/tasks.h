@@ -4,6 +4,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include <cstdint>
+#include <vector>
 
 namespace anf::kernels::cpu {
 
@@ -20,7 +21,20 @@ int64_t task_count(int64_t useful);
 
 void run_tasks(int64_t tasks, c10::function_ref<void(int64_t)> task);
 
-// The calling thread's buffer, aligned to a cache line. The next call invalidates it.
+// Memory that only grows, aligned to a cache line. Each call invalidates the last one's.
+class Scratch {
+ public:
+  char* at_least(int64_t bytes);
+
+ private:
+  struct alignas(kCacheLine) Line {
+    char bytes[kCacheLine];
+  };
+
+  std::vector<Line> lines_;
+};
+
+// From the calling thread's Scratch, for a kernel that calls no other.
 char* workspace(int64_t bytes);
 
 }  // namespace anf::kernels::cpu

@@ -200,7 +200,7 @@ class Emitter {
   }
 
   [[nodiscard]] bool may_be_read_after(size_t output, size_t step) const {
-    for (size_t input = 0; input < last_read_.size(); ++input) {
+    for (size_t input = 0; region_.may_overwrite && input < last_read_.size(); ++input) {
       const auto same = [&](const Dimension& d) { return d.strides[input] == d.strides[output]; };
       if (last_read_[input] > step && region_.inputs[input].element == region_.compute &&
           std::ranges::all_of(tile_, same) && std::ranges::all_of(tiling_.loops, same)) {

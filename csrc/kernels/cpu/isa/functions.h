@@ -152,6 +152,15 @@ V log(V x) {
   return x > 0 ? (x == Limits::infinity() ? x : y) : if_not_positive;
 }
 
+// The second term makes up for the rounding of 1 + x.
+template <class V, class T = Lane<V>>
+V log1p(V x) {
+  const V sum = 1 + x;
+  const V y = log(sum);
+  const V corrected = abs(y) == std::numeric_limits<T>::infinity() ? y : y + (x - (sum - 1)) / sum;
+  return x == 0 ? x : corrected;
+}
+
 // 1 / (1 + exp(-x)), which is 0 once the exponential overflows, as in ATen.
 template <class V, class T = Lane<V>>
 V sigmoid(V x) {

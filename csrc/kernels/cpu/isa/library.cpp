@@ -33,8 +33,6 @@ Routine routine_for(Math math, UniformMask uniform) {
       return unary<T>([](V x) { return 1 / from_aten(to_aten(x).sqrt()); });
     case Math::Expm1:
       return unary<T>([](V x) { return from_aten(to_aten(x).expm1()); });
-    case Math::Log1p:
-      return unary<T>([](V x) { return from_aten(to_aten(x).log1p()); });
     case Math::Erf:
       return unary<T>([](V x) { return from_aten(to_aten(x).erf()); });
     case Math::Floor:

@@ -31,6 +31,7 @@ class Operand<T, true> {
 
 template <class F, class T, class... Operands>
 void map_operands(T* out, int64_t count, Operands... operands) {
+  if (count == kLanes<T>) return store(out, F{}(operands[0]...));  // As in most loops' bodies
   constexpr int kUnroll = 4;
   int64_t i = 0;
   for (; i + kUnroll * kLanes<T> <= count; i += kUnroll * kLanes<T>) {

@@ -103,13 +103,16 @@ void permute_windows(const Instruction& instruction, char* const* bases) {
 }
 
 template <class T>
-void store_dense(const Instruction& instruction, char* const* bases) {
-  T* out = locate<T>(instruction.out, bases);
-  const T* in = locate<T>(instruction.in[0], bases);
-  const int64_t count = instruction.count;
+void copy_dense(T* to, const T* from, int64_t count) {
   int64_t i = 0;
-  for (; i + kLanes<T> <= count; i += kLanes<T>) store(out + i, load(in + i));
-  if (i < count) store_first(out + i, load_first(in + i, count - i), count - i);
+  for (; i + kLanes<T> <= count; i += kLanes<T>) store(to + i, load(from + i));
+  if (i < count) store_first(to + i, load_first(from + i, count - i), count - i);
+}
+
+template <class T>
+void store_dense(const Instruction& instruction, char* const* bases) {
+  copy_dense(locate<T>(instruction.out, bases), locate<T>(instruction.in[0], bases),
+             instruction.count);
 }
 
 template <class T, class Stored>
@@ -134,11 +137,7 @@ void scatter(const Instruction& instruction, char* const* bases) {
       for (int64_t i = 0; i < length; ++i) run[i * stride] = convert<Stored>(in[i]);
     });
   } else if constexpr (std::is_same_v<T, Stored>) {
-    each_run([&](T* run) {
-      int64_t i = 0;
-      for (; i + kLanes<T> <= length; i += kLanes<T>) store(run + i, load(in + i));
-      if (i < length) store_first(run + i, load_first(in + i, length - i), length - i);
-    });
+    each_run([&](T* run) { copy_dense(run, in, length); });
   } else {
     each_run([&](Stored* run) {
       for (int64_t i = 0; i < length; ++i) run[i] = convert<Stored>(in[i]);

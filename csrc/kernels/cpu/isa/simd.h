@@ -174,6 +174,17 @@ Lane<V> sum_lanes(V x) {
   return reduce_lanes(x, [](auto a, auto b) { return a + b; });
 }
 
+// Whether a comparison holds in any lane.
+template <class Mask>
+bool has_any(Mask mask) {
+#if defined(CPU_CAPABILITY_AVX512)
+  const auto bits = __builtin_bit_cast(__m512i, mask);
+  return _mm512_test_epi32_mask(bits, bits) != 0;
+#else
+  return reduce_lanes(mask, [](auto a, auto b) { return a | b; }) != 0;
+#endif
+}
+
 // Calls f(0) ... f(count - 1) with no loop, so that arrays indexed by them stay in registers.
 template <int count, class F>
 void unroll(F f) {

@@ -32,7 +32,7 @@ template <class T, bool is_cosine>
   const T* in = locate<T>(instruction.in[0], bases);
   Bits<V> large{};
   for (int64_t i = 0; i < instruction.count; i += kLanes<T>) large |= abs(load(in + i)) > kLargest;
-  if (kIsa != Isa::Default && reduce_lanes(large, [](auto a, auto b) { return a + b; }) == 0) {
+  if (kIsa != Isa::Default && !has_any(large)) {
     map<T, decltype(kSmall), 0, 0>(instruction, bases);
     return;
   }
@@ -60,6 +60,8 @@ Routine routine_for(Element compute, Math math, UniformMask uniform) {
       return unary<T>([](V x) { return exp(x); });
     case Math::Log:
       return unary<T>([](V x) { return log(x); });
+    case Math::Log1p:
+      return unary<T>([](V x) { return log1p(x); });
     case Math::Tanh:
       return unary<T>([](V x) { return tanh(x); });
     case Math::Sigmoid:
