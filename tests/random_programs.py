@@ -9,8 +9,30 @@ import math
 import random
 from dataclasses import dataclass, field, replace
 
-HEADER = "import torch\n\nSIZE = {}\n\n\ndef program(x, y, state, n):\n"
+HEADER = """import torch
+import torch.nn.functional as F
+
+SIZE = {}
+ROWS = torch.arange(SIZE).flip(0) // 2
+
+
+def slope(a, b):
+    return torch.autograd.grad((a.sin() * b).sum(), a, create_graph=True)[0]
+
+
+def program(x, y, state, n):
+"""
 SIZES = (3, 17, 3)  # Kernels overwrite their operands only at the larger.
+
+RARER_FORMS = (
+    *("(-{a} * {b})", "({k} - {a} / -(2 + {b}.sin()))", "({a}.square() + 1).log()", "F.gelu({a})"),
+    *("F.softplus({a})", "{a}.log_softmax({d})", "({a}.logsumexp({d}, keepdim=True) - {b})"),
+    *("(({a} @ {b}[{i}]) * {b})", "torch.outer({a}[{i}], {b}[:, 1])", "F.linear({a}, {b}, {b}[0])"),
+    *("{a}[ROWS]", "{a}.index_add(0, ROWS, {b})", "{a}.cumsum({d})", "{a}.triu()"),
+    *("torch.stack({a}.unbind({d})[::-1], 1)", "torch.cat({a}.split(2, {d})[::-1], {d})"),
+    *("({a}.diagonal() * {b})", "F.pad({a}[1:], (0, 0, 1, 0))", "{a}.clamp(max={k})"),
+    *("({a}[:, None] * {b}).mean(-1)", "{a}.t().contiguous()", "slope({a} + state, {b})"),
+)
 
 
 @dataclass
@@ -71,6 +93,7 @@ class Writer:
         if depth <= self.is_small or self.random.random() < 0.15:
             return self.atom(scope)
         form = self.pick(
+            *self.random.sample(RARER_FORMS, 12),
             *("({a} + {b})", "({a} - {b})", "({a} * {b})", "({a} @ {b})", "({a} * {k})"),
             *("{a}.sin()", "{a}.sigmoid()", "{a}.softmax({d})", "({a} / (2 + {b}.cos()))"),
             *(

@@ -2,7 +2,7 @@
 
 import fuzz
 import pytest
-from random_programs import program
+from random_programs import HEADER, program
 from support import slow_except
 
 
@@ -16,8 +16,31 @@ def test_small_random_program_matches_eager(seed, tmp_path):
     assert fuzz.check(program(seed, is_small=True), tmp_path) == ("passed", "")
 
 
-def test_planning_ends_when_a_call_reads_two_lists(tmp_path):
-    assert fuzz.check(program(1151), tmp_path) == ("passed", "")
+# What random programs have found, as the bodies of `program(x, y, state, n)`.
+FOUND = {
+    "planning ends when a call reads two lists": """
+    outer = [torch.where(y > 0.023, y, y).flip(1).sin() for i in range(n + 1)]
+    if n % 2 == 0:
+        v = ((x @ x).sum(0, keepdim=True) * (x.detach() * x)).sin()
+        def f(a):
+            inner = [(v.mean() + x).reshape(-1).view(SIZE, SIZE).tanh() for i in range(n + 1)]
+            for e in inner:
+                a = (a + e * e).sin()
+            return (inner[-1] @ inner[0]).sigmoid().tanh()
+        y = f(f(y))
+        x = f(torch.where(x > -0.777, x, torch.stack(outer).mean(0))).tanh()
+    k = 0
+    while k < 3 and x.sum() < 2.033:
+        k += 1
+        x, y = y, x
+    return x + y + outer[-1]
+""",
+}
+
+
+@pytest.mark.parametrize("name", FOUND)
+def test_what_was_found(name, tmp_path):
+    assert fuzz.check(HEADER.format(3) + FOUND[name], tmp_path) == ("passed", "")
 
 
 def test_a_wrong_gradient_is_caught_and_cut_down(tmp_path, monkeypatch):
