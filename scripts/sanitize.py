@@ -83,12 +83,14 @@ def thread() -> None:
     made.add_kernels()
     made.link("link_extension", package / build.EXTENSION.name)
     ask = [os.environ.get("CXX", "c++"), "-print-file-name=libtsan.so"]
+    # In this inline function of PyTorch's, every thread that uses a leaf sets one flag to true.
+    (known := made.folder / "known_races").write_text("race:Node::topological_nr\n")
     run(
         made.folder,  # Python looks here first, and so finds the sanitized package.
         *(sys.executable, "-m", "pytest", "-q", "-s", "-k", "threads", ROOT / "tests"),
         LD_PRELOAD=subprocess.check_output(ask, text=True).strip(),
         # TSan can't see how Python, PyTorch and OpenMP order their own accesses.
-        TSAN_OPTIONS="ignore_noninstrumented_modules=1",
+        TSAN_OPTIONS=f"ignore_noninstrumented_modules=1 suppressions='{known}'",
         OMP_NUM_THREADS="1",
     )
 

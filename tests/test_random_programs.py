@@ -35,6 +35,22 @@ FOUND = {
         x, y = y, x
     return x + y + outer[-1]
 """,
+    "a body is lifted though its gradient is never read": """
+    def f(unread, left):
+        if left <= 0:
+            return x
+        return f(slope(x, y).tanh(), left - 1).sin()
+    return f(y, n)
+""",
+    "and so is one inside a loop": """
+    for i in range(n):
+        def f(unread, left):
+            if left <= 0:
+                return x
+            return f(slope(y + state, unread).sin(), left - 1).sin()
+        x = f(y, n)
+    return x
+""",
 }
 
 

@@ -25,9 +25,9 @@ std::unordered_set<const Graph*> awaiting_gradients(const Manager& manager) {
 
 }  // namespace
 
-void lift_bodies(Graph* root) {
+bool lift_bodies(Graph* root) {
   const Manager manager(root);
-  if (manager.graphs().size() == 1) return;
+  if (manager.graphs().size() == 1) return false;
   const auto awaiting = awaiting_gradients(manager);
   std::unordered_map<const Graph*, NodeMap> parameters;
   for (const Graph* graph : manager.graphs()) {
@@ -58,6 +58,7 @@ void lift_bodies(Graph* root) {
     localize(graph->output);
     for (Node* call : manager.calls(graph)) std::ranges::for_each(call->inputs, localize);
   }
+  return awaiting.size() > (awaiting.contains(root) ? 1 : 0);
 }
 
 }  // namespace anf

@@ -29,10 +29,12 @@ void optimize(Graph* root) {
 }
 
 void differentiate(Graph* root) {
-  do {
-    lift_bodies(root);
+  // The gradient that a body waits for may turn out to be dead, and so never be expanded.
+  for (bool goes_on = true; goes_on;) {
+    const bool waits = lift_bodies(root);
     optimize(root);
-  } while (expand_gradients(root));
+    goes_on = expand_gradients(root) || waits;
+  }
 }
 
 void finalize(Graph* root) {

@@ -29,8 +29,8 @@ bool remove_dead_parameters(Graph* root);
 bool prune_control(Graph* root);
 
 // Turns what the bodies of control calls capture into arguments. One that asks for a gradient
-// waits.
-void lift_bodies(Graph* root);
+// waits, and this returns whether any does.
+bool lift_bodies(Graph* root);
 
 // Transposes a loop's weights once, before it starts. Only for code that won't be differentiated.
 void hoist_transposes(Graph* root);
