@@ -191,9 +191,21 @@ def test_explain_escapes_names_and_changes_nothing():
     f.__name__ = 'a"b'
     report = torch_anf.explain(f, leaf(3), counter := torch.zeros(()))
     assert counter == 0 and 'label="a\\"b"' in report.to_dot("imported")
-    assert "style=dashed" in report.to_dot("imported") and "1 nodes" in str(report)
+    assert "style=dashed" in report.to_dot("imported") and "1 node," in str(report)
 
 
 def test_a_module_can_be_made_inside_once_dynamo_has_run():
     torch.compile(torch.sin, backend="eager")(torch.ones(1))
     assert_parity(lambda x: torch.nn.Softplus()(x), lambda: leaf(3), build=source)
+
+
+def test_the_ir_shows_the_users_names():
+    layer = torch.nn.Linear(2, 2)
+
+    def scaled(points, größe, mul):
+        return layer(points) * größe * mul
+
+    report = torch_anf.explain(scaled, torch.ones(2), torch.ones(2), torch.ones(2))
+    for name in ("points", "weight", "bias"):
+        assert name in report.stages["imported"].partition("\n")[0]
+    assert "größe" in report.to_dot("imported")

@@ -45,11 +45,15 @@ class Report:
         count, is_compiled = self._counts, bool(self.stages["bytecode"])
         lines = [f"{self.name}: {'compiled' if is_compiled else 'runs through PyTorch'}"]
         if is_compiled:
-            tapes = f", and {count['tapes']} tapes that grow with each trip" * bool(count["tapes"])
+
+            def some(key: str, noun: str) -> str:
+                return f"{count[key]:,} {noun}{'s' * (count[key] != 1)}"
+
+            tapes = f", and {some('tapes', 'growing tape')}" * bool(count["tapes"])
             lines += [
-                f"  forward and backward: {count['kernels']} fused kernels, "
-                f"{count['operators']} ATen calls, {count['loops']} loops",
-                f"  autograd: {count['nodes']} nodes, saving {count['saved_bytes']:,} bytes{tapes}",
+                f"  forward and backward: {some('kernels', 'fused kernel')}, "
+                f"{some('operators', 'ATen call')}, {some('loops', 'loop')}",
+                f"  autograd: {some('nodes', 'node')}, saving {some('saved_bytes', 'byte')}{tapes}",
             ]
         times = ", ".join(
             f"{stage} {1e3 * seconds:.0f} ms" for stage, seconds in self._seconds.items()
@@ -72,7 +76,9 @@ def explain(obj: Any, /, *args: Any, **kwargs: Any) -> Report:
     """Compiles `obj` for these arguments, and reports on it. No input or buffer changes."""
     from torch_anf._module import forward_of
     from torch_anf._source.function import Variants
+    from torch_anf._torch import import_dynamo
 
+    import_dynamo()
     if isinstance(obj, torch.export.ExportedProgram):
         obj = obj.module()
     name, location = describe(obj)

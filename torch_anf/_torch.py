@@ -1,6 +1,7 @@
 """Every private or version-dependent name of torch that the package uses."""
 
 import contextlib
+import importlib
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -175,6 +176,11 @@ def traced_function() -> tuple[str, int, str] | None:
 def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """As torch.compiler.disable, but Dynamo is imported only at the first call."""
     return _disable_dynamo(function)
+
+
+def import_dynamo() -> None:
+    """The first dispatch mode would, and it takes seconds."""
+    importlib.import_module("torch._dynamo")
 
 
 def is_recompilation() -> bool:

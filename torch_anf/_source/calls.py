@@ -305,6 +305,8 @@ def _generate(m: "Machine", scope: Scope) -> Any:
 def _interpret(m: "Machine", function: Any, definition: Definition, args: Any, kwargs: Any) -> Any:
     bound = bind(m, function, definition.arguments, args, kwargs)
     arguments = list(bound.values())
+    if not m.activations:
+        m.outside.name_arguments(bound)
 
     def run(recursion: staging.Recursion | None, values: list[Any]) -> Any:
         parent = function.scope if isinstance(function, Closure) else None

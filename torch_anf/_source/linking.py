@@ -154,15 +154,14 @@ def probe(m: Machine, value: Value) -> Any:
 
 
 def _causes(m: Machine) -> Callable[[int], str]:
-    paths, slots = m.outside.paths, [step[1] for step in m.outside.steps_in_use]
+    outside = m.outside
+    slots = [step[1] for step in outside.steps_in_use]
+    names = [outside.name_of(slot) if slot < len(outside.paths) else "" for slot in slots]
 
     def cause(position: int) -> str:
         if position < 0:
             return "grad mode, autocast or another mode changed"
-        path: Any = paths[slots[position]] if slots[position] < len(paths) else ()
-        while path and not isinstance(path[1], str):
-            path = path[0]
-        return f"{path[1]} changed" if path else "an argument changed"
+        return f"{names[position] or 'an argument'} changed"
 
     return cause
 

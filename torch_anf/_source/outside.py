@@ -108,6 +108,19 @@ class Outside:
             self._checked.add((action, slot))
             self.steps.append((action, slot, key))
 
+    def name_of(self, slot: int) -> str:
+        """The last name on the way to a slot, if there is one."""
+        path: Any = self.paths[slot]
+        while path and not (isinstance(path[1], str) and path[1].isidentifier()):
+            path = path[0]
+        return str(path[1]) if path else ""
+
+    def name_arguments(self, arguments: dict[str, Any]) -> None:
+        """So that the IR shows the user's names."""
+        names = {id(value): name for name, value in arguments.items()}
+        for given in self.inputs:
+            given.value.op = names.get(id(given.stand_in), given.value.op)
+
     def owns(self, thing: Any) -> bool:
         return id(thing) in self._slots
 
@@ -225,7 +238,7 @@ class Outside:
         return self.inputs[-1]
 
     def _number(self, slot: int, real: float) -> Number:
-        number = Number(Value("number"), type(real), real)
+        number = Number(Value(self.name_of(slot) or "number"), type(real), real)
         number.sources = frozenset([self._add_input(slot, real, number.value, number)])
         return number
 
@@ -242,7 +255,7 @@ class Outside:
             given = self._tensors[id(real)]
             self._check("same", slot, given.slot)
         else:
-            given = self._add_input(slot, real, Value("x"), None)
+            given = self._add_input(slot, real, Value(self.name_of(slot) or "x"), None)
             self._m.recorder.check_input(real)
             varied = [self.has_varied((given, d)) for d in range(real.dim())]
             sizes = [
