@@ -1,6 +1,6 @@
 """Compiles random programs, and compares them with eager to third order.
 
-    python tests/fuzz.py --first 0 --count 1000 [--small]
+    python tests/fuzz.py --first 0 --count 1000 [--small 1]
 
 Each is run optimised on the VM's raw tier, and unoptimised on its ATen tier. One that fails is
 printed, cut down to the statements that its failure needs.
@@ -11,6 +11,7 @@ import ast
 import contextlib
 import faulthandler
 import gc
+import re
 import runpy
 import signal
 import sys
@@ -77,7 +78,8 @@ def load(source, folder):
 def check(source, folder, both_ways=True):
     """One of passed, refused, invalid and failed, with the reason."""
     function, size = load(source, folder)
-    counts = TRIP_COUNTS if "n" in read_names(source) else TRIP_COUNTS[:1]
+    reads_count = len(re.findall(r"\bn\b", source)) > 1
+    counts = TRIP_COUNTS if reads_count else TRIP_COUNTS[:1]
     try:
         wanted = [observe(function, size, trips) for trips in counts]
     except Exception as error:
@@ -97,10 +99,6 @@ def check(source, folder, both_ways=True):
                 if words := difference(got[what], want[what]):
                     return "failed", f"{what}: {way} with n={trips}, {words}"
     return "passed", ""
-
-
-def read_names(source):
-    return {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}
 
 
 def smaller(source):
@@ -153,7 +151,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--tries", type=int, default=200, help="for cutting down each failure")
-    parser.add_argument("--small", action="store_true", help="at most two loops, branches or defs")
+    parser.add_argument("--small", type=int, help="with at most so many loops, branches and defs")
     parser.add_argument("--both-every", type=int, default=1, help="the rest run only optimised")
     options = parser.parse_args()
     torch.set_num_threads(1)

@@ -59,10 +59,10 @@ def indented(lines):
 
 
 class Writer:
-    def __init__(self, seed, is_small):
+    def __init__(self, seed, bodies):
         self.random = random.Random(seed)
-        self.is_small = is_small
-        self.bodies_left = self.pick(0, 1, 1, 1, 1, 2) if is_small else math.inf
+        self.is_small = bodies is not None
+        self.bodies_left = bodies if self.is_small else math.inf
         self.names = 0
 
     def pick(self, *choices):
@@ -264,11 +264,14 @@ class Writer:
         return [f"{target} = {self.pick(*calls)}"]
 
 
-def program(seed, is_small=False):
-    """The source of `program(x, y, state, n)`: two inputs, one that it may write, and a count."""
-    writer = Writer(seed, is_small)
+def program(seed, bodies=None):
+    """The source of `program(x, y, state, n)`: two inputs, one that it may write, and a count.
+
+    With `bodies` it is short, and has at most so many loops, branches and functions.
+    """
+    writer = Writer(seed, bodies)
     scope = Scope(["x", "y"], ["x", "y"], ["n"], buffers=writer.pick([], ["state"]))
-    lines = writer.block(scope, writer.random.randint(*(1, 3) if is_small else (2, 5)))
+    lines = writer.block(scope, writer.random.randint(*(1, 3) if writer.is_small else (2, 5)))
     terms = [*scope.assignable[-3:], *scope.buffers, *(f"{items}[-1]" for items in scope.lists)]
     lines.append(f"return {' + '.join(terms)}")
     return HEADER.format(SIZES[seed % 3]) + "".join(f"{line}\n" for line in indented(lines))

@@ -24,13 +24,14 @@ def assert_like_eager(q, k, v, *options):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(
-    ("queries", "keys", "width"), [(64, 64, 32), (70, 19, 5), (3, 131, 20), (1, 1, 2)]
+    ("queries", "keys", "width"), [(64, 64, 32), (70, 19, 5), (3, 125, 20), (1, 1, 2)]
 )
 def test_values_and_gradients(queries, keys, width, is_causal, dtype):
     q = leaf(2, queries, 3, width, dtype=dtype).transpose(1, 2)
     k, v = leaf(2, 3, keys, width, dtype=dtype), leaf(1, 3, keys, width, dtype=dtype)
     arguments = q, k, v.expand(2, -1, -1, -1), is_causal, 0.3 if is_causal else None
-    assert "aten _scaled" not in bytecode(attend, *arguments)
+    has_kernel = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    assert ("aten _scaled" not in bytecode(attend, *arguments)) == has_kernel
     assert_like_eager(*arguments)
 
 

@@ -13,7 +13,7 @@ def test_random_program_matches_eager(seed, tmp_path):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_small_random_program_matches_eager(seed, tmp_path):
-    assert fuzz.check(program(seed, is_small=True), tmp_path) == ("passed", "")
+    assert fuzz.check(program(seed, bodies=seed % 4), tmp_path) == ("passed", "")
 
 
 # What random programs have found, as the bodies of `program(x, y, state, n)`.

@@ -1,5 +1,7 @@
 #include "ops/shapes.h"
 
+#include <c10/core/MemoryFormat.h>
+
 #include <unordered_map>
 
 namespace anf {
@@ -107,6 +109,20 @@ Result resized(const Primitive&, Types x) {
   return TensorType::dense(self->dtype, self->device, *sizes);
 }
 
+// Another tensor like the first operand, if that is contiguous and no option asks for a change.
+Result alike(const Primitive& primitive, Types x) {
+  const TensorType* self = x[0].tensor();
+  if (!self || !self->is_contiguous() || !is_float_or_double(self->dtype)) return std::nullopt;
+  for (const char* option : {"dtype", "layout", "device", "memory_format"}) {
+    const int at = primitive.position(option);
+    if (at < 0 || x[at].is(Kind::None)) continue;
+    const bool is_contiguous =
+        x[at].integer() == static_cast<int64_t>(c10::MemoryFormat::Contiguous);
+    if (std::string_view(option) != "memory_format" || !is_contiguous) return std::nullopt;
+  }
+  return *self;
+}
+
 Result number_in(const Primitive&, Types x) {
   const TensorType* self = x[0].tensor();
   if (!self || c10::isComplexType(self->dtype)) return std::nullopt;
@@ -178,6 +194,14 @@ std::optional<Type> infer_shape(const Primitive& primitive, Types operands) {
       {"max", reduced},
       {"min", reduced},
       {"_local_scalar_dense", number_in},
+      {"clone", alike},
+      {"zeros_like", alike},
+      {"ones_like", alike},
+      {"flip", alike},
+      {"triu", alike},
+      {"cumsum", alike},
+      {"_softmax", alike},
+      {"_log_softmax", alike},
       {"cat", joined},
       {"stack", joined},
       {"mm", [](const Primitive&, Types x) { return product(x[0], x[1], 2, 2); }},

@@ -234,8 +234,12 @@ void join_in_bands(Code& code) {
     Group group(rows);
     const std::vector<Turn> turns = rows >= kLeastRows ? grow(group, todo) : std::vector<Turn>();
     if (turns.empty() || !group.pays()) {
-      code.instructions.emplace_back(std::move(todo[0])).work = nullptr;
-      todo.pop_front();
+      // A part of this group would pay no better.
+      const auto members = std::ranges::find_if(turns, [](Turn x) { return x != Turn::Within; });
+      for (auto i = std::max<ptrdiff_t>(members - turns.begin(), 1); i > 0; --i) {
+        code.instructions.emplace_back(std::move(todo[0])).work = nullptr;
+        todo.pop_front();
+      }
       continue;
     }
     Instruction joined = group.join(reads);

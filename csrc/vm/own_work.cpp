@@ -5,6 +5,7 @@
 #include <variant>
 
 #include "kernels/cpu/cpu.h"
+#include "kernels/cpu/routines.h"
 #include "kernels/cpu/walk.h"
 #include "ops/infer.h"
 #include "ops/shapes.h"
@@ -162,9 +163,9 @@ std::optional<Match> match_extremes(const Node* call, kernels::Element element) 
   return Match{extremes, {{call->operand(0)}}};
 }
 
-// With no mask or dropout. Past these sizes, ATen's larger blocks and BLAS do as well.
+// With no mask or dropout. Past these sizes, or without wide vectors, ATen's BLAS does as well.
 std::optional<Match> match_attention(const Node* call, kernels::Element element) {
-  constexpr int64_t kMostKeys = 512, kMostWidth = 128;
+  constexpr int64_t kMostKeys = 128, kMostWidth = 128;
   const bool is_backward = call->calls("_scaled_dot_product_flash_attention_for_cpu_backward");
   if (!is_backward && !call->calls("_scaled_dot_product_flash_attention_for_cpu")) return {};
   const auto named = [&](const char* name) {
@@ -180,7 +181,8 @@ std::optional<Match> match_attention(const Node* call, kernels::Element element)
   if (query.size() != 4 || tensor_type(named("key")).rank() != 4) return std::nullopt;
   const Shape key = {query[0], query[1], tensor_type(named("key")).sizes[2], query[3]};
   const Shape sums = {query[0], query[1], query[2]};
-  if (key[2] > kMostKeys || key[3] > kMostWidth) return std::nullopt;
+  const bool is_baseline = kernels::cpu::routines().isa == kernels::cpu::Isa::Default;
+  if (key[2] > kMostKeys || key[3] > kMostWidth || is_baseline) return std::nullopt;
   const std::vector<Shape> expected =
       is_backward ? std::vector{query, query, key, key, query, sums, query, key, key}
                   : std::vector{query, key, key, query, sums};

@@ -99,6 +99,18 @@ TEST_F(Shapes, ViewsLieWhereAtenPutsThem) {
   }
 }
 
+TEST_F(Shapes, ACopyIsLikeItsSourceUnlessAnOptionSaysOtherwise) {
+  const Type image = vm::type_of(sample({2, 3, 4, 5}));
+  const auto cloned = [](const Type& self, const Value& format) {
+    return infer_shape(*primitive("clone"), std::vector{self, Type::of(format)});
+  };
+  EXPECT_EQ(cloned(image, None{}), image);
+  EXPECT_FALSE(cloned(image, static_cast<int64_t>(c10::MemoryFormat::ChannelsLast)));
+  EXPECT_FALSE(cloned(vm::type_of(sample({2, 3}).t()), None{}));
+  EXPECT_FALSE(
+      infer_shape(*primitive("cumsum"), std::vector{image, Type::of(0), Type::of(DType::Float)}));
+}
+
 TEST_F(Shapes, ElementwiseResultsHaveAtensLayout) {
   for (int trial = 0; trial < 1000; ++trial) {
     const Shape sizes = some_sizes();

@@ -40,6 +40,27 @@ TEST(Fusion, SmallRegionsThatReadOneTensorAreOneKernel) {
   EXPECT_EQ(count(expect_tiers_agree(program, {sample({2000})}), "raw {sin cos}"), 0U);
 }
 
+TEST(KernelBands, RowsAndTheirSumsAreOneKernel) {
+  const std::string code = expect_tiers_agree(R"(
+    fn f(x, w) {
+      h = tanh(mm(x, t(w)))
+      d = mul(h, sum.dim_IntList(x, (1,), true))
+      return (d, mean.dim(d, (0,)), accumulate(mm(t(x), h), mm(t(d), x)))
+    })",
+                                              {sample({1301, 24}).mul(0.01), sample({24, 24}, 1)});
+  EXPECT_EQ(count(code, "raw {"), 1U) << code;
+}
+
+TEST(KernelBands, ASumOverRowsEndsTheBandsForItsReaders) {
+  const std::string code = expect_tiers_agree(R"(
+    fn f(x, w) {
+      h = tanh(mm(x, w))
+      return (mm(sub(h, mean.dim(h, (0,))), w),)
+    })",
+                                              {sample({4000, 24}).mul(0.01), sample({24, 24}, 1)});
+  EXPECT_EQ(count(code, "raw {mm; tanh mean.dim}") + count(code, "raw {sub; mm}"), 2U) << code;
+}
+
 TEST(Fusion, NegationsThatMoveChangeNoBit) {
   const at::Tensor x = tensor({0.0, -0.0, 0.0, -0.0, 1.5, -3, 1e300});
   const at::Tensor y = tensor({0.0, 0.0, -0.0, -0.0, 1.5, 0.7, -1e300});
