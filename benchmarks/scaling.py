@@ -57,7 +57,10 @@ def first_step(loss: Callable[..., Any], args: tuple[Any, ...]) -> float:
 
 
 def growth() -> None:
-    swinging, (_, *cell) = WORKLOADS["pendulum"].make_args()[:4], WORKLOADS["lstm"].make_args()
+    *swinging, drag, _ = WORKLOADS["pendulum"].make_args()
+    # With all of the drag, the long run's gradients would be denormal, and time that instead.
+    swinging.append((drag / 10).detach().requires_grad_())
+    _, *cell = WORKLOADS["lstm"].make_args()
     for loss, sizes in (
         (pendulum, [(*swinging, trips) for trips in (1000, 10_000)]),
         (lstm, [(torch.randn(trips, 8, 32), *cell) for trips in (100, 1000)]),
