@@ -26,14 +26,15 @@ class CompileClock(logging.Handler):
         self.handed_over = time.perf_counter() - record.seconds
 
 
-def train(name: str, batches: list[list[list[int]]], compiled: bool, pipe: Connection) -> None:
+def train(name: str, batches: list[list[list[int]]], system: str, pipe: Connection) -> None:
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(name).train()
     model.loss_type = "ForCausalLM"
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
-    if compiled:
-        model = torch.compile(model, backend="anf", fullgraph=True, options={"strict": True})
+    if system != "eager":
+        options = {"strict": True} if system == "anf" else None
+        model = torch.compile(model, backend=system, fullgraph=True, options=options)
     log = logging.getLogger("torch_anf")
     log.setLevel(logging.INFO)
     log.addHandler(clock := CompileClock())
@@ -71,6 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument("--text", type=Path, default=Path(__file__).parent.parent / "README.md")
+    parser.add_argument("--peer", choices=["eager", "inductor"], default="eager")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--batch", type=int, default=2)
     parser.add_argument("--length", type=int, default=128)
@@ -82,9 +84,9 @@ def main() -> None:
 
     batches, context = sample_batches(options), multiprocessing.get_context("spawn")
     pipes, workers = [], []
-    for compiled in (False, True):
+    for system in (peer := options.peer, "anf"):
         ours, theirs = context.Pipe()
-        arguments = options.model, batches, compiled, theirs
+        arguments = options.model, batches, system, theirs
         workers.append(context.Process(target=train, args=arguments, daemon=True))
         workers[-1].start()
         theirs.close()
@@ -97,15 +99,15 @@ def main() -> None:
             pipe.send("go")
             row += pipe.recv()
         rows.append(row)
-        print("step {:2}  eager {:.4f} in {:.2f} s  anf {:.4f} in {:.2f} s".format(step, *row))
+        print("step {:2}  {} {:.4f} in {:.2f} s  anf {:.4f} in {:.2f} s".format(step, peer, *row))
 
-    (eager_memory, _, _), (memory, our_share, dynamo_share) = (pipe.recv() for pipe in pipes)
+    (peer_memory, _, _), (memory, our_share, dynamo_share) = (pipe.recv() for pipe in pipes)
     for worker in workers:
         worker.join()
-    eager_step, step_time = (statistics.median(row[i] for row in rows[1:]) for i in (1, 3))
+    peer_step, step_time = (statistics.median(row[i] for row in rows[1:]) for i in (1, 3))
     print(f"largest difference in loss  {max(abs(row[0] - row[2]) for row in rows):.1e}")
-    print(f"step  {step_time:.2f} s, {eager_step / step_time:.2f}x eager's speed")
-    print(f"peak memory  {memory:.0f} MB, {memory / eager_memory:.2f}x eager's")
+    print(f"step  {step_time:.2f} s, {peer_step / step_time:.2f}x {peer}'s speed")
+    print(f"peak memory  {memory:.0f} MB, {memory / peer_memory:.2f}x {peer}'s")
     print(f"compile time  torch_anf at most {our_share:.2f} s, Dynamo {dynamo_share:.2f} s")
 
 

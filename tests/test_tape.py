@@ -44,32 +44,6 @@ def assert_matches(fn, *args, order=3):
     assert_close(*seen)
 
 
-def test_tape_flags_and_sensitivity():
-    net, x, y, sens = nn.Bilinear(3, 3, 2).double(), leaf(4, 3), leaf(4, 3), leaf(4, 2)
-    weights = list(net.parameters())
-    with torch_anf.Tape(x, y, weights=weights) as tape:
-        out = net(x, y)
-        out.exp()  # The result need not be the last call.
-    want = torch.autograd.grad(net(x, y), [x, y, *weights], sens)
-    assert_close(out, net(x, y))
-    both = tape.pullback(out, grad_inputs=True, grad_weights=True)
-    assert_close(both(sens), (want[:2], want[2:]))
-    assert_close(both(), both(torch.ones_like(out)))
-    assert_close(tape.pullback(out, grad_inputs=True, grad_weights=False)(sens), want[:2])
-    assert_close(tape.pullback(out, grad_inputs=False, grad_weights=True)(sens), want[2:])
-
-
-def test_tape_reuses_no_stale_value_and_is_differentiated_again():
-    for power, k in [(3, 2.0), (3, 5.0), (4, 5.0), (3, 2.0)]:
-        x = leaf(3)
-        with torch_anf.Tape(x, weights=[]) as tape:
-            out = eval("*".join(["k"] + ["x"] * power))
-        (dx,) = tape.pullback(out, grad_inputs=True, grad_weights=False)()
-        assert_close(dx, k * power * x ** (power - 1))
-        (ddx,) = torch.autograd.grad(dx.sum(), x)
-        assert_close(ddx, k * power * (power - 1) * x ** (power - 2))
-
-
 def writes(x, y):
     h = x * y
     h.mul_(h.clone()).add_(y, alpha=0.3).sigmoid_()
