@@ -19,10 +19,10 @@ BARS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
+    parser.add_argument("results", type=Path, nargs="+")
     parser.add_argument("picture", type=Path)
     options = parser.parse_args()
-    results = json.loads(options.results.read_text())
+    results = {k: v for path in options.results for k, v in json.loads(path.read_text()).items()}
 
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": ""}
     figure, axes = plt.subplots(figsize=(9, 3.4), layout="constrained")
