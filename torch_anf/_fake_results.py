@@ -67,7 +67,7 @@ _ELEMENTWISE = {
 
 
 def plain_result(name: str, args: Sequence[Any]) -> Tensor | None:
-    """Of the commonest calls, in a tenth of PyTorch's time. None leaves the call to PyTorch."""
+    """Of the commonest calls, with no dispatch. None leaves the call to PyTorch."""
     if name not in _ELEMENTWISE:
         return None
     tensors = [x for x in args if type(x) not in (int, float)]
