@@ -99,14 +99,15 @@ CORE = [source for source in sources("csrc") if source not in KERNELS + BINDINGS
 
 # Each folder's flags and lines to a batch. Small batches keep the edit of a pass quick to build.
 FOLDERS = {
-    "csrc/vm": ("-O2", 1700),
-    "csrc/torch": ("-O2", MAX_LINES),
+    "csrc/runtime": ("-O2", MAX_LINES),
+    "csrc/lower": ("-O2", MAX_LINES),
+    "csrc/autograd": ("-O2", MAX_LINES),
     "csrc/kernels": ("-O2", MAX_LINES),
     "csrc/pipeline": ("-O2", MAX_LINES),
     "csrc/ops": ("-O2", MAX_LINES),
     "csrc/ir": ("-O2", MAX_LINES),
     "csrc/opt": ("-O2", 600),
-    "csrc/ad": ("-O1", 2500),
+    "csrc/transforms": ("-O1", 2500),
     "csrc/composite": ("-O1", MAX_LINES),
 }
 

@@ -81,7 +81,7 @@ def check(folder: Path) -> None:
     try_backend(folder, wheel.name)
 
     tests = "test_interface.py", "test_stress.py"
-    for name in ("conftest.py", *tests):
+    for name in ("conftest.py", *(f"api/{test}" for test in tests)):
         shutil.copy(clone / "tests" / name, folder)
     python(folder, "-m", "pytest", "--quiet", *tests)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import torchgen
 
-from torch_anf import _C, _torch
-from torch_anf._operators import operator_named
-from torch_anf._rewrites import rewrite_for
+from torch_anf import _C, _compat
+from torch_anf._capture.operators import operator_named
+from torch_anf._capture.rewrites import rewrite_for
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "operators.md"
 FORMULAS = Path(torchgen.__file__).parent / "packaged" / "autograd" / "derivatives.yaml"
@@ -52,10 +52,10 @@ def differentiable_in_pytorch() -> list[str]:
 
 def heading_of(name: str) -> str | None:
     op = operator_named(name)
-    is_covered = _C.has_rule(name) or rewrite_for(op) or _torch.is_composite(op.overload)
+    is_covered = _C.has_rule(name) or rewrite_for(op) or _compat.is_composite(op.overload)
     if is_covered:
         return None
-    if op.overload in _torch.decomposition_table and not op.is_random:
+    if op.overload in _compat.decomposition_table and not op.is_random:
         return DECOMPOSED
     return next((title for title, pattern in SPECIAL.items() if re.search(pattern, name)), GENERAL)
 

@@ -2,8 +2,8 @@
 
 from torch_anf import _built  # noqa: F401  It must run before the extension is loaded.
 from torch_anf._api import as_function, compile
+from torch_anf._capture.fallback import FallbackWarning, UnsupportedError
 from torch_anf._explain import explain
-from torch_anf._fallback import FallbackWarning, UnsupportedError
 from torch_anf._functional import (
     GradOperation,
     grad,

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import nn
 
-from torch_anf._fallback import Reporter, describe
+from torch_anf._capture.fallback import Reporter, describe
 
 Compilable = TypeVar("Compilable", bound=Callable[..., Any])
 
@@ -27,8 +27,8 @@ def compile(obj: Any = _ABSENT, strict: bool = False) -> Any:
     if obj is _ABSENT:
         return functools.partial(compile, strict=strict)
     # Imported here since they bring in Dynamo, which takes seconds.
+    from torch_anf._frontends.source.function import Variants, make_wrapper
     from torch_anf._module import CompiledModule
-    from torch_anf._source.function import Variants, make_wrapper
 
     if isinstance(obj, torch.export.ExportedProgram):
         obj = obj.module()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_anf._fallback import Location, Reporter, describe
+from torch_anf._capture.fallback import Location, Reporter, describe
 
 _STAGES = ("imported", "gradient", "optimized", "bytecode")
 
@@ -74,9 +74,9 @@ class _Collector(Reporter):
 
 def explain(obj: Any, /, *args: Any, **kwargs: Any) -> Report:
     """Compiles `obj` for these arguments, and reports on it. No input or buffer changes."""
+    from torch_anf._compat import import_dynamo
+    from torch_anf._frontends.source.function import Variants
     from torch_anf._module import forward_of
-    from torch_anf._source.function import Variants
-    from torch_anf._torch import import_dynamo
 
     import_dynamo()
     if isinstance(obj, torch.export.ExportedProgram):

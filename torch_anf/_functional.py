@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from torch_anf import _torch
-from torch_anf._fallback import Reporter, describe
+from torch_anf import _compat
+from torch_anf._capture.fallback import Reporter, describe
 
 Function = Callable[..., Any]
 
@@ -126,13 +126,13 @@ def with_bprop(f: Function, rule: Function) -> Function:
 
 def register_bprop(op: Any) -> Callable[[Function], Function]:
     """Makes `rule(*inputs, out, dout)` the gradient of a custom operator, compiled or on a tape."""
-    if not _torch.is_custom(op):
+    if not _compat.is_custom(op):
         raise TypeError(
             f"register_bprop takes an operator from torch.ops that is not ATen's, not {op!r}"
         )
 
     def register(rule: Function) -> Function:
-        REGISTERED[_torch.only_overload(op)] = rule
+        REGISTERED[_compat.only_overload(op)] = rule
         return rule
 
     return register
@@ -172,7 +172,7 @@ _variants: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDicti
 
 def run_compiled(key: Function, function: Function, *args: Any) -> Any:
     """Compiles function(*args). Closures of the same code as `key` share what has been compiled."""
-    from torch_anf._source.function import Variants
+    from torch_anf._frontends.source.function import Variants
 
     code = getattr(key, "__code__", key if isinstance(key, nn.Module) else type(key))
     table = _variants.setdefault(code, {})
@@ -184,32 +184,32 @@ def run_compiled(key: Function, function: Function, *args: Any) -> Any:
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    return _torch.tree_map(lambda x: function(x) if isinstance(x, Tensor) else x, tree)
+    return _compat.tree_map(lambda x: function(x) if isinstance(x, Tensor) else x, tree)
 
 
 def pull_back(f: Function, primals: Any, has_aux: bool, weights: Sequence[Tensor] = ()) -> Any:
     """f(*primals), and a function from its dout to the gradients of the primals and the weights."""
-    flat, layout = _torch.tree_flatten(primals)
+    flat, layout = _compat.tree_flatten(primals)
     check_primals(flat)
-    if _torch.is_under_transform() and not weights:
+    if _compat.is_under_transform() and not weights:
         out, back, *aux = torch.func.vjp(f, *primals, has_aux=has_aux)
         return (out, *aux) if has_aux else out, lambda dout: (back(dout), ())
     with torch.enable_grad():
         watched = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in flat]
-        result = f(*_torch.tree_unflatten(watched, layout))
+        result = f(*_compat.tree_unflatten(watched, layout))
     ys, own = (
-        _torch.tree_leaves(result[0] if has_aux else result),
+        _compat.tree_leaves(result[0] if has_aux else result),
         [x for x in watched if x.is_leaf],
     )
 
     def outer(y: Tensor) -> Tensor:
         """A history that leads only to our own leaves is none to the caller."""
-        is_kept = torch.is_grad_enabled() and _torch.leaves_behind([y]) - set(map(id, own))
+        is_kept = torch.is_grad_enabled() and _compat.leaves_behind([y]) - set(map(id, own))
         return y if is_kept else y.detach()
 
     def pullback(dout: Any) -> Any:
         live = [
-            (y, d) for y, d in zip(ys, _torch.tree_leaves(dout), strict=True) if y.requires_grad
+            (y, d) for y, d in zip(ys, _compat.tree_leaves(dout), strict=True) if y.requires_grad
         ]
         xs = [*watched, *weights]
         found: Sequence[Tensor | None] = [None] * len(xs)
@@ -219,7 +219,7 @@ def pull_back(f: Function, primals: Any, has_aux: bool, weights: Sequence[Tensor
                 outputs, xs, douts, True, torch.is_grad_enabled(), allow_unused=True
             )
         grads = [torch.zeros_like(x) if g is None else outer(g) for g, x in zip(found, xs)]
-        return _torch.tree_unflatten(grads[: len(flat)], layout), tuple(grads[len(flat) :])
+        return _compat.tree_unflatten(grads[: len(flat)], layout), tuple(grads[len(flat) :])
 
     return map_tensors(outer, result), pullback
 

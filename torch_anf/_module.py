@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from torch_anf._fallback import Reporter, describe
-from torch_anf._source.function import Variants, make_wrapper
+from torch_anf._capture.fallback import Reporter, describe
+from torch_anf._frontends.source.function import Variants, make_wrapper
 
 
 def forward_of(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

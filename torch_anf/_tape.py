@@ -7,11 +7,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torch_anf import _C, _torch
-from torch_anf._fallback import Location, Reporter, caller_location
+from torch_anf import _C, _compat
+from torch_anf._capture.fallback import Location, Reporter, caller_location
+from torch_anf._capture.host import Host
+from torch_anf._capture.operators import is_inexact, tensors_in
 from torch_anf._functional import REGISTERED, with_rule
-from torch_anf._host import Host
-from torch_anf._operators import is_inexact, tensors_in
 
 _reporter = Reporter(strict=False)
 
@@ -34,13 +34,13 @@ def _report(node: str) -> None:
 
 
 @functools.cache
-def _listen_for(op: _torch.OpOverload) -> torch.library.Library:
+def _listen_for(op: _compat.OpOverload) -> torch.library.Library:
     """While a tape is open, an operator runs with the rule that the user registered for it."""
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        with _torch.below_tape():
+        with _compat.below_tape():
             # Fakes belong to a compilation, which applies the rule itself.
-            if any(isinstance(arg, _torch.FakeTensor) for arg in args) or op not in REGISTERED:
+            if any(isinstance(arg, _compat.FakeTensor) for arg in args) or op not in REGISTERED:
                 return op(*args, **kwargs)
             if any(
                 x.requires_grad for arg in args if isinstance(arg, list) for x in tensors_in(arg)
@@ -49,7 +49,7 @@ def _listen_for(op: _torch.OpOverload) -> torch.library.Library:
             return with_rule(functools.partial(op, **kwargs), REGISTERED[op], *args)
 
     library = torch.library.Library(op.namespace, "IMPL")
-    library.impl(op, kernel, _torch.TAPE_KEY)
+    library.impl(op, kernel, _compat.TAPE_KEY)
     return library
 
 
@@ -57,7 +57,7 @@ def _flatten(trees: tuple[Any, ...], role: str) -> tuple[list[Tensor], Any]:
     """The tensors, and their layout if they are nested. Flattening a tree is slow."""
     if all(isinstance(tree, Tensor) for tree in trees):
         return list(trees), None
-    leaves, layout = _torch.tree_flatten(trees)
+    leaves, layout = _compat.tree_flatten(trees)
     for leaf in leaves:
         if not isinstance(leaf, Tensor):
             raise TypeError(f"a tape's {role} must be tensors, but one is a {type(leaf).__name__}")
@@ -65,7 +65,7 @@ def _flatten(trees: tuple[Any, ...], role: str) -> tuple[list[Tensor], Any]:
 
 
 def _unflatten(leaves: list[Tensor], layout: Any) -> Any:
-    return tuple(leaves) if layout is None else _torch.tree_unflatten(leaves, layout)
+    return tuple(leaves) if layout is None else _compat.tree_unflatten(leaves, layout)
 
 
 class Tape:
@@ -99,14 +99,14 @@ class Tape:
         for tensor in self._lent:
             tensor.requires_grad_()
         self._had_grad = torch.is_grad_enabled()
-        _torch.set_grad_enabled(True)
+        _compat.set_grad_enabled(True)
         self._tape = _C.Tape(caches, sources)
         return self
 
     def __exit__(self, *error: object) -> None:
         assert self._tape is not None
         self._tape.close()
-        _torch.set_grad_enabled(self._had_grad)
+        _compat.set_grad_enabled(self._had_grad)
         for tensor in self._lent:
             tensor.requires_grad_(False)
 

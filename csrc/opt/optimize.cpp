@@ -1,7 +1,6 @@
 // The order of the passes.
 #include <array>
 
-#include "ad/expand.h"
 #include "ir/manager.h"
 #include "opt/passes.h"
 #include "opt/rewrite.h"
@@ -25,15 +24,6 @@ void optimize(Graph* root) {
     prune_control(root);
     infer_types(root);
     types_are_fresh = true;
-  }
-}
-
-void differentiate(Graph* root) {
-  // The gradient that a body waits for may turn out to be dead, and so never be expanded.
-  for (bool goes_on = true; goes_on;) {
-    const bool waits = lift_bodies(root);
-    optimize(root);
-    goes_on = expand_gradients(root) || waits;
   }
 }
 

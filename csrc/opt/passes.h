@@ -42,9 +42,6 @@ void pin_observed(Graph* root);
 // Applies every rewrite and the passes above until nothing changes.
 void optimize(Graph* root);
 
-// Expands every request for a gradient, innermost first, and optimises after each order.
-void differentiate(Graph* root);
-
 // Removes the pins and marks that only differentiation needs. The last pass before lowering.
 void finalize(Graph* root);
 

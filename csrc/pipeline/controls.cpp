@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "ad/pullback.h"
 #include "ir/clone.h"
 #include "ops/aliasing.h"
 #include "ops/control.h"
+#include "transforms/k/pullback.h"
 
 namespace anf {
 namespace {

@@ -4,7 +4,7 @@
 // backward makes it again from the call's arguments, with the generator set back if the call draws.
 #pragma once
 
-#include "ad/taping.h"
+#include "transforms/k/taping.h"
 
 namespace anf {
 

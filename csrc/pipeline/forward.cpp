@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "ad/pullback.h"
 #include "ops/aliasing.h"
+#include "transforms/k/pullback.h"
 
 namespace anf {
 namespace {

@@ -4,9 +4,9 @@
 #include <unordered_set>
 
 #include "ir/manager.h"
+#include "lower/lower.h"
 #include "opt/functionalize.h"
 #include "pipeline/controls.h"
-#include "vm/lower.h"
 
 namespace anf {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "pipeline/guards.h"
-#include "vm/aten_call.h"
-#include "vm/executable.h"
+#include "runtime/aten_call.h"
+#include "runtime/executable.h"
 
 namespace anf {
 

@@ -3,7 +3,7 @@
 
 #include "pipeline/cache.h"
 #include "pipeline/plan.h"
-#include "vm/values.h"
+#include "runtime/values.h"
 
 namespace anf {
 

@@ -7,6 +7,7 @@
 #include "ops/builder.h"
 #include "ops/control.h"
 #include "opt/passes.h"
+#include "transforms/k/expand.h"
 
 namespace anf {
 namespace {

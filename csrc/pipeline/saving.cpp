@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
+#include "lower/banding.h"
+#include "lower/formulas.h"
+#include "lower/raw_work.h"
 #include "ops/aliasing.h"
 #include "pipeline/min_cut.h"
-#include "vm/banding.h"
-#include "vm/formulas.h"
-#include "vm/raw_work.h"
 
 namespace anf {
 namespace {

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
-#include "ad/pullback.h"
 #include "ir/clone.h"
 #include "ops/control.h"
 #include "opt/passes.h"
 #include "pipeline/saving.h"
+#include "transforms/k/pullback.h"
 
 namespace anf {
 namespace {

@@ -5,10 +5,10 @@
 #include <numeric>
 #include <ranges>
 
-#include "ad/registry.h"
 #include "ops/aliasing.h"
 #include "ops/infer.h"
 #include "ops/shapes.h"
+#include "transforms/rules/registry.h"
 
 namespace anf {
 namespace {

@@ -9,7 +9,7 @@
 #include <torch/csrc/MemoryFormat.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "vm/values.h"
+#include "runtime/values.h"
 
 namespace anf::python {
 namespace {

@@ -9,8 +9,8 @@
 #include "kernels/cpu/cpu.h"
 #include "kernels/cuda/nvrtc.h"
 #include "kernels/cuda/source.h"
+#include "lower/devices.h"
 #include "python/convert.h"
-#include "vm/devices.h"
 
 namespace anf::python {
 namespace {

@@ -2,6 +2,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 
+#include "autograd/call.h"
 #include "ops/number.h"
 #include "opt/passes.h"
 #include "pipeline/explanation.h"
@@ -11,8 +12,7 @@
 #include "python/reader.h"
 #include "python/recording.h"
 #include "python/tape.h"
-#include "torch/call.h"
-#include "vm/memory.h"
+#include "runtime/memory.h"
 
 namespace anf::python {
 namespace {

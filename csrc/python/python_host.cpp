@@ -3,7 +3,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <pybind11/stl.h>
 
-#include "vm/values.h"
+#include "runtime/values.h"
 
 namespace anf::python {
 namespace {

@@ -1,7 +1,7 @@
 #include "python/recording.h"
 
-#include "ad/registry.h"
 #include "ir/print.h"
+#include "transforms/rules/registry.h"
 
 namespace anf::python {
 namespace {

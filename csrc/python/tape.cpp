@@ -6,10 +6,10 @@
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include "ad/registry.h"
+#include "autograd/tape/backward.h"
+#include "autograd/tape/listen.h"
 #include "python/python_host.h"
-#include "torch/tape/backward.h"
-#include "torch/tape/listen.h"
+#include "transforms/rules/registry.h"
 
 namespace anf::python {
 namespace {

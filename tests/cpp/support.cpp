@@ -10,6 +10,7 @@
 #include "opt/functionalize.h"
 #include "opt/passes.h"
 #include "pipeline/plan.h"
+#include "transforms/k/expand.h"
 
 namespace anf::testing {
 namespace {

@@ -4,10 +4,10 @@
 #include <ATen/core/Tensor.h>
 #include <gtest/gtest.h>
 
+#include "lower/lower.h"
+#include "runtime/aten_call.h"
+#include "runtime/executable.h"
 #include "text.h"
-#include "vm/aten_call.h"
-#include "vm/executable.h"
-#include "vm/lower.h"
 
 namespace anf::testing {
 

@@ -1,12 +1,12 @@
 #include "text.h"
 
-#include "ad/grad_operation.h"
 #include "composite/hyper_map.h"
 #include "ir/parse.h"
 #include "ir/print.h"
 #include "ir/verify.h"
 #include "ops/infer.h"
 #include "opt/passes.h"
+#include "transforms/k/grad_operation.h"
 
 namespace anf::testing {
 namespace {

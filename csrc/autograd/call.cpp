@@ -1,0 +1,152 @@
+#include "autograd/call.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <torch/csrc/autograd/functions/utils.h>
+
+#include "autograd/node.h"
+
+namespace anf {
+namespace {
+
+namespace autograd = torch::autograd;
+
+class Call {
+ public:
+  Call(const std::shared_ptr<const Compiled>& compiled, std::vector<IValue> arguments)
+      : compiled_(compiled), plan_(compiled->plan), slots_(std::move(arguments)) {}
+
+  std::vector<IValue> run() {
+    if (!plan_.segments.empty()) {
+      // Taken now, since a write to an argument changes its edge.
+      edges_.resize(plan_.slots);
+      for (size_t slot = 0; slot < slots_.size(); ++slot) note_edge(slot);
+    }
+    run_forward();
+    c10::SmallVector<NodePointer, 4> nodes(plan_.segments.size());
+    for (size_t i = 0; i < plan_.steps.size(); ++i) {
+      const Plan::Step& step = plan_.steps[i];
+      switch (step.sort) {
+        case WiringStep::Sort::Segment:
+          nodes[step.segment] = add_node(step);
+          break;
+        case WiringStep::Sort::View:
+          take_view(step, compiled_->views[i]);
+          break;
+        case WiringStep::Sort::Write:
+          write(step);
+          break;
+      }
+      for (size_t slot : step.outputs) note_edge(slot);
+    }
+    // Saved last, since a write also raises the version of what shares its storage.
+    for (size_t segment = 0; segment < nodes.size(); ++segment) {
+      auto& node = static_cast<AnfBackward&>(*nodes[segment]);
+      for (size_t slot : plan_.saved[segment]) node.save(slots_[slot]);
+    }
+    std::vector<IValue> results;
+    results.reserve(plan_.results.size());
+    for (size_t slot : plan_.results) results.push_back(slots_[slot]);
+    return results;
+  }
+
+ private:
+  bool holds_tensor(size_t slot) const {
+    return slots_[slot].isTensor() && slots_[slot].toTensor().defined();
+  }
+
+  void note_edge(size_t slot) {
+    if (!edges_.empty() && holds_tensor(slot))
+      edges_[slot] = autograd::impl::gradient_edge(slots_[slot].toTensor());
+  }
+
+  void run_forward() {
+    std::vector<IValue> values = vm::unpack_tuple(compiled_->forward.run(slots_));
+    const size_t arguments = slots_.size();
+    slots_.reserve(plan_.slots);
+    slots_.resize(plan_.slots - values.size());
+    for (IValue& value : values) {
+      // Two values that differ only in their history are one tensor to the VM.
+      const bool is_shared =
+          value.isTensor() && value.toTensor().defined() && value.toTensor().use_count() > 1;
+      slots_.push_back(is_shared ? without_history(value.toTensor()) : std::move(value));
+      value = IValue();
+    }
+    for (size_t slot : plan_.opaque) settle(slot, arguments);
+    for (auto [slot, owner] : plan_.aliases) {
+      if (!holds_tensor(slot) || !holds_tensor(owner)) continue;
+      const at::Tensor& view = slots_[slot].toTensor();
+      const at::Tensor& base = slots_[owner].toTensor();
+      if (view.is_inference() || base.is_inference() || !view.is_alias_of(base)) continue;
+      autograd::impl::set_version_counter(view, autograd::impl::version_counter(base));
+    }
+  }
+
+  // A tensor from a branch or loop shares the version of an argument or a result whose memory it
+  // turns out to have. Memory that a tape holds is copied, since a tape checks no versions.
+  void settle(size_t slot, size_t arguments) {
+    if (!holds_tensor(slot)) return;
+    const at::Tensor& tensor = slots_[slot].toTensor();
+    if (tensor.is_inference() || !tensor.has_storage() || tensor.storage().use_count() == 1) return;
+    size_t holders = 0;
+    std::optional<size_t> first;
+    for (size_t other = 0; other < slots_.size(); ++other) {
+      if (!holds_tensor(other) || !tensor.is_alias_of(slots_[other].toTensor())) continue;
+      ++holders;
+      first = first.value_or(other);
+    }
+    if (first >= arguments && holders < tensor.storage().use_count()) {
+      slots_[slot] = tensor.clone();
+    } else if (const at::Tensor& owner = slots_[first.value()].toTensor(); !owner.is_inference()) {
+      for (size_t other = arguments; other < slots_.size(); ++other) {
+        if (!holds_tensor(other) || !owner.is_alias_of(slots_[other].toTensor())) continue;
+        autograd::impl::set_version_counter(slots_[other].toTensor(),
+                                            autograd::impl::version_counter(owner));
+      }
+    }
+  }
+
+  NodePointer add_node(const Plan::Step& step) {
+    autograd::edge_list edges;
+    edges.reserve(step.inputs.size());
+    for (size_t slot : step.inputs) edges.push_back(edges_[slot]);
+    NodePointer node = make_node<AnfBackward>(compiled_, step.segment, std::move(edges));
+    for (size_t slot : step.outputs) autograd::set_history(slots_[slot].toTensor(), node);
+    return node;
+  }
+
+  void take_view(const Plan::Step& step, const std::optional<vm::AtenCall>& view) {
+    std::vector<IValue> stack;
+    for (size_t slot : step.inputs) stack.push_back(slots_[slot]);
+    IValue& result = slots_[step.outputs[0]];
+    result = view ? (*view)(stack) : stack[0].toTupleRef().elements().at(stack[1].toInt());
+    // These two have gradient kernels of PyTorch's, where only their aliasing is wanted.
+    if (step.view->name != "diagonal" && step.view->name != "unfold") return;
+    const at::Tensor& base = slots_[step.inputs[0]].toTensor();
+    const at::Tensor& taken = result.toTensor();
+    if (base.is_non_overlapping_and_dense())
+      result = base.as_strided(taken.sizes(), taken.strides(), taken.storage_offset());
+  }
+
+  void write(const Plan::Step& step) {
+    const at::Tensor& argument = slots_[step.inputs[0]].toTensor();
+    const c10::AutoGradMode mode(step.is_differentiable);
+    std::optional<at::AutoDispatchBelowADInplaceOrView> unversioned;
+    if (!step.is_differentiable && !step.bumps_version) unversioned.emplace();
+    argument.copy_(slots_[step.inputs[1]].toTensor());
+    slots_[step.outputs[0]] = argument;
+  }
+
+  const std::shared_ptr<const Compiled>& compiled_;
+  const Plan& plan_;
+  std::vector<IValue> slots_;
+  std::vector<autograd::Edge> edges_;  // Of each slot.
+};
+
+}  // namespace
+
+std::vector<IValue> call(const std::shared_ptr<const Compiled>& compiled,
+                         std::vector<IValue> arguments) {
+  return Call(compiled, std::move(arguments)).run();
+}
+
+}  // namespace anf

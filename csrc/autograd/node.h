@@ -1,0 +1,38 @@
+// The autograd node of one segment.
+#pragma once
+
+#include <torch/csrc/autograd/saved_variable.h>
+
+#include "autograd/versions.h"
+#include "pipeline/function.h"
+
+namespace anf {
+
+class AnfBackward : public torch::autograd::Node {
+ public:
+  AnfBackward(std::shared_ptr<const Compiled> compiled, size_t segment,
+              torch::autograd::edge_list&& edges);
+
+  // One call for each of the segment's saved values, once the outputs have their history.
+  void save(const IValue& value);
+
+  std::string name() const override { return "AnfBackward"; }
+  void will_release_variables() override { is_last_run_ = true; }
+  void release_variables() override;
+
+ private:
+  torch::autograd::variable_list apply(torch::autograd::variable_list&& douts) override;
+  std::vector<IValue> unpack(bool create_graph);
+  at::Tensor with_history(const at::Tensor& tensor, const Segment::Saved& saved);
+
+  std::shared_ptr<const Compiled> compiled_;
+  size_t segment_;
+  std::vector<std::variant<IValue, torch::autograd::SavedVariable>> saved_;
+  std::atomic<bool> is_last_run_ = false;
+  bool has_lost_tape_ = false;
+};
+
+// A new tensor with the same memory and version counter, and no history.
+at::Tensor without_history(const at::Tensor& tensor);
+
+}  // namespace anf

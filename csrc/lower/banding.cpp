@@ -1,0 +1,257 @@
+#include "lower/banding.h"
+
+#include <algorithm>
+#include <deque>
+#include <unordered_set>
+
+#include "kernels/cpu/bands.h"
+#include "lower/first_fit.h"
+
+namespace anf::vm {
+namespace {
+
+using kernels::cpu::Bands;
+using kernels::cpu::RowUse;
+
+constexpr int64_t kLeastRows = 128;
+constexpr int64_t kBandBytes = 16 << 10;  // Of the widest value.
+// Every band reads the weights and adds to the sums, so they must stay in the cache too.
+constexpr int64_t kMostFixedBytes = 64 << 10, kMostFixedInAll = 512 << 10;
+constexpr int64_t kLeastMovingBytes = 512 << 10;  // Less than this stays in the cache anyway.
+constexpr size_t kMostPassedOver = 64;            // Keeps the search linear.
+
+int64_t natural_rows(const kernels::Work& work) {
+  if (const auto* product = std::get_if<kernels::Product>(&work)) {
+    return std::max(product->m, product->k);
+  }
+  const Shape& shape = std::get<kernels::Region>(work).shape;
+  return shape.empty() ? 1 : shape[0];
+}
+
+// It has no effect and no slow path, so only its operands say when it may run.
+bool is_movable(const Instruction& instruction) {
+  return instruction.opcode == Opcode::Raw && instruction.kept.empty() && instruction.slow.empty();
+}
+
+void count_reads(const Instruction& instruction, std::vector<int>& reads) {
+  for (const Source& source : instruction.operands) {
+    if (!source.is_constant) ++reads[source.index];
+  }
+  for (const Buffer& input : instruction.inputs) {
+    if (input.index >= 0) ++reads[input.index];
+  }
+  for (const int index : instruction.kept) ++reads[index];
+}
+
+// The kernels that will run together.
+class Group {
+ public:
+  explicit Group(int64_t rows) : rows_(rows) {}
+
+  bool is_read_by(const Instruction& raw) const {
+    return std::ranges::any_of(raw.inputs,
+                               [&](const Buffer& x) { return made_.contains(x.index); });
+  }
+
+  bool add(const Instruction& raw) {
+    const auto uses = raw.work ? kernels::cpu::row_uses(*raw.work, rows_) : std::nullopt;
+    if (!uses || buffers_ + uses->size() > kMaxBuffers) return false;
+    int64_t fixed = 0;
+    for (size_t i = 0; i < uses->size(); ++i) {
+      const RowUse use = (*uses)[i];
+      if (use.stride == 0) fixed += use.span;
+      if (i < raw.inputs.size() && !is_ready(raw.inputs[i], use)) return false;
+    }
+    if (fixed > kMostFixedBytes || fixed_bytes_ + fixed > kMostFixedInAll) return false;
+    fixed_bytes_ += fixed;
+    for (size_t i = 0; i < raw.inputs.size(); ++i) note_input(raw.inputs[i], (*uses)[i]);
+    for (size_t i = 0; i < raw.outputs.size(); ++i) {
+      const int64_t stride = (*uses)[raw.inputs.size() + i].stride;
+      made_[raw.outputs[i].index] = {stride};
+      note_value(stride);
+    }
+    members_.push_back(&raw);
+    return true;
+  }
+
+  bool pays() const {
+    return reused_bytes_ >= kLeastMovingBytes / 2 && moving_bytes_ >= kLeastMovingBytes &&
+           2 * height() <= rows_;
+  }
+
+  // `reads` counts each register's readers in the whole code.
+  Instruction join(const std::vector<int>& reads) {
+    Instruction joined{.opcode = Opcode::Raw, .origin = members_[0]->origin};
+    std::unordered_map<int, Bands::Pointer> places = list_operands(reads, joined);
+    Bands bands{rows_, height()};
+    FirstFit scratch;
+    for (const Instruction* member : members_) {
+      Bands::Stage& stage = bands.stages.emplace_back(Bands::Stage{*member->work});
+      for (const Buffer& input : member->inputs) {
+        const Bands::Pointer base = input.index < 0 ? Bands::Pointer() : places.at(input.index);
+        stage.pointers.push_back({base.operand, base.offset + input.offset});
+      }
+      for (const Buffer& output : member->outputs) {
+        const auto [place, is_new] = places.try_emplace(output.index);
+        if (is_new) {
+          place->second = {Bands::kScratch,
+                           scratch.allocate(made_[output.index].stride * height())};
+        }
+        stage.pointers.push_back(place->second);
+      }
+      for (const Buffer& input : member->inputs) {
+        const auto made = made_.find(input.index);
+        if (made == made_.end() || places[input.index].operand != Bands::kScratch) continue;
+        if (--made->second.reads == 0) scratch.free(places[input.index].offset);
+      }
+      joined.label += (joined.label.empty() ? "" : "; ") + member->label;
+    }
+    bands.scratch_bytes = scratch.peak;
+    joined.kernel = kernels::cpu::prepare(bands);
+    return joined;
+  }
+
+ private:
+  struct Made {
+    int64_t stride = 0;  // None for a sum over the rows.
+    int reads = 0;       // By members.
+  };
+
+  // A band can read only its own rows of what a member makes, and a sum only once it is finished.
+  bool is_ready(const Buffer& input, RowUse use) const {
+    const auto made = made_.find(input.index);
+    if (made == made_.end()) return true;
+    const int64_t stride = made->second.stride;
+    if (use.is_late) return stride == 0;
+    return stride != 0 && use.stride == stride && input.offset + use.span <= stride;
+  }
+
+  void note_input(const Buffer& input, RowUse use) {
+    if (input.index < 0) return;
+    const auto made = made_.find(input.index);
+    if (made != made_.end()) ++made->second.reads;
+    if (made == made_.end() && given_.insert(input.index).second) return note_value(use.stride);
+    reused_bytes_ += use.stride * rows_;
+  }
+
+  void note_value(int64_t stride) {
+    ++buffers_;
+    moving_bytes_ += stride * rows_;
+    widest_ = std::max(widest_, stride);
+  }
+
+  // Bands of equal height where that is possible, and of whole vectors.
+  int64_t height() const {
+    constexpr int64_t kUnit = 16;
+    const int64_t most = std::max(kBandBytes / widest_, 4 * kUnit);
+    const int64_t bands = (rows_ + most - 1) / most;
+    return (rows_ + bands * kUnit - 1) / (bands * kUnit) * kUnit;
+  }
+
+  // What the members read from outside, and what they make for it.
+  std::unordered_map<int, Bands::Pointer> list_operands(const std::vector<int>& reads,
+                                                        Instruction& joined) {
+    std::unordered_map<int, Bands::Pointer> places;
+    const auto add = [&](std::vector<Buffer>& list, Buffer buffer) {
+      if (!places.try_emplace(buffer.index, Bands::Pointer{static_cast<int>(places.size())}).second)
+        return;
+      buffer.offset = 0;
+      buffer.reusable = -1;
+      list.push_back(buffer);
+    };
+    for (const Instruction* member : members_) {
+      for (const Buffer& input : member->inputs) {
+        if (given_.contains(input.index)) add(joined.inputs, input);
+      }
+    }
+    for (const Instruction* member : members_) {
+      for (const Buffer& output : member->outputs) {
+        const Made made = made_[output.index];
+        if (made.stride == 0 || made.reads < reads[output.index]) add(joined.outputs, output);
+      }
+    }
+    return places;
+  }
+
+  int64_t rows_;
+  std::vector<const Instruction*> members_;
+  std::unordered_map<int, Made> made_;  // By register.
+  std::unordered_set<int> given_;
+  size_t buffers_ = 0;
+  int64_t widest_ = 1, fixed_bytes_ = 0, moving_bytes_ = 0, reused_bytes_ = 0;
+};
+
+enum class Turn : uint8_t { Before, Within, After };
+
+// Grows a group from the first instruction. Kernels that can't join it are passed over, and run
+// before it if they can.
+std::vector<Turn> grow(Group& group, const std::deque<Instruction>& todo) {
+  std::vector<Turn> turns;
+  std::unordered_set<int> late;  // Registers that are written after the group.
+  size_t last_member = 0;
+  for (const Instruction& next : todo) {
+    if (!is_movable(next) || turns.size() > last_member + kMostPassedOver) break;
+    const bool waits =
+        std::ranges::any_of(next.inputs, [&](const Buffer& x) { return late.contains(x.index); });
+    if (!waits && group.add(next)) {
+      turns.push_back(Turn::Within);
+      last_member = turns.size();
+    } else if (turns.empty()) {
+      break;
+    } else if (waits || group.is_read_by(next)) {
+      turns.push_back(Turn::After);
+      for (const Buffer& output : next.outputs) {
+        if (output.index >= 0) late.insert(output.index);
+      }
+    } else {
+      turns.push_back(Turn::Before);
+    }
+  }
+  turns.resize(last_member);
+  return turns;
+}
+
+}  // namespace
+
+bool suits_bands(const Type& type) {
+  const TensorType* matrix = type.tensor();
+  if (!matrix || !matrix->device.is_cpu() || matrix->rank() != 2 || !matrix->is_contiguous()) {
+    return false;
+  }
+  const int64_t row = matrix->sizes[1] * static_cast<int64_t>(c10::elementSize(matrix->dtype));
+  return matrix->sizes[0] >= kLeastRows && row * matrix->sizes[1] <= kMostFixedBytes &&
+         row * matrix->sizes[0] >= kLeastMovingBytes / 8;
+}
+
+void join_in_bands(Code& code) {
+  std::vector<int> reads(code.registers);
+  for (const Instruction& instruction : code.instructions) count_reads(instruction, reads);
+  std::deque<Instruction> todo(std::make_move_iterator(code.instructions.begin()),
+                               std::make_move_iterator(code.instructions.end()));
+  code.instructions.clear();
+  while (!todo.empty()) {
+    const int64_t rows = todo[0].work ? natural_rows(*todo[0].work) : 0;
+    Group group(rows);
+    const std::vector<Turn> turns = rows >= kLeastRows ? grow(group, todo) : std::vector<Turn>();
+    if (turns.empty() || !group.pays()) {
+      // A part of this group would pay no better.
+      const auto members = std::ranges::find_if(turns, [](Turn x) { return x != Turn::Within; });
+      for (auto i = std::max<ptrdiff_t>(members - turns.begin(), 1); i > 0; --i) {
+        code.instructions.emplace_back(std::move(todo[0])).work = nullptr;
+        todo.pop_front();
+      }
+      continue;
+    }
+    Instruction joined = group.join(reads);
+    std::vector<Instruction> after;
+    for (const Turn turn : turns) {
+      if (turn == Turn::Before) code.instructions.emplace_back(std::move(todo[0])).work = nullptr;
+      if (turn == Turn::After) after.push_back(std::move(todo[0]));
+      todo.pop_front();
+    }
+    code.instructions.push_back(std::move(joined));
+    std::move(after.rbegin(), after.rend(), std::front_inserter(todo));
+  }
+}
+
+}  // namespace anf::vm

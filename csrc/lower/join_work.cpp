@@ -1,0 +1,114 @@
+// Calls that put their operands side by side, each as one kernel.
+#include <algorithm>
+
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/walk.h"
+#include "lower/raw_work.h"
+#include "ops/infer.h"
+#include "ops/shapes.h"
+
+namespace anf::vm {
+namespace {
+
+constexpr size_t kMaxParts = 64;
+
+struct JoinMatch {
+  kernels::Join join;
+  std::vector<RawWork::Input> inputs;
+};
+
+// Builds the parts of a contiguous result along one dimension.
+class Parts {
+ public:
+  Parts(const TensorType& whole, int64_t dim, bool drops_dim)
+      : whole_(whole), dim_(dim), drops_dim_(drops_dim) {
+    match.join.element_bytes = static_cast<int64_t>(c10::elementSize(whole.dtype));
+    match.join.count = whole.numel();
+  }
+
+  // Returns its length along the dimension, unless it doesn't fit.
+  std::optional<int64_t> add(Node* part, int64_t start, int64_t step = 1) {
+    // A kernel runs only if the gradients that it reads are present.
+    while (part->calls(Op::Materialize) && part->graph == graph) part = part->operand(0);
+    const TensorType* type = part->type.tensor();
+    if (!is_addressable(part->type) || type->dtype != whole_.dtype || !type->device.is_cpu() ||
+        type->rank() != whole_.rank() - (drops_dim_ ? 1 : 0)) {
+      return std::nullopt;
+    }
+    const int64_t length = drops_dim_ ? 1 : type->sizes[dim_];
+    Shape sizes = whole_.sizes;
+    Shape strides = contiguous_strides(sizes);
+    const int64_t offset = start * strides[dim_];
+    if (start < 0 || step < 1 || step > sizes[dim_] || start >= sizes[dim_] - (length - 1) * step) {
+      return std::nullopt;
+    }
+    sizes[dim_] = length;
+    strides[dim_] *= step;
+    if (drops_dim_) {
+      sizes.erase(sizes.begin() + dim_);
+      strides.erase(strides.begin() + dim_);
+    }
+    if (sizes != type->sizes) return std::nullopt;
+    const Node* source = part->calls("expand") ? part->operand(0) : part;
+    if (!source->calls("new_zeros") || source->graph != graph) {
+      match.join.parts.push_back({std::move(sizes), std::move(strides), *type->strides, offset});
+      match.inputs.push_back({part});
+    }
+    return length;
+  }
+
+  const Graph* graph = nullptr;
+  JoinMatch match;
+
+ private:
+  const TensorType& whole_;
+  int64_t dim_;
+  bool drops_dim_;
+};
+
+std::optional<JoinMatch> match_join(const Node* call) {
+  const bool is_list = call->calls("cat") || call->calls("stack");
+  if (!is_list && !call->calls("select_backward") && !call->calls("slice_backward")) return {};
+  const TensorType* whole = call->type.tensor();
+  if (!is_addressable(call->type) || !whole->device.is_cpu() || !whole->is_contiguous() ||
+      whole->rank() == 0 || whole->numel() > kernels::cpu::kMaxWalk) {
+    return std::nullopt;
+  }
+  const auto integer = [&](size_t i) { return call->operand(i)->type.integer(); };
+  const int64_t dim = integer(is_list ? 1 : 2).value_or(INT64_MAX);
+  if (dim < -whole->rank() || dim >= whole->rank()) return std::nullopt;
+  const int64_t axis = dim < 0 ? dim + whole->rank() : dim;
+  const int64_t size = whole->sizes[axis];
+  Parts parts(*whole, axis, call->calls("stack") || call->calls("select_backward"));
+  parts.graph = call->graph;
+  if (is_list) {
+    const Node* list = call->operand(0);
+    if (!list->calls(Op::Tuple) || list->graph != call->graph) return std::nullopt;
+    if (list->operands().size() > kMaxParts) return std::nullopt;
+    int64_t start = 0;
+    for (Node* part : list->operands()) {
+      const std::optional<int64_t> length = parts.add(part, start);
+      if (!length) return std::nullopt;
+      start += *length;
+    }
+    return start == size ? std::optional(parts.match) : std::nullopt;
+  }
+  const std::optional<int64_t> start = integer(3);
+  const std::optional<int64_t> step = call->calls("slice_backward") ? integer(5) : 1;
+  if (!start || !step || !parts.add(call->operand(0), *start + (*start < 0 ? size : 0), *step)) {
+    return std::nullopt;
+  }
+  return parts.match;
+}
+
+}  // namespace
+
+bool is_join(const Node* call) { return match_join(call).has_value(); }
+
+RawWork join_work(const Node* call) {
+  JoinMatch found = match_join(call).value();
+  return {
+      kernels::cpu::prepare(found.join), std::move(found.inputs), {{call, call->type.tensor()}}};
+}
+
+}  // namespace anf::vm

@@ -1,0 +1,411 @@
+#include "lower/lower.h"
+
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "kernels/cuda/library.h"
+#include "lower/banding.h"
+#include "lower/fuse.h"
+#include "lower/memory_plan.h"
+#include "lower/raw_work.h"
+#include "lower/slow_path.h"
+#include "ops/infer.h"
+#include "ops/number.h"
+#include "ops/primitives.h"
+
+namespace anf::vm {
+namespace {
+
+// What every graph of one program shares.
+struct Program {
+  Manager manager;
+  Tier tier;
+  Bytecode bytecode;
+  std::unordered_map<const Graph*, int> codes;
+  std::unordered_map<Value, int, Hash> constants;
+  std::unordered_map<const Graph*, Nodes> results;
+  std::unordered_map<const Graph*, Op> bodies;  // With the kind of call that runs each.
+};
+
+class Lowering {
+ public:
+  Lowering(Program& program, const Graph* graph)
+      : program_(program),
+        graph_(graph),
+        locations_(graph, program.tier == Tier::Raw ? program.manager.calls(graph) : NodeSpan()) {}
+
+  Code run() {
+    code_.name = graph_->name;
+    code_.parameters = static_cast<int>(graph_->parameters.size());
+    for (const Node* parameter : graph_->parameters) define(parameter);
+    for (const Node* variable : program_.manager.free_variables(graph_)) define(variable);
+    code_.captures = code_.registers - code_.parameters;
+
+    const std::vector<Unit> units =
+        fuse(graph_, program_.manager, program_.tier == Tier::Raw ? &locations_ : nullptr);
+    // Backwards, since what a unit must store depends on its readers.
+    std::vector<std::optional<RawWork>> works(units.size());
+    for (Node* result : results()) need(result);
+    for (size_t i = units.size(); i-- > 0;) works[i] = plan(units[i]);
+    for (size_t i = 0; i < units.size(); ++i) {
+      if (const auto& work = works[i]) {
+        emit_raw(units[i], *work);
+      } else if (units[i].sort == Unit::Sort::Plain && needed_.contains(units[i].members[0])) {
+        emit_plain(units[i].members[0]);
+      }
+    }
+    emit_return();
+    return std::move(code_);
+  }
+
+ private:
+  // A body's results go straight to its caller's registers, with no tuple.
+  Nodes results() const {
+    const bool is_body = program_.bodies.contains(graph_);
+    return is_body ? program_.results.at(graph_) : Nodes{graph_->output};
+  }
+
+  static bool has_registers(const Node* call) {
+    return is_control(call) || call->calls(Op::ListGet);
+  }
+
+  bool reads_register(const Node* call) const {
+    return call->calls(Op::GetItem) && call->operand(0)->graph == graph_ &&
+           has_registers(call->operand(0)) && call->operand(1)->type.integer() >= 0;
+  }
+
+  Node* local(Node* node) const { return locations_.local(node); }
+  Location locate(Node* node) const { return locations_.stored(node); }
+
+  void need(Node* node) {
+    node = local(node);
+    if (const Graph* closure = node->as_graph()) {
+      for (Node* variable : program_.manager.free_variables(closure))
+        needed_.insert(local(variable));
+    } else if (!node->is_constant()) {
+      needed_.insert(node);
+    }
+  }
+
+  std::optional<RawWork> plan(const Unit& unit) {
+    Node* first = unit.members[0];
+    if (unit.sort == Unit::Sort::Plain) {
+      // A function may have effects, whether or not its result is read.
+      if (has_registers(first) && needed_.contains(first)) whole_.insert(first);
+      if (!first->primitive() || first->primitive()->has_effect || has_registers(first)) {
+        needed_.insert(first);
+      }
+      if (!needed_.contains(first) || reads_register(first)) return std::nullopt;
+      if (locations_.is_view(first)) {
+        need(locate(first).base);
+      } else {
+        need(first->callee());
+        for (Node* argument : arguments_of(first)) need(argument);
+      }
+      return std::nullopt;
+    }
+    Nodes outputs = unit.members;
+    std::erase_if(outputs, [&](const Node* member) { return !needed_.contains(member); });
+    if (outputs.empty()) return std::nullopt;
+    RawWork work = unit.sort == Unit::Sort::Region
+                       ? region_work(unit.members, outputs, unit.compute, locations_)
+                   : unit.sort == Unit::Sort::Join ? join_work(first)
+                                                   : own_work(first, outputs);
+    for (const RawWork::Input& input : work.inputs) {
+      if (input.node) need(locate(input.node).base);
+    }
+    for (Node* base : slow_inputs(unit, work, locations_)) need(base);
+    return work;
+  }
+
+  void emit_if_missing(Node* node) {
+    node = local(node);
+    if (node->is_constant() || registers_.contains(node)) return;
+    if (locations_.is_view(node)) {
+      emit_if_missing(locate(node).base);
+    } else {
+      for (Node* operand : node->operands()) emit_if_missing(operand);
+    }
+    emit_plain(node);
+  }
+
+  void add_slow_path(const Unit& unit, const RawWork& work, Instruction& raw) {
+    std::unordered_map<const Node*, int> known;
+    Nodes optional;
+    for (Node* base : slow_inputs(unit, work, locations_)) {
+      const int index = raw.kept.emplace_back(known[base] = registers_.at(base));
+      if (!base->type.maybe_zero()) continue;
+      if (!can_read_as_zeros(base, unit, optional, locations_)) {
+        raw.guards.push_back(index);
+        continue;
+      }
+      optional.push_back(base);
+      for (Buffer& input : raw.inputs) input.may_be_absent |= input.index == index;
+    }
+    if (raw.guards.empty()) {
+      // Something must still end the life of what only the slow path would have read.
+      const auto is_input = [&](int index) {
+        return std::ranges::count(raw.inputs, index, &Buffer::index) > 0;
+      };
+      std::erase_if(raw.kept, is_input);
+      return;
+    }
+    const int first_temporary = code_.registers;
+    std::swap(registers_, known);
+    std::swap(code_.instructions, raw.slow);
+    for (Node* member : unit.members) emit_if_missing(member);
+    std::vector<int> temporaries(code_.registers - first_temporary);
+    std::iota(temporaries.begin(), temporaries.end(), first_temporary);
+    for (size_t i = 0; i < work.outputs.size(); ++i) {
+      if (!work.outputs[i].node) continue;
+      Instruction& conform = add(Opcode::Conform, raw.origin);
+      conform.operands = {{registers_.at(work.outputs[i].node)}};
+      conform.result = raw.outputs[i].index;
+      conform.layout = raw.outputs[i].layout;
+    }
+    code_.instructions.back().releases = std::move(temporaries);
+    std::swap(code_.instructions, raw.slow);
+    std::swap(registers_, known);
+  }
+
+  void emit_with_registers(Node* call) {
+    std::vector<Source> operands;
+    if (call->calls(Op::Invoke)) operands.push_back(source(graph_->module->constant(true), {}));
+    for (Node* operand : call->operands()) {
+      if (!operand->as_graph()) operands.push_back(source(operand, call->origin));
+    }
+    const std::vector<Graph*> bodies = bodies_of(call);
+    const Opcode opcode = bodies.empty()          ? Opcode::Entries
+                          : call->calls(Op::Loop) ? Opcode::Loop
+                                                  : Opcode::Branch;
+    Instruction& instruction = add(opcode, call->origin);
+    instruction.operands = std::move(operands);
+    size_t count = call->type.elements().size();
+    if (!bodies.empty()) {
+      instruction.target = program_.codes.at(bodies.front());
+      instruction.otherwise = program_.codes.at(bodies.back());
+      count = program_.results.at(bodies[0]).size();
+    }
+    first_results_[call] = code_.registers;
+    std::vector<Source> results;
+    for (size_t i = 0; i < count; ++i) {
+      results.push_back({instruction.results.emplace_back(code_.registers++)});
+    }
+    if (!whole_.contains(call)) return;
+    Instruction& tuple = add(Opcode::Builtin, call->origin);
+    tuple.primitive = primitive(Op::Tuple);
+    tuple.operands = std::move(results);
+    tuple.result = define(call);
+  }
+
+  static void choose_arithmetic(const Node* call, Instruction& instruction) {
+    const std::string& name = call->primitive()->name;
+    instruction.target = static_cast<int>(&number_function(name) - number_functions().data());
+    const auto* quick = std::ranges::find(kIntegerMath, name);
+    const auto is_int = [](const Node* x) {
+      return (x->type.is(Kind::Int) || x->type.is(Kind::Bool)) && !x->type.maybe_zero();
+    };
+    if (quick == kIntegerMath.end() || !std::ranges::all_of(call->operands(), is_int)) return;
+    instruction.opcode = Opcode::Integer;
+    instruction.math = static_cast<IntegerMath>(quick - kIntegerMath.begin());
+  }
+
+  int define(const Node* node) { return registers_[node] = code_.registers++; }
+
+  Instruction& add(Opcode opcode, const Origin& origin) {
+    return code_.instructions.emplace_back(Instruction{.opcode = opcode, .origin = origin});
+  }
+
+  Source source(Node* node, const Origin& origin) {
+    node = local(node);
+    if (const Graph* graph = node->as_graph()) {
+      std::vector<Source> captures;
+      for (Node* variable : program_.manager.free_variables(graph))
+        captures.push_back(source(variable, origin));
+      Instruction& closure = add(Opcode::Closure, origin);
+      closure.target = program_.codes.at(graph);
+      closure.operands = std::move(captures);
+      return {closure.result = code_.registers++};
+    }
+    if (!node->is_constant()) return {registers_.at(node)};
+    std::vector<Value>& constants = program_.bytecode.constants;
+    const auto [entry, is_new] =
+        program_.constants.try_emplace(node->value, static_cast<int>(constants.size()));
+    if (is_new) constants.push_back(node->value);
+    return {entry->second, true};
+  }
+
+  const Layout* layout_of(const Node* node) const {
+    return program_.bytecode.layouts->of(node->type);
+  }
+
+  void emit_view(Node* view) {
+    const Location location = locate(view);
+    Instruction& instruction = add(Opcode::View, view->origin);
+    instruction.operands = {{registers_.at(location.base)}};
+    instruction.layout = layout_of(view);
+    instruction.base_layout = layout_of(location.base);
+    instruction.offset = location.offset * instruction.layout->item_bytes;
+    instruction.result = define(view);
+  }
+
+  void emit_plain(Node* call) {
+    if (locations_.is_view(call)) return emit_view(call);
+    if (has_registers(call)) return emit_with_registers(call);
+    if (reads_register(call)) {
+      const auto index = static_cast<int>(call->operand(1)->type.integer().value());
+      registers_[call] = first_results_.at(call->operand(0)) + index;
+      return;
+    }
+    const Primitive* primitive = call->primitive();
+    if (primitive && !can_run(*primitive)) {
+      throw Unsupported(primitive->name + " is left in code that is about to run", call->origin);
+    }
+    std::vector<Source> operands;
+    if (!primitive) operands.push_back(source(call->callee(), call->origin));
+    for (Node* argument : arguments_of(call)) operands.push_back(source(argument, call->origin));
+    const Opcode opcode = !primitive                  ? Opcode::Call
+                          : primitive->op == Op::Aten ? Opcode::Aten
+                                                      : Opcode::Builtin;
+    Instruction& instruction = add(opcode, call->origin);
+    instruction.primitive = primitive;
+    instruction.operands = std::move(operands);
+    instruction.result = define(call);
+    if (call->calls(Op::Number)) choose_arithmetic(call, instruction);
+    if (call->calls(Op::Exit)) instruction.opcode = Opcode::Check;
+    if (call->calls(Op::ListSize)) instruction.opcode = Opcode::Length;
+    if (call->calls(Op::ListAdd)) instruction.opcode = Opcode::Append;
+    if (program_.tier != Tier::Raw) return;
+    if (call->calls("_local_scalar_dense")) instruction.opcode = Opcode::Item;
+    if (call->calls("select.int") && is_addressable(call->type) &&
+        !call->operand(0)->is_constant()) {
+      instruction.opcode = Opcode::Select;
+      instruction.layout = layout_of(call);
+    }
+  }
+
+  static bool can_run(const Primitive& primitive) {
+    constexpr std::array kCompileTime = {Op::Partial, Op::Attach, Op::WithRule, Op::Grad, Op::J};
+    return !primitive.writes && std::ranges::count(kCompileTime, primitive.op) == 0;
+  }
+
+  Buffer input_buffer(Node* node) {
+    if (!node) return {};
+    if (!node->type.tensor()) return {Buffer::Place::Number, registers_.at(local(node))};
+    const Location location = locate(node);
+    const auto element = static_cast<int64_t>(c10::elementSize(node->type.tensor()->dtype));
+    return {Buffer::Place::Tensor, registers_.at(location.base), location.offset * element,
+            layout_of(location.base)};
+  }
+
+  void emit_raw(const Unit& unit, const RawWork& work) {
+    Instruction raw{.opcode = Opcode::Raw,
+                    .kernel = work.kernel,
+                    .work = work.work,
+                    .origin = unit.members[0]->origin};
+    for (const Node* member : unit.members) {
+      if (member->calls(Op::Aten))
+        raw.label += (raw.label.empty() ? "" : " ") + member->primitive()->label;
+    }
+    TORCH_INTERNAL_ASSERT(work.inputs.size() + work.outputs.size() <= kMaxBuffers);
+    for (const RawWork::Input& input : work.inputs) raw.inputs.push_back(input_buffer(input.node));
+    std::vector<bool> is_taken(work.inputs.size());
+    for (const RawWork::Output& output : work.outputs) {
+      Buffer& buffer = raw.outputs.emplace_back();
+      if (!output.type) continue;
+      buffer = {Buffer::Place::Tensor, output.node ? define(output.node) : code_.registers++, 0,
+                program_.bytecode.layouts->of(*output.type)};
+      for (size_t i = 0; output.can_overwrite && i < work.inputs.size() && buffer.reusable < 0;
+           ++i) {
+        if (is_taken[i] || !work.inputs[i].can_overwrite) continue;
+        // The whole of a dense base, read in the order that the output is written.
+        const TensorType& read = *work.inputs[i].node->type.tensor();
+        const TensorType& base = *locate(work.inputs[i].node).base->type.tensor();
+        const auto is_same = [&](const Buffer& input) {
+          return input.index == raw.inputs[i].index;
+        };
+        is_taken[i] = std::ranges::count_if(raw.inputs, is_same) == 1 &&
+                      read.same_layout(*output.type) && base.is_dense() &&
+                      base.numel() == read.numel();
+        if (is_taken[i]) buffer.reusable = raw.inputs[i].index;
+      }
+    }
+    add_slow_path(unit, work, raw);
+    code_.instructions.push_back(std::move(raw));
+  }
+
+  void emit_return() {
+    if (const auto body = program_.bodies.find(graph_); body != program_.bodies.end()) {
+      std::vector<Source> operands;
+      for (Node* result : results()) operands.push_back(source(result, {}));
+      if (body->second == Op::Loop) code_.carries = static_cast<int>(operands.size());
+      Instruction& yield = add(Opcode::Yield, {});
+      for (int i = 0; i < std::ssize(operands); ++i) {
+        yield.reads_overwritten |= !operands[i].is_constant && operands[i].index < i;
+      }
+      yield.operands = std::move(operands);
+      return;
+    }
+    const Source result = source(graph_->output, {});
+    Instruction* last = code_.instructions.empty() ? nullptr : &code_.instructions.back();
+    if (last && last->opcode == Opcode::Call && !result.is_constant &&
+        last->result == result.index) {
+      last->opcode = Opcode::TailCall;
+      last->result = -1;
+    } else {
+      add(Opcode::Return, {}).operands = {result};
+    }
+  }
+
+  Program& program_;
+  const Graph* graph_;
+  Locations locations_;
+  Code code_;
+  NodeSet needed_;
+  NodeSet whole_;  // Calls whose several registers are also read as a tuple.
+  std::unordered_map<const Node*, int> first_results_;
+  std::unordered_map<const Node*, int> registers_;
+};
+
+Bytecode lower_program(Graph* root, Tier tier) {
+  Program program{Manager(root), tier};
+  program.bytecode.layouts = std::make_shared<Layouts>(program.manager.graphs().size() > 1);
+  if (!program.manager.free_variables(root).empty())
+    throw Error("a closure can't be run on its own");
+  for (const Graph* graph : program.manager.graphs()) {
+    program.codes.emplace(graph, static_cast<int>(program.codes.size()));
+    for (const Node* call : program.manager.calls(graph)) {
+      for (Graph* body : bodies_of(call)) {
+        if (!program.manager.free_variables(body).empty()) {
+          throw Error("the body " + body->name + " was never lifted", call->origin);
+        }
+        program.bodies[body] = call->primitive()->op;
+        program.results[body] = results_of(body);
+      }
+    }
+  }
+  for (const Graph* graph : program.manager.graphs()) {
+    Code code = Lowering(program, graph).run();
+    join_in_bands(code);
+    program.bytecode.workspace_bytes =
+        std::max(program.bytecode.workspace_bytes, plan_memory(code));
+    program.bytecode.codes.push_back(std::move(code));
+  }
+  return std::move(program.bytecode);
+}
+
+}  // namespace
+
+Bytecode lower(Graph* root, Tier tier) {
+  try {
+    return lower_program(root, tier);
+  } catch (const kernels::cuda::Unavailable& failure) {
+    TORCH_WARN_ONCE("torch_anf runs CUDA operators through ATen, unfused: ", failure.what());
+    return lower_program(root, Tier::Aten);
+  }
+}
+
+}  // namespace anf::vm

@@ -1,0 +1,271 @@
+// Matrix products, functions of rows, extremes and attention, which each have a kernel of their
+// own.
+#include <algorithm>
+#include <cmath>
+#include <variant>
+
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/routines.h"
+#include "kernels/cpu/walk.h"
+#include "lower/raw_work.h"
+#include "ops/infer.h"
+#include "ops/shapes.h"
+
+namespace anf::vm {
+namespace {
+
+using kernels::RowMath;
+
+struct Match {
+  std::variant<kernels::Product, kernels::Rows, kernels::Extremes, kernels::Attention> work;
+  std::vector<RawWork::Input> inputs;
+};
+
+const TensorType& tensor_type(const Node* node) { return *node->type.tensor(); }
+
+bool is_number(const Node* node, double number) {
+  return node->type.constant() && node->type.constant()->number() == number;
+}
+
+// The element type, if every tensor that the call reads is addressable, on the CPU and has it.
+std::optional<kernels::Element> common_element(const Node* call) {
+  std::optional<DType> dtype;
+  for (const Node* operand : call->operands()) {
+    if (operand->type.constant() && !operand->type.is(Kind::Zero)) continue;
+    if (!is_addressable(operand->type) || !tensor_type(operand).device.is_cpu())
+      return std::nullopt;
+    if (dtype.value_or(tensor_type(operand).dtype) != tensor_type(operand).dtype)
+      return std::nullopt;
+    dtype = tensor_type(operand).dtype;
+  }
+  if (dtype == DType::Float) return kernels::Element::F32;
+  return dtype == DType::Double ? std::optional(kernels::Element::F64) : std::nullopt;
+}
+
+// Sizes or strides as {batch, row, column}. A vector on the right of a product is one column.
+std::array<int64_t, 3> as_batch(Shape values, int64_t missing, bool is_column = false) {
+  if (is_column) values.push_back(missing);
+  values.insert(values.begin(), 3 - values.size(), missing);
+  return {values[0], values[1], values[2]};
+}
+
+std::array<int64_t, 3> batch_strides(const TensorType& type, bool is_column = false) {
+  Shape strides = type.strides.value();
+  for (size_t d = 0; d < strides.size(); ++d) strides[d] *= type.sizes[d] == 1 ? 0 : 1;
+  return as_batch(std::move(strides), 0, is_column);
+}
+
+std::optional<Match> match_product(const Node* call, kernels::Element element) {
+  const bool has_addend = call->calls("addmm");
+  const bool is_column = call->calls("mv");
+  if (!has_addend && !is_column && !call->calls("mm") && !call->calls("bmm")) return std::nullopt;
+  if (has_addend && (!is_number(call->operand(3), 1) || !is_number(call->operand(4), 1))) return {};
+  // The shape function has checked the operands against each other only if it gives a result.
+  const std::vector<Type> types = types_of(call->operands());
+  if (!is_addressable(call->type) ||
+      infer_shape(*call->primitive(), types) != call->type.not_zero())
+    return {};
+
+  Node* left = call->operand(has_addend ? 1 : 0);
+  Node* right = call->operand(has_addend ? 2 : 1);
+  const auto [batch, m, n] = as_batch(tensor_type(call).sizes, 1, is_column);
+  kernels::Product product{element,
+                           batch,
+                           m,
+                           n,
+                           tensor_type(left).sizes.back(),
+                           batch_strides(tensor_type(left)),
+                           batch_strides(tensor_type(right), is_column)};
+  product.has_addend = has_addend;
+  if (has_addend) product.addend = batch_strides(tensor_type(call->operand(0)));
+  return Match{product, {{left}, {right}, {has_addend ? call->operand(0) : nullptr}}};
+}
+
+// Each input with the number of elements that it must have.
+std::optional<Match> checked(const kernels::Rows& rows,
+                             std::initializer_list<std::pair<Node*, int64_t>> inputs) {
+  Match match{rows};
+  for (auto [input, count] : inputs) {
+    const TensorType* type = input->type.tensor();
+    if (type && (!type->is_contiguous() || type->numel() != count)) return std::nullopt;
+    match.inputs.push_back({type ? input : nullptr});
+  }
+  return match;
+}
+
+std::optional<Match> match_rows(const Node* call, kernels::Element element) {
+  static const std::unordered_map<std::string_view, RowMath> table = {
+      {"_softmax", RowMath::Softmax},
+      {"_log_softmax", RowMath::LogSoftmax},
+      {"_softmax_backward_data", RowMath::SoftmaxBackward},
+      {"_log_softmax_backward_data", RowMath::LogSoftmaxBackward},
+      {"native_layer_norm", RowMath::LayerNorm},
+      {"native_layer_norm_backward", RowMath::LayerNormBackward},
+  };
+  const auto found = table.find(call->primitive()->name);
+  if (found == table.end() || !call->operand(0)->type.tensor()) return std::nullopt;
+  const auto named = [&](const char* name) {
+    return call->operand(call->primitive()->position(name));
+  };
+  const TensorType& first = tensor_type(call->operand(0));
+  const Type& result = call->type.is(Kind::Tuple) ? call->type.elements()[0] : call->type;
+  if (result.is(Kind::Any) || (result.tensor() && !result.tensor()->same_layout(first))) return {};
+  const auto is_strided = [](const Type& x) { return x.tensor() && !x.tensor()->is_contiguous(); };
+  if (std::ranges::any_of(call->type.elements(), is_strided)) return std::nullopt;
+
+  const int64_t count = first.numel();
+  kernels::Rows rows{found->second, element};
+  if (call->primitive()->position("dim") >= 0) {
+    if (wrap_dim(named("dim")->type, first.rank()) != first.rank() - 1) return std::nullopt;
+    rows.columns = first.sizes.back();
+  } else {
+    const Shape shape = sizes_in(named("normalized_shape")->type).value();
+    rows.columns = TensorType{.sizes = shape}.numel();
+    if (shape.size() > first.sizes.size() ||
+        !std::equal(shape.rbegin(), shape.rend(), first.sizes.rbegin()))
+      return {};
+  }
+  rows.rows = count / rows.columns;
+  switch (rows.math) {
+    case RowMath::Softmax:
+    case RowMath::LogSoftmax:
+      return checked(rows, {{named("self"), count}});
+    case RowMath::SoftmaxBackward:
+    case RowMath::LogSoftmaxBackward:
+      return checked(rows, {{named("grad_output"), count}, {named("output"), count}});
+    case RowMath::LayerNorm:
+      rows.epsilon = named("eps")->type.constant()->number().value();
+      return checked(rows, {{named("input"), count},
+                            {named("weight"), rows.columns},
+                            {named("bias"), rows.columns}});
+    case RowMath::LayerNormBackward:
+      break;
+  }
+  return checked(rows, {{named("grad_out"), count},
+                        {named("input"), count},
+                        {named("mean"), rows.rows},
+                        {named("rstd"), rows.rows},
+                        {named("weight"), rows.columns}});
+}
+
+std::optional<Match> match_extremes(const Node* call, kernels::Element element) {
+  const auto dims = searched_dims(*call->primitive(), types_of(call->operands()));
+  if (!dims || !is_addressable(call->type) || !tensor_type(call).is_contiguous()) return {};
+  const TensorType& self = tensor_type(call->operand(0));
+  if (!self.is_contiguous() || self.numel() > kernels::cpu::kMaxWalk) return std::nullopt;
+  kernels::Extremes extremes{element, call->primitive()->name.ends_with("max")};
+  for (size_t d = 0; d < dims->size(); ++d) {
+    if ((*dims)[d] && extremes.inner > 1) return std::nullopt;
+    ((*dims)[d]            ? extremes.length
+     : extremes.length > 1 ? extremes.inner
+                           : extremes.outer) *= self.sizes[d];
+  }
+  return Match{extremes, {{call->operand(0)}}};
+}
+
+// With no mask or dropout. Past these sizes, or without wide vectors, ATen's BLAS does as well.
+std::optional<Match> match_attention(const Node* call, kernels::Element element) {
+  constexpr int64_t kMostKeys = 128, kMostWidth = 128;
+  const bool is_backward = call->calls("_scaled_dot_product_flash_attention_for_cpu_backward");
+  if (!is_backward && !call->calls("_scaled_dot_product_flash_attention_for_cpu")) return {};
+  const auto named = [&](const char* name) {
+    return call->operand(call->primitive()->position(name));
+  };
+  const Value* is_causal = named("is_causal")->type.constant();
+  const Value* scale = named("scale")->type.constant();
+  if (!is_number(named("dropout_p"), 0) || !named("attn_mask")->type.is(Kind::None) || !is_causal ||
+      !scale || !call->type.is(Kind::Tuple)) {
+    return std::nullopt;
+  }
+  const Shape& query = tensor_type(named("query")).sizes;
+  if (query.size() != 4 || tensor_type(named("key")).rank() != 4) return std::nullopt;
+  const Shape key = {query[0], query[1], tensor_type(named("key")).sizes[2], query[3]};
+  const Shape sums = {query[0], query[1], query[2]};
+  const bool is_baseline = kernels::cpu::routines().isa == kernels::cpu::Isa::Default;
+  if (key[2] > kMostKeys || key[3] > kMostWidth || is_baseline) return std::nullopt;
+  const std::vector<Shape> expected =
+      is_backward ? std::vector{query, query, key, key, query, sums, query, key, key}
+                  : std::vector{query, key, key, query, sums};
+
+  const NodeSpan inputs = call->operands().first(is_backward ? 6 : 3);
+  std::vector<Type> types = types_of(inputs);
+  for (const Type& result : call->type.elements()) {
+    if (!is_addressable(result) || !result.tensor()->is_dense()) return std::nullopt;
+    types.push_back(result);
+  }
+  kernels::Attention work{element, is_backward, is_causal->number() != 0,
+                          key[0],  key[1],      query[2],
+                          key[2],  key[3],      scale->number().value_or(1 / std::sqrt(key[3]))};
+  for (size_t i = 0; i < expected.size(); ++i) {
+    const TensorType& type = *types.at(i).tensor();
+    const Shape& strides = type.strides.value();
+    if (type.sizes != expected[i] || (type.rank() == 4 && strides[3] != 1)) return std::nullopt;
+    work.strides.push_back({strides[0], strides[1], strides[2]});
+  }
+  Match match{std::move(work)};
+  for (Node* input : inputs) match.inputs.push_back({input});
+  return match;
+}
+
+std::optional<Match> match(const Node* call) {
+  const auto element = call->calls(Op::Aten) ? common_element(call) : std::nullopt;
+  if (!element) return std::nullopt;
+  if (auto product = match_product(call, *element)) return product;
+  if (auto extremes = match_extremes(call, *element)) return extremes;
+  if (auto attention = match_attention(call, *element)) return attention;
+  return match_rows(call, *element);
+}
+
+}  // namespace
+
+bool has_own_kernel(const Node* call) { return match(call).has_value(); }
+
+bool can_add_in_product(const Node* sum, size_t side) {
+  if (!sum->calls(Op::Accumulate) && !(sum->calls("add.Tensor") && is_number(sum->operand(2), 1))) {
+    return false;
+  }
+  const Node* product = sum->operand(side);
+  const Type& addend = sum->operand(1 - side)->type;
+  if (!product->calls("mm") || !is_addressable(sum->type) || !is_addressable(addend)) return false;
+  const TensorType& result = tensor_type(sum);
+  return has_own_kernel(product) && tensor_type(product).same_layout(result) &&
+         addend.tensor()->dtype == result.dtype && addend.tensor()->device == result.device &&
+         broadcast(addend.tensor()->sizes, result.sizes) == result.sizes;
+}
+
+RawWork own_work(const Node* call, const Nodes& outputs) {
+  Match found = match(call).value();
+  const Node* sum = outputs[0] != call && call->calls("mm") ? outputs[0] : nullptr;
+  if (sum) {
+    Node* addend = sum->operand(sum->operand(0) == call ? 1 : 0);
+    auto& product = std::get<kernels::Product>(found.work);
+    product.has_addend = true;
+    product.addend = batch_strides(tensor_type(addend));
+    found.inputs[2] = {addend, true};
+  }
+  RawWork work{std::visit([](const auto& what) { return kernels::cpu::prepare(what); }, found.work),
+               std::move(found.inputs)};
+  if (const auto* product = std::get_if<kernels::Product>(&found.work)) {
+    work.work = std::make_shared<kernels::Work>(*product);
+  }
+  if (sum) {
+    work.outputs = {{sum, sum->type.tensor(), true}};
+    return work;
+  }
+  if (!call->type.is(Kind::Tuple)) {
+    const bool is_softmax = call->primitive()->name.ends_with("softmax");
+    work.inputs[0].can_overwrite = is_softmax;
+    work.outputs = {{call, call->type.tensor(), is_softmax}};
+    return work;
+  }
+  const bool skips_unread = call->calls("native_layer_norm_backward");
+  for (const Type& result : call->type.elements()) {
+    work.outputs.push_back({nullptr, skips_unread ? nullptr : result.tensor()});
+  }
+  for (const Node* read : outputs) {
+    work.outputs[read->operand(1)->type.integer().value()] = {read, read->type.tensor()};
+  }
+  return work;
+}
+
+}  // namespace anf::vm

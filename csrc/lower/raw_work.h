@@ -1,0 +1,56 @@
+// Turns calls into kernels on raw memory.
+#pragma once
+
+#include "kernels/region.h"
+#include "lower/locations.h"
+
+namespace anf::vm {
+
+// The iteration space and arithmetic of a call that can join a region.
+struct Space {
+  Shape shape;
+  std::optional<kernels::Element> compute;  // Either will do for a call on Bools alone.
+  bool is_elementwise;                      // Its result has one element for each iteration.
+  Device device;
+};
+
+std::optional<Space> region_space(const Node* call);
+
+// A matrix product, function of rows, extreme or attention that has a kernel for these operands.
+bool has_own_kernel(const Node* call);
+
+// Whether a call is a sum whose operand on this side is a matrix product that could do the adding.
+bool can_add_in_product(const Node* sum, size_t side);
+
+// A small cat, stack or gradient of a slice, of known layouts.
+bool is_join(const Node* call);
+
+struct RawWork {
+  struct Input {
+    Node* node = nullptr;        // A tensor, a number, or null for an absent one.
+    bool can_overwrite = false;  // By an output with the same layout.
+  };
+
+  struct Output {
+    const Node* node = nullptr;        // Null if nothing reads it.
+    const TensorType* type = nullptr;  // Null if the kernel skips it.
+    bool can_overwrite = false;
+  };
+
+  std::shared_ptr<const kernels::Kernel> kernel;
+  std::vector<Input> inputs;
+  std::vector<Output> outputs;
+  std::shared_ptr<const kernels::Work> work;  // If it could be run in bands.
+};
+
+// One kernel for `members`, which are in schedule order. It stores those in `outputs`.
+RawWork region_work(NodeSpan members, const Nodes& outputs, kernels::Element compute,
+                    const Locations& locations);
+
+// `outputs` has the call itself, the reads of those results that are needed, or a sum that a matrix
+// product is a term of.
+RawWork own_work(const Node* call, const Nodes& outputs);
+
+RawWork join_work(const Node* call);
+
+}  // namespace anf::vm

@@ -1,0 +1,120 @@
+#include "runtime/builtins.h"
+
+#include <ATen/Context.h>
+
+#include <algorithm>
+
+#include "ops/host.h"
+#include "ops/number.h"
+#include "ops/primitives.h"
+#include "runtime/executable.h"
+#include "runtime/sums.h"
+
+namespace anf::vm {
+namespace {
+
+int64_t to_index(const Slot& value, size_t count) {
+  const int64_t index =
+      value.is_tensor() ? value.value().toTensor().item<int64_t>() : value.to_int();
+  const auto size = static_cast<int64_t>(count);
+  TORCH_CHECK_INDEX(index >= -size && index < size, "index ", index, " is out of range for ", count,
+                    " elements");
+  return index < 0 ? index + size : index;
+}
+
+Slot element(const Slot& tuple, const Slot& index) {
+  if (tuple.is_zero() || index.is_zero()) return Slot::zero();
+  return Slot(tuple.items()[to_index(index, tuple.items().size())]);
+}
+
+Slot place(const Slot& index, Slot value, int64_t count) {
+  if (index.is_zero() || value.is_zero()) return Slot::zero();
+  std::vector<Slot> elements(count, Slot::zero());
+  elements[to_index(index, count)] = std::move(value);
+  return Slot::tuple(elements);
+}
+
+Slot env_get(const Slot& env, int64_t key) {
+  const auto* held = dynamic_cast<Env*>(env.holder());
+  if (!held) return Slot::zero();
+  const auto found = std::ranges::find(held->keys, key);
+  return found == held->keys.end() ? Slot::zero() : held->values[found - held->keys.begin()];
+}
+
+Slot swap_random(const IValue& device, const IValue& state) {
+  at::Generator generator = at::globalContext().defaultGenerator(device.toDevice());
+  const std::scoped_lock lock(generator.mutex());
+  at::Tensor before = generator.get_state();
+  if (state.isTensor()) generator.set_state(state.toTensor());
+  return Slot(std::move(before));
+}
+
+Slot number(const NumberFunction& function, std::span<const Slot> operands) {
+  c10::SmallVector<Value, 3> values;
+  for (const Slot& operand : operands) values.push_back(to_constant(operand.value()));
+  return Slot(to_runtime(function.evaluate({values.data(), values.size()})));
+}
+
+}  // namespace
+
+bool has_zero(const Slot& operand) {
+  return operand.is(Slot::Tag::Tuple) ? std::ranges::any_of(operand.items(), is_zero)
+                                      : operand.is_zero();
+}
+
+Slot run_builtin(const Instruction& instruction, const Bytecode& bytecode, std::span<Slot> x) {
+  const Primitive& primitive = *instruction.primitive;
+  if (absorbs_zero(primitive) && std::ranges::any_of(x, has_zero)) return Slot::zero();
+  switch (primitive.op) {
+    case Op::Number:
+      return number(number_functions()[instruction.target], x);
+    case Op::Size:
+      return Slot::integer(
+          x[0].sizes()[c10::maybe_wrap_dim(x[1].to_int(), std::ssize(x[0].sizes()), false)]);
+    case Op::Tuple:
+      return Slot::tuple(x);
+    case Op::GetItem:
+      return element(x[0], x[1]);
+    case Op::SwitchLayer:
+      return element(x[1], x[0]);
+    case Op::Switch:
+      return x[0].is_zero() ? Slot::zero() : std::move(x[x[0].is_true() ? 1 : 2]);
+    case Op::Place:
+      return place(x[0], std::move(x[1]), x[2].to_int());
+    case Op::EnvSet:
+      if (x[2].is_zero()) return std::move(x[0]);
+      return env_add(x[0], std::array{x[1].to_int()}, x.subspan(2, 1));
+    case Op::EnvGet:
+      return env_get(x[0], x[1].to_int());
+    case Op::Accumulate:
+      return accumulate(std::move(x[0]), std::move(x[1]));
+    case Op::AddAt:
+      return add_at(x);
+    case Op::ListAdd:
+      return list_add(std::move(x[0]), x[1].to_int(), x.subspan(2));
+    case Op::ListStack:
+      return list_stack(x[0], x[1].to_int(), x[2]);
+    case Op::ListUnbind:
+      return list_unbind(std::move(x[0]), x[1].to_int());
+    case Op::Present:
+      return Slot::boolean(!element(x[0], x[1]).is_zero());
+    case Op::Exit:
+      if (!x[0].is_true()) throw Exit(x[1].to_int(), x[2].value());
+      return {};
+    case Op::SwapRandom:
+      return swap_random(x[0].value(), x[1].value());
+    case Op::Materialize:
+      return std::move(x[x[0].is_zero() ? 1 : 0]);
+    case Op::Callback: {
+      const std::vector<IValue> arguments = unpack_tuple(Slot::tuple(x.subspan(1)).value());
+      const Value& function = bytecode.constants[instruction.operands[0].index];
+      return Slot(function.object<Callback>()->call(arguments));
+    }
+    case Op::Fail:
+      TORCH_CHECK_NOT_IMPLEMENTED(false, x[0].value().toStringRef());
+    default:
+      TORCH_INTERNAL_ASSERT(false, primitive.name, " was lowered");
+  }
+}
+
+}  // namespace anf::vm

@@ -1,0 +1,16 @@
+// The IR's own primitives at run time.
+#pragma once
+
+#include "runtime/bytecode.h"
+#include "runtime/slot.h"
+
+namespace anf::vm {
+
+// The operands may be moved from.
+Slot run_builtin(const Instruction& instruction, const Bytecode& bytecode,
+                 std::span<Slot> operands);
+
+// A zero, or a tuple with one among its items.
+bool has_zero(const Slot& operand);
+
+}  // namespace anf::vm

@@ -1,0 +1,77 @@
+#include "runtime/bytecode.h"
+
+namespace anf::vm {
+namespace {
+
+std::string register_text(int index) { return "r" + std::to_string(index); }
+
+std::string buffer_text(const Buffer& buffer) {
+  if (buffer.place == Buffer::Place::Absent) return "_";
+  const std::string base =
+      buffer.place == Buffer::Place::Workspace ? "workspace" : register_text(buffer.index);
+  return buffer.offset == 0 ? base : base + "+" + std::to_string(buffer.offset);
+}
+
+std::string instruction_text(const Instruction& instruction, const Bytecode& bytecode) {
+  const std::string operands = comma_separated(instruction.operands, [&](const Source& source) {
+    return source.is_constant ? bytecode.constants[source.index].str()
+                              : register_text(source.index);
+  });
+  const std::string result = register_text(instruction.result) + " = ";
+  const std::string results = comma_separated(
+      instruction.results, [](int index) { return index < 0 ? "_" : register_text(index); });
+  switch (instruction.opcode) {
+    case Opcode::Aten:
+      return result + "aten " + instruction.primitive->label + "(" + operands + ")";
+    case Opcode::Branch:
+      return results + " = branch " + std::to_string(instruction.target) + " " +
+             std::to_string(instruction.otherwise) + "(" + operands + ")";
+    case Opcode::Loop:
+      return results + " = loop " + std::to_string(instruction.target) + "(" + operands + ")";
+    case Opcode::Yield:
+      return "yield " + operands;
+    case Opcode::Entries:
+      return results + " = entries(" + operands + ")";
+    case Opcode::Select:
+    case Opcode::Item:
+    case Opcode::Length:
+    case Opcode::Append:
+    case Opcode::Integer:
+    case Opcode::Check:
+    case Opcode::Builtin:
+      return result + instruction.primitive->label + "(" + operands + ")";
+    case Opcode::Raw:
+      return comma_separated(instruction.outputs, buffer_text) + " = raw {" + instruction.label +
+             "}(" + comma_separated(instruction.inputs, buffer_text) + ")";
+    case Opcode::Conform:
+      return result + "conform " + operands + " to " + Type(*instruction.layout).str();
+    case Opcode::View:
+      return result + "view " + operands + "+" + std::to_string(instruction.offset) + " as " +
+             Type(*instruction.layout).str();
+    case Opcode::Closure:
+      return result + "closure " + std::to_string(instruction.target) + "(" + operands + ")";
+    case Opcode::Call:
+      return result + "call " + operands;
+    case Opcode::TailCall:
+      return "tail call " + operands;
+    case Opcode::Return:
+      break;
+  }
+  return "return " + operands;
+}
+
+}  // namespace
+
+std::string Bytecode::str() const {
+  std::string text;
+  for (size_t i = 0; i < codes.size(); ++i) {
+    text += "code " + std::to_string(i) + " " + codes[i].name + "/" +
+            std::to_string(codes[i].parameters) + ":\n";
+    for (const Instruction& instruction : codes[i].instructions) {
+      text += "  " + instruction_text(instruction, *this) + "\n";
+    }
+  }
+  return text;
+}
+
+}  // namespace anf::vm

@@ -1,0 +1,121 @@
+// The VM's instructions. Each graph becomes one Code, whose closure holds its free variables.
+#pragma once
+
+#include <array>
+
+#include "ir/graph.h"
+#include "kernels/region.h"
+#include "runtime/layout.h"
+
+namespace anf::vm {
+
+enum class Opcode : uint8_t {
+  Aten,      // result = primitive(operands...), through PyTorch's dispatcher
+  Builtin,   // result = primitive(operands...), for the IR's own primitives
+  Raw,       // kernel(inputs..., outputs...), on raw memory
+  Conform,   // result = operands[0] in `layout`, copied only if it has another
+  View,      // result = operands[0]'s memory from `offset` on, seen in `layout`
+  Select,    // as Aten, for a select that is expected to have `layout`
+  Item,      // as Aten, for the number in a tensor
+  Closure,   // result = code `target`, capturing operands...
+  Call,      // result = operands[0](operands[1:]...)
+  TailCall,  // return operands[0](operands[1:]...), in this frame
+  Return,    // return operands[0]
+  Branch,    // results = code `target` if operands[0] else code `otherwise`, on operands[1:]
+  Loop,      // results = the carries, once code `target` has made the first false
+  Yield,     // return operands..., as a body's results
+  Entries,   // results = the list operands[0]'s entries from operands[1] on
+  Length,    // result = the list operands[0]'s count of entries
+  Append,    // as Builtin, for a list_add, which usually appends
+  Integer,   // as Builtin, for the commonest arithmetic on ints
+  Check,     // as Builtin, for an exit, which is rarely taken
+};
+
+enum class IntegerMath : uint8_t { Add, Sub, Mul, Neg, Less, LessEqual, Equal, NotEqual };
+inline constexpr std::array<std::string_view, 8> kIntegerMath = {
+    "num.add", "num.sub", "num.mul", "num.neg", "num.lt", "num.le", "num.eq", "num.ne"};
+
+// The most that any reader of a value asks of it.
+enum class Need : uint8_t {
+  Memory,  // Only kernels read it.
+  Register,
+  Tensor,  // ATen or the caller does.
+};
+
+inline constexpr size_t kMaxBuffers = 256;  // Of one kernel.
+
+struct Source {
+  int index = 0;  // Of a register, or of a constant.
+  bool is_constant = false;
+  bool is_last_use = false;  // The value is moved, so that its one owner may overwrite it.
+};
+
+// Memory that a kernel reads or writes.
+struct Buffer {
+  enum class Place : uint8_t {
+    Absent,     // A null pointer.
+    Tensor,     // The tensor in a register. An input is conformed first, and an output allocated.
+    Number,     // The number in a register, as a double.
+    Workspace,  // Planned memory, which no tensor describes.
+  };
+
+  Place place = Place::Absent;
+  int index = -1;                  // The register.
+  int64_t offset = 0;              // In bytes.
+  const Layout* layout = nullptr;  // Of the register's tensor.
+  int reusable = -1;  // A register whose tensor an output may take over, if nothing else holds it.
+  bool may_be_absent = false;  // An input that is only added to others, and so reads as zeros.
+  bool needs_tensor = false;   // An output that no block will do for.
+};
+
+// What a loop reads on every trip comes first.
+struct Instruction {
+  Opcode opcode = Opcode::Return;
+  IntegerMath math = IntegerMath::Add;
+  Need need = Need::Tensor;        // Of the result.
+  bool reads_overwritten = false;  // A yield that can't write its carries one by one.
+  int result = -1;
+  int target = 0;
+  int otherwise = 0;
+  std::vector<Source> operands;
+  std::vector<int> releases;  // Registers to clear afterwards.
+
+  // If a register among a kernel's `guards` holds a zero, `slow` runs in the kernel's place, one
+  // call at a time. It reads only the `kept` registers.
+  std::vector<int> guards;
+  std::vector<Buffer> inputs;
+  std::vector<Buffer> outputs;
+  std::shared_ptr<const kernels::Kernel> kernel;
+  const Primitive* primitive = nullptr;
+  std::vector<int> results;
+  uint64_t lent = 0;  // A bit for each of the first results of Entries that need only be lent.
+  const Layout* layout = nullptr;
+  const Layout* base_layout = nullptr;
+  int64_t offset = 0;  // In bytes.
+
+  std::vector<int> kept;
+  std::vector<Instruction> slow;
+  std::shared_ptr<const kernels::Work> work;  // Of a kernel that may yet be run in bands.
+  std::string label;                          // What a kernel computes.
+  Origin origin;
+};
+
+struct Code {
+  std::string name;
+  int parameters = 0;  // The first registers. The captures come next.
+  int captures = 0;
+  int registers = 0;
+  int carries = -1;  // Of a loop's body. Its other parameters stay in place from trip to trip.
+  std::vector<Instruction> instructions;
+};
+
+struct Bytecode {
+  std::vector<Code> codes;  // The entry comes first.
+  std::vector<Value> constants;
+  std::shared_ptr<Layouts> layouts;
+  int64_t workspace_bytes = 0;
+
+  std::string str() const;
+};
+
+}  // namespace anf::vm

@@ -1,0 +1,449 @@
+#include "runtime/executable.h"
+
+#include <ATen/record_function.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
+#include "ops/host.h"
+#include "runtime/aten_call.h"
+#include "runtime/builtins.h"
+#include "runtime/raw_call.h"
+#include "runtime/sums.h"
+
+namespace anf::vm {
+
+struct Executable::Prepared {
+  std::vector<Slot> constants;
+  std::vector<AtenCall> calls;  // By the `target` of each instruction that may call ATen.
+};
+
+// One run. A call switches frames inside one loop, so depth costs no native stack.
+class Executable::Machine {
+ public:
+  explicit Machine(const Executable& executable)
+      : executable_(executable),
+        bytecode_(executable.bytecode_),
+        constants_(executable.prepared_->constants.data()),
+        workspace_(bytecode_.workspace_bytes) {}
+
+  IValue run(std::vector<IValue> arguments) {
+    const Code& entry = bytecode_.codes[0];
+    TORCH_CHECK_TYPE(std::ssize(arguments) == entry.parameters, entry.name, " takes ",
+                     entry.parameters, " arguments, but was given ", arguments.size());
+    Slot* parameter = add_registers(entry);
+    for (IValue& argument : arguments) *parameter++ = Slot(std::move(argument));
+    next_ = entry.instructions.data();
+    const Instruction* current = nullptr;
+    try {
+      while (next_) execute(*(current = next_++));
+    } catch (c10::Error& error) {
+      if (current->origin.file) {
+        const bool is_backward = current->origin.role == Role::Backward;
+        error.add_context((is_backward ? "in the gradient of " : "at ") + current->origin.str());
+      }
+      throw;
+    }
+    return std::move(result_).value();
+  }
+
+ private:
+  struct Caller {
+    const Instruction* call;
+    size_t base;
+    const Code* loop = nullptr;  // The callee, if it is to be repeated.
+  };
+
+  Slot& at(int index) { return frame_[index]; }
+
+  const Slot& peek(const Source& source) {
+    return source.is_constant ? constants_[source.index] : at(source.index);
+  }
+
+  [[gnu::always_inline]] Slot load(const Source& source) {
+    if (source.is_last_use) return std::move(at(source.index));
+    return peek(source);
+  }
+
+  void finish_with(const Source& source) {
+    if (source.is_last_use) at(source.index).clear();
+  }
+
+  void load_operands(const Instruction& instruction) {
+    for (const Source& source : instruction.operands) stack_.push_back(load(source));
+  }
+
+  [[gnu::always_inline]] void execute(const Instruction& instruction) {
+    switch (instruction.opcode) {
+      case Opcode::Raw:
+        if (std::ranges::none_of(instruction.guards, [&](int i) { return at(i).is_zero(); })) {
+          run_raw(instruction, frame_, workspace_);
+        } else {
+          run_slowly(instruction);
+        }
+        break;
+      case Opcode::Integer:
+        compute_integer(instruction);
+        break;
+      case Opcode::Check:
+        check(instruction);
+        break;
+      case Opcode::Length:
+        at(instruction.result) =
+            Slot::integer(std::ssize(entries_of(peek(instruction.operands[0]))));
+        finish_with(instruction.operands[0]);
+        break;
+      case Opcode::Append:
+        append(instruction);
+        break;
+      case Opcode::Entries:
+        read_entries(instruction);
+        break;
+      case Opcode::Branch:
+      case Opcode::Loop:
+        return enter(instruction);
+      case Opcode::Yield:
+        return yield(instruction);
+      case Opcode::Call:
+      case Opcode::TailCall:
+        return call(instruction);
+      case Opcode::Return:
+        return leave(load(instruction.operands[0]));
+      default:
+        at(instruction.result) = evaluate(instruction);
+    }
+    for (int index : instruction.releases) at(index).clear(workspace_.blocks());
+  }
+
+  [[gnu::noinline]] void run_slowly(const Instruction& raw) {
+    for (int index : raw.kept) at(index).own();
+    for (const Instruction& step : raw.slow) execute(step);
+  }
+
+  void check(const Instruction& exit) {
+    if (!peek(exit.operands[0]).is_true()) at(exit.result) = evaluate(exit);
+    for (const Source& source : exit.operands) finish_with(source);
+  }
+
+  Slot evaluate(const Instruction& instruction) {
+    const std::vector<Source>& operands = instruction.operands;
+    switch (instruction.opcode) {
+      case Opcode::Conform: {
+        Slot value = load(operands[0]);
+        value.conform(*instruction.layout);
+        return value;
+      }
+      case Opcode::View: {
+        at(operands[0].index).conform(*instruction.base_layout);
+        Slot view = take_view(instruction, load(operands[0]));
+        if (instruction.need == Need::Tensor) view.settle();
+        return view;
+      }
+      case Opcode::Select: {
+        const Slot& index = peek(operands[2]);
+        if (!index.is(Slot::Tag::Int)) break;
+        Slot part = take_select(instruction, at(operands[0].index), peek(operands[1]).to_int(),
+                                index.to_int());
+        if (!part.is_tensor()) break;
+        finish_with(operands[0]);
+        return part;
+      }
+      case Opcode::Item: {
+        Slot item = peek(operands[0]).item();
+        if (item.is(Slot::Tag::None)) break;
+        finish_with(operands[0]);
+        return item;
+      }
+      case Opcode::Append:
+      case Opcode::Check:
+      case Opcode::Builtin: {
+        load_operands(instruction);
+        if (instruction.primitive->op == Op::Callback) settle_registers();
+        Slot result = run_builtin(instruction, bytecode_, stack_);
+        stack_.clear();
+        return result;
+      }
+      case Opcode::Closure:
+        return make_closure(instruction);
+      default:
+        break;
+    }
+    return call_aten(instruction);
+  }
+
+  // The user's code is about to run, and may give a tensor other memory.
+  void settle_registers() {
+    for (size_t i = settled_; i < top_; ++i) registers_[i].settle();
+    settled_ = base_;
+  }
+
+  [[gnu::always_inline]] void compute_integer(const Instruction& instruction) {
+    const int64_t a = peek(instruction.operands.front()).to_int();
+    const int64_t b = peek(instruction.operands.back()).to_int();
+    Slot& result = at(instruction.result);
+    int64_t exact = 0;
+    bool overflows = false;
+    switch (instruction.math) {
+      case IntegerMath::Add:
+        overflows = __builtin_add_overflow(a, b, &exact);
+        break;
+      case IntegerMath::Sub:
+        overflows = __builtin_sub_overflow(a, b, &exact);
+        break;
+      case IntegerMath::Mul:
+        overflows = __builtin_mul_overflow(a, b, &exact);
+        break;
+      case IntegerMath::Neg:
+        overflows = __builtin_sub_overflow(0, a, &exact);
+        break;
+      case IntegerMath::Less:
+      case IntegerMath::LessEqual:
+        result = Slot::boolean(instruction.math == IntegerMath::Less ? a < b : a <= b);
+        return;
+      case IntegerMath::Equal:
+      case IntegerMath::NotEqual:
+        result = Slot::boolean((a == b) == (instruction.math == IntegerMath::Equal));
+        return;
+    }
+    if (overflows) throw std::overflow_error("an int outgrew 64 bits");
+    result = Slot::integer(exact);
+  }
+
+  void append(const Instruction& instruction) {
+    const std::vector<Source>& operands = instruction.operands;
+    const Slot& given = peek(operands[0]);
+    const bool is_ours =
+        given.is_zero() || (operands[0].is_last_use && given.holder() &&
+                            c10::raw::intrusive_ptr::use_count(given.holder()) == 1);
+    if (!is_ours || std::ssize(entries_of(given)) != peek(operands[1]).to_int()) {
+      at(instruction.result) = evaluate(instruction);
+      return;
+    }
+    Slot list = given.is_zero() ? Slot(c10::make_intrusive<Holder>()) : load(operands[0]);
+    Holder::Values& values = list.holder()->values;
+    values.reserve(values.size() + operands.size() - 2);
+    for (const Source& source : std::span(operands).subspan(2)) {
+      (new (values.end()) Slot(load(source)))->settle();
+      values.set_size(values.size() + 1);
+    }
+    at(instruction.result) = std::move(list);
+  }
+
+  void read_entries(const Instruction& instruction) {
+    const std::span<const Slot> entries = entries_of(peek(instruction.operands[0]));
+    auto position = static_cast<size_t>(peek(instruction.operands[1]).to_int());
+    uint64_t lent = instruction.lent;
+    const size_t ahead = 2 * instruction.results.size();  // Backward reads a tape from its end.
+    for (int index : instruction.results) {
+      if (position - ahead < entries.size()) entries[position - ahead].prefetch();
+      if (index >= 0 && position >= entries.size()) {
+        at(index) = Slot::zero();
+      } else if (index >= 0) {
+        at(index) = lent % 2 == 1 ? entries[position].lend() : entries[position];
+      }
+      ++position;
+      lent /= 2;
+    }
+    finish_with(instruction.operands[0]);
+  }
+
+  [[gnu::always_inline]] void poll() {
+    constexpr unsigned kCallsPerPoll = 4096;
+    if (++calls_ % kCallsPerPoll != 0 || !executable_.host_) return;
+    settle_registers();
+    executable_.host_->poll();
+  }
+
+  // Empty registers, past those in use.
+  Slot* add_registers(const Code& code) {
+    const size_t first = std::exchange(top_, top_ + code.registers);
+    if (registers_.size() < top_) {
+      registers_.resize(std::max(top_, 2 * registers_.size()));
+      frame_ = registers_.data() + base_;
+    }
+    return registers_.data() + first;
+  }
+
+  void clear_frame() {
+    for (Slot& slot : std::span(registers_).subspan(base_, top_ - base_)) {
+      slot.clear(workspace_.blocks());
+    }
+    top_ = base_;
+  }
+
+  void push_frame(const Instruction& call, Slot* frame, const Code* loop = nullptr) {
+    if (callers_.size() >= kMaxCallDepth) {
+      throw RecursionError("calls nest deeper than " + std::to_string(kMaxCallDepth));
+    }
+    callers_.push_back({&call, base_, loop});
+    frame_ = frame;
+    base_ = frame - registers_.data();
+  }
+
+  // Returns the call that has ended.
+  const Instruction& pop_frame() {
+    clear_frame();
+    const Caller caller = callers_.back();
+    callers_.pop_back();
+    base_ = caller.base;
+    frame_ = registers_.data() + base_;
+    settled_ = std::min(settled_, base_);
+    next_ = caller.call + 1;
+    return *caller.call;
+  }
+
+  void enter(const Instruction& instruction) {
+    poll();
+    const bool is_loop = instruction.opcode == Opcode::Loop;
+    const bool is_taken = peek(instruction.operands[0]).is_true();
+    if (is_loop && !is_taken) {
+      load_operands(instruction);
+      for (size_t i = 0; i < instruction.results.size(); ++i) {
+        if (instruction.results[i] >= 0) at(instruction.results[i]) = std::move(stack_[i]);
+      }
+      stack_.clear();
+      return;
+    }
+    const Code& code = bytecode_.codes[is_taken ? instruction.target : instruction.otherwise];
+    Slot* const frame = add_registers(code);
+    Slot* parameter = frame;
+    for (const Source& source : std::span(instruction.operands).subspan(is_loop ? 0 : 1)) {
+      *parameter++ = load(source);
+    }
+    push_frame(instruction, frame, is_loop ? &code : nullptr);
+    next_ = code.instructions.data();
+  }
+
+  void yield(const Instruction& instruction) {
+    const std::vector<Source>& operands = instruction.operands;
+    const Caller& caller = callers_.back();
+    if (!caller.loop || !peek(operands[0]).is_true()) {
+      Slot* outer = registers_.data() + caller.base;
+      const int* result = caller.call->results.data();
+      for (const Source& source : operands) {
+        if (*result >= 0) outer[*result] = load(source);
+        ++result;
+      }
+      pop_frame();
+      return;
+    }
+    if (instruction.reads_overwritten) {
+      load_operands(instruction);
+      std::ranges::move(stack_, frame_);
+      stack_.clear();
+    } else {
+      Slot* carry = frame_;
+      for (const Source& source : operands) *carry++ = load(source);
+    }
+    next_ = caller.loop->instructions.data();
+    poll();
+  }
+
+  Slot call_aten(const Instruction& instruction) {
+    const AtenCall& call = executable_.prepared_->calls[instruction.target];
+    bool is_absorbed = false;
+    for (size_t i = 0; i < instruction.operands.size(); ++i) {
+      const Source& source = instruction.operands[i];
+      is_absorbed |= has_zero(peek(source));
+      if (source.is_constant) {
+        arguments_.push_back(call.constant(i));
+        continue;
+      }
+      // Later readers then see the memory that ATen's views do.
+      if (Slot& slot = at(source.index); slot.is(Slot::Tag::Block)) slot = Slot(slot.value());
+      arguments_.push_back(load(source).value());
+    }
+    Slot result = is_absorbed ? Slot::zero() : Slot(call(arguments_));
+    arguments_.clear();
+    return result;
+  }
+
+  Slot make_closure(const Instruction& instruction) {
+    auto closure = c10::make_intrusive<Closure>();
+    closure->code = instruction.target;
+    for (const Source& source : instruction.operands) {
+      closure->values.emplace_back(load(source)).settle();
+    }
+    return Slot(c10::intrusive_ptr<Holder>(std::move(closure)));
+  }
+
+  void call(const Instruction& instruction) {
+    poll();
+    load_operands(instruction);
+    const auto* closure = dynamic_cast<Closure*>(stack_[0].holder());
+    TORCH_CHECK_TYPE(closure, "a value that is no function was called");
+    const Code& code = bytecode_.codes[closure->code];
+    TORCH_CHECK_TYPE(std::ssize(stack_) == code.parameters + 1, code.name, " takes ",
+                     code.parameters, " arguments, but was given ", stack_.size() - 1);
+    if (instruction.opcode == Opcode::TailCall) {
+      clear_frame();
+      add_registers(code);
+    } else {
+      push_frame(instruction, add_registers(code));
+    }
+    std::ranges::copy(closure->values, std::move(stack_.begin() + 1, stack_.end(), frame_));
+    next_ = code.instructions.data();
+    stack_.clear();
+  }
+
+  void leave(Slot result) {
+    if (callers_.empty()) {
+      result_ = std::move(result);
+      clear_frame();
+      next_ = nullptr;
+      return;
+    }
+    const int index = pop_frame().result;
+    at(index) = std::move(result);
+  }
+
+  const Executable& executable_;
+  const Bytecode& bytecode_;
+  const Slot* constants_;
+  Workspace workspace_;
+  std::vector<Slot> registers_;    // Of every frame. Those from top_ on are empty.
+  std::vector<Slot> stack_;        // The operands of the current instruction.
+  std::vector<IValue> arguments_;  // The same, for ATen.
+  std::vector<Caller> callers_;
+  Slot* frame_ = nullptr;
+  size_t base_ = 0, top_ = 0;
+  size_t settled_ = 0;  // The registers below this haven't changed since they were settled.
+  const Instruction* next_ = nullptr;
+  unsigned calls_ = 0;
+  Slot result_;
+};
+
+Executable::Executable(Bytecode bytecode, std::shared_ptr<Host> host)
+    : bytecode_(std::move(bytecode)), host_(std::move(host)) {
+  // A constant outlives the mode that it was made in.
+  const c10::InferenceMode normal_tensors(false);
+  const auto prepared = std::make_shared<Prepared>();
+  for (const Value& constant : bytecode_.constants) {
+    prepared->constants.emplace_back(to_runtime(constant));
+  }
+  const auto prepare = [&](Instruction& instruction) {
+    if (!instruction.primitive || instruction.primitive->op != Op::Aten) return;
+    std::vector<const Value*> known;
+    for (const Source& source : instruction.operands) {
+      known.push_back(source.is_constant ? &bytecode_.constants[source.index] : nullptr);
+    }
+    instruction.target = static_cast<int>(prepared->calls.size());
+    prepared->calls.emplace_back(*instruction.primitive, known);
+  };
+  for (Code& code : bytecode_.codes) {
+    for (Instruction& instruction : code.instructions) {
+      prepare(instruction);
+      std::ranges::for_each(instruction.slow, prepare);
+    }
+  }
+  prepared_ = prepared;
+}
+
+IValue Executable::run(std::vector<IValue> arguments) const {
+  RECORD_USER_SCOPE("anf::run");
+  const c10::NoGradGuard no_grad;
+  const c10::impl::ExcludeDispatchKeyGuard below(
+      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
+  return Machine(*this).run(std::move(arguments));
+}
+
+}  // namespace anf::vm

@@ -1,0 +1,100 @@
+#include "runtime/raw_call.h"
+
+#include <array>
+
+#include "kernels/cpu/walk.h"
+
+namespace anf::vm {
+namespace {
+
+[[gnu::noinline]] std::byte* checked_data(Slot& slot, const Buffer& input) {
+  alignas(Block) static std::array<std::byte, kMaxBlockBytes> zeros;
+  if (slot.is_zero()) {
+    TORCH_CHECK(input.may_be_absent, "a kernel was given an absent gradient");
+    return zeros.data();
+  }
+  slot.own();
+  slot.conform(*input.layout);
+  return slot.data();
+}
+
+}  // namespace
+
+void run_raw(const Instruction& instruction, Slot* registers, const Workspace& memory) {
+  std::byte* workspace = memory.data();
+  std::array<void*, kMaxBuffers> pointers;
+  std::array<double, kMaxBuffers> numbers;
+  size_t next = 0;
+  for (const Buffer& input : instruction.inputs) {
+    void* pointer = nullptr;
+    if (input.place == Buffer::Place::Tensor) {
+      Slot& slot = registers[input.index];
+      pointer =
+          (slot.layout() == input.layout ? slot.data() : checked_data(slot, input)) + input.offset;
+    } else if (input.place == Buffer::Place::Workspace) {
+      pointer = workspace + input.offset;
+    } else if (input.place == Buffer::Place::Number) {
+      pointer = &(numbers[next] = registers[input.index].to_double());
+    }
+    pointers[next++] = pointer;
+  }
+  for (const Buffer& output : instruction.outputs) {
+    if (output.place != Buffer::Place::Tensor) {
+      const bool is_planned = output.place == Buffer::Place::Workspace;
+      pointers[next++] = is_planned ? workspace + output.offset : nullptr;
+      continue;
+    }
+    Slot& slot = registers[output.index];
+    const Layout& layout = *output.layout;
+    if (output.reusable < 0 ||
+        !slot.take_over(registers[output.reusable], layout, output.needs_tensor)) {
+      slot = output.needs_tensor || !layout.fits_block
+                 ? Slot::empty_tensor(layout)
+                 : Slot::in_block(layout, memory.blocks().take(layout.bytes));
+    }
+    pointers[next++] = slot.data();
+  }
+  instruction.kernel->run(pointers.data());
+}
+
+Slot take_view(const Instruction& instruction, Slot base) {
+  if (base.is_zero()) return base;
+  const Layout& layout = *instruction.layout;
+  if (base.is(Slot::Tag::Block) && !layout.fits_block) {
+    base = Slot(std::move(base).value());
+    base.conform(*instruction.base_layout);
+  }
+  std::byte* data = base.data() + instruction.offset;
+  return std::move(base).view(layout, data);
+}
+
+Slot take_select(const Instruction& instruction, Slot& base, int64_t dim, int64_t index) {
+  const Layout& layout = *instruction.layout;
+  const bool needs_tensor = instruction.need == Need::Tensor || !layout.fits_block;
+  if (needs_tensor && base.is(Slot::Tag::Block)) return {};
+  const std::optional<Elements> from = base.elements();
+  if (dim < 0) dim += layout.rank() + 1;
+  if (!from || from->dtype != layout.dtype || std::ssize(from->sizes) != layout.rank() + 1 ||
+      dim < 0 || dim > layout.rank()) {
+    return {};
+  }
+  if (index < 0) index += from->sizes[dim];
+  if (index < 0 || index >= from->sizes[dim]) return {};
+  bool has_strides = true;
+  c10::SmallVector<int64_t, 4> strides;
+  for (int64_t d = 0; d < layout.rank(); ++d) {
+    const int64_t source = d < dim ? d : d + 1;
+    if (from->sizes[source] != layout.sizes[d]) return {};
+    has_strides &= strides.emplace_back(from->strides[source]) == (*layout.strides)[d];
+  }
+  std::byte* data = from->data + index * from->strides[dim] * layout.item_bytes;
+  if (has_strides) return Slot(base).view(layout, data);
+  // Its strides depend on a size that the plan doesn't know, so its readers would copy it anyway.
+  if (instruction.need != Need::Memory || !layout.fits_block) return {};
+  Slot copy = Slot::empty(layout);
+  kernels::cpu::Walk(layout.sizes, *layout.strides, strides)
+      .copy(copy.data(), data, layout.item_bytes);
+  return copy;
+}
+
+}  // namespace anf::vm

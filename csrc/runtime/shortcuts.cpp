@@ -1,0 +1,202 @@
+#include "runtime/shortcuts.h"
+
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
+#include <algorithm>
+#include <span>
+
+#include "kernels/cpu/routines.h"
+#include "runtime/memory.h"
+
+namespace anf::vm {
+namespace {
+
+using kernels::cpu::Picks;
+
+constexpr int64_t kSmall = 16'384;  // Elements. Past this, ATen's threads may pay.
+
+bool is_simple(const IValue& value) {
+  return value.isTensor() && value.toTensor().is_cpu() && is_plain(value.toTensor()) &&
+         value.toTensor().storage().data() != nullptr &&
+         !c10::impl::TorchDispatchModeTLS::any_modes_set();
+}
+
+bool is_small(const IValue& value) {
+  return is_simple(value) && value.toTensor().is_contiguous() && value.toTensor().numel() > 0 &&
+         value.toTensor().numel() <= kSmall;
+}
+
+bool is_real(const at::Tensor& tensor) { return is_float_or_double(tensor.scalar_type()); }
+
+bool select(std::vector<IValue>& x, IValue& result) {
+  if (!is_simple(x[0]) || !x[1].isInt() || !x[2].isInt()) return false;
+  const at::Tensor& self = x[0].toTensor();
+  const int64_t dim = x[1].toInt();
+  if (dim < 0 || dim >= self.dim()) return false;
+  const int64_t index = x[2].toInt() + (x[2].toInt() < 0 ? self.size(dim) : 0);
+  if (index < 0 || index >= self.size(dim)) return false;
+  result = slice_of(self, dim, index);
+  return true;
+}
+
+// With no branch, so that it is vectorised.
+bool are_below(const Picks& picks, int64_t end) {
+  uint64_t signs = 0;
+#pragma omp simd reduction(| : signs)
+  for (int64_t i = 0; i < picks.count; ++i) {
+    const auto index = static_cast<uint64_t>(picks.indices[i]);
+    signs |= index | (static_cast<uint64_t>(end) - 1 - index);
+  }
+  return static_cast<int64_t>(signs) >= 0;
+}
+
+// The rows of a contiguous tensor that a vector of indices names, if all are in range.
+std::optional<Picks> rows_of(const IValue& self, const IValue& index) {
+  constexpr int64_t kMaxElements = 1 << 18;
+  if (!is_simple(self) || !is_small(index)) return std::nullopt;
+  const at::Tensor& table = self.toTensor();
+  const at::Tensor& rows = index.toTensor();
+  if (!is_real(table) || !table.is_contiguous() || table.dim() == 0 || table.numel() == 0 ||
+      rows.dim() != 1 || rows.scalar_type() != DType::Long) {
+    return std::nullopt;
+  }
+  const Picks found{rows.const_data_ptr<int64_t>(), rows.numel(), table.numel() / table.size(0)};
+  const bool fits = found.count * found.width <= kMaxElements && table.numel() <= kMaxElements &&
+                    are_below(found, table.size(0));
+  return fits ? std::optional(found) : std::nullopt;
+}
+
+template <typename Work>
+void for_dtype(const at::Tensor& tensor, Work work) {
+  tensor.scalar_type() == DType::Float ? work(0.0F) : work(0.0);
+}
+
+void pick(const Picks& picks, const at::Tensor& to, const at::Tensor& from, bool adds) {
+  using kernels::Element;
+  const Element element = to.scalar_type() == DType::Float ? Element::F32 : Element::F64;
+  kernels::cpu::routines().picks(element, adds)(picks, to.mutable_data_ptr(),
+                                                from.const_data_ptr());
+}
+
+bool gather_rows(const IValue& self, const IValue& index, IValue& result) {
+  const std::optional<Picks> rows = rows_of(self, index);
+  if (!rows) return false;
+  const at::Tensor& table = self.toTensor();
+  Shape sizes = table.sizes().vec();
+  sizes[0] = rows->count;
+  const at::Tensor found = allocate(TensorType::dense(table.scalar_type(), c10::kCPU, sizes));
+  pick(*rows, found, table, false);
+  result = found;
+  return true;
+}
+
+bool add_rows(IValue& self, const IValue& index, const IValue& source, IValue& result) {
+  const std::optional<Picks> rows = rows_of(self, index);
+  if (!rows || !is_simple(source)) return false;
+  const at::Tensor& part = source.toTensor();
+  const at::Tensor& table = self.toTensor();
+  if (!part.is_contiguous() || part.dtype() != table.dtype() || part.dim() != table.dim() ||
+      part.size(0) != rows->count || part.sizes().slice(1) != table.sizes().slice(1)) {
+    return false;
+  }
+  const at::Tensor sum = is_sole_owner(table) ? std::move(self).toTensor() : table.clone();
+  pick(*rows, sum, part, true);
+  result = sum;
+  return true;
+}
+
+bool is_int(const IValue& value, int64_t number) {
+  return value.isInt() && value.toInt() == number;
+}
+
+const IValue* only_index(const IValue& indices) {
+  const bool has_one = indices.isTuple() && indices.toTupleRef().elements().size() == 1;
+  return has_one ? indices.toTupleRef().elements().begin() : nullptr;
+}
+
+bool index(std::vector<IValue>& x, IValue& result) {
+  return only_index(x[1]) && gather_rows(x[0], *only_index(x[1]), result);
+}
+
+bool index_select(std::vector<IValue>& x, IValue& result) {
+  return is_int(x[1], 0) && gather_rows(x[0], x[2], result);
+}
+
+bool index_put(std::vector<IValue>& x, IValue& result) {
+  const bool adds = x[3].isBool() && x[3].toBool();
+  return adds && only_index(x[1]) && add_rows(x[0], *only_index(x[1]), x[2], result);
+}
+
+bool index_add(std::vector<IValue>& x, IValue& result) {
+  return is_int(x[1], 0) && is_int(x[4], 1) && add_rows(x[0], x[2], x[3], result);
+}
+
+// (scores, classes, weight, reduction, ignored), for a plain mean in which no class is ignored.
+std::optional<Picks> classes_of(std::span<const IValue> x) {
+  if (!is_small(x[0]) || !is_small(x[1]) || !x[2].isNone() || !is_int(x[3], 1) || !x[4].isInt()) {
+    return std::nullopt;
+  }
+  const at::Tensor& scores = x[0].toTensor();
+  const at::Tensor& classes = x[1].toTensor();
+  if (!is_real(scores) || scores.dim() != 2 || classes.dim() != 1 ||
+      classes.numel() != scores.size(0) || classes.scalar_type() != DType::Long) {
+    return std::nullopt;
+  }
+  const Picks found{classes.const_data_ptr<int64_t>(), classes.numel(), scores.size(1)};
+  const auto counts = [&](int64_t i) { return i >= 0 && i < found.width && i != x[4].toInt(); };
+  return std::all_of(found.indices, found.indices + found.count, counts) ? std::optional(found)
+                                                                         : std::nullopt;
+}
+
+bool likelihood(std::vector<IValue>& x, IValue& result) {
+  const std::optional<Picks> rows = classes_of(x);
+  if (!rows) return false;
+  const at::Tensor& scores = x[0].toTensor();
+  for_dtype(scores, [&]<typename T>(T) {
+    const auto number = [&](double value) {
+      at::Tensor made = allocate(TensorType::dense(scores.scalar_type(), c10::kCPU, {}));
+      *made.mutable_data_ptr<T>() = static_cast<T>(value);
+      return made;
+    };
+    const T* from = scores.const_data_ptr<T>();
+    double sum = 0;
+    for (int64_t i = 0; i < rows->count; ++i) sum -= from[i * rows->width + rows->indices[i]];
+    const auto count = static_cast<double>(rows->count);
+    result = c10::ivalue::Tuple::create(number(sum / count), number(count));
+  });
+  return true;
+}
+
+// (dout, as above, the count of classes)
+bool likelihood_backward(std::vector<IValue>& x, IValue& result) {
+  const std::optional<Picks> rows = classes_of(std::span(x).subspan(1));
+  const auto is_number = [&](const IValue& value) {
+    return is_simple(value) && value.toTensor().dim() == 0 &&
+           value.toTensor().dtype() == x[1].toTensor().dtype();
+  };
+  if (!rows || !is_number(x[0]) || !is_number(x[6])) return false;
+  const at::Tensor found = allocate(
+      TensorType::dense(x[1].toTensor().scalar_type(), c10::kCPU, {rows->count, rows->width}));
+  for_dtype(found, [&]<typename T>(T) {
+    const T share = -*x[0].toTensor().const_data_ptr<T>() / *x[6].toTensor().const_data_ptr<T>();
+    T* to = found.mutable_data_ptr<T>();
+    std::fill_n(to, found.numel(), 0);
+    for (int64_t i = 0; i < rows->count; ++i) to[i * rows->width + rows->indices[i]] = share;
+  });
+  result = found;
+  return true;
+}
+
+}  // namespace
+
+Shortcut find_shortcut(std::string_view name) {
+  if (name == "index.Tensor") return index;
+  if (name == "index_select") return index_select;
+  if (name == "index_put") return index_put;
+  if (name == "index_add") return index_add;
+  if (name == "select.int") return select;
+  if (name == "nll_loss_forward") return likelihood;
+  return name == "nll_loss_backward" ? likelihood_backward : nullptr;
+}
+
+}  // namespace anf::vm

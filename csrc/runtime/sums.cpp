@@ -1,0 +1,241 @@
+#include "runtime/sums.h"
+
+#include <ATen/ops/add.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "kernels/cpu/walk.h"
+
+namespace anf::vm {
+namespace {
+
+using kernels::cpu::Walk;
+
+at::Tensor tensor_in(Slot slot) { return std::move(slot).value().toTensor(); }
+
+// Its elements, if they are real and few enough to walk.
+std::optional<Elements> walkable(const Slot& slot) {
+  const std::optional<Elements> found = slot.elements();
+  if (!found || !is_float_or_double(found->dtype)) return {};
+  const int64_t count = c10::multiply_integers(found->sizes);
+  return count > 0 && count <= kernels::cpu::kMaxWalk ? found : std::nullopt;
+}
+
+// Adds to memory that may be written, and says whether it could.
+bool add_raw(const Elements& sum, const Slot& addend) {
+  const std::optional<Elements> part = walkable(addend);
+  if (!part || part->dtype != sum.dtype || part->sizes != sum.sizes) return false;
+  const auto element = sum.dtype == DType::Float ? kernels::Element::F32 : kernels::Element::F64;
+  Walk(sum.sizes, sum.strides, part->strides).add(sum.data, part->data, element);
+  return true;
+}
+
+bool can_add_to(const at::Tensor& sum, const at::Tensor& part) {
+  return is_sole_owner(sum) && sum.is_non_overlapping_and_dense() && is_plain(part) &&
+         sum.dtype() == part.dtype();
+}
+
+Slot add_tensors(Slot a, Slot b) {
+  if (!a.prepare_to_write()) std::swap(a, b);
+  if (a.prepare_to_write()) {
+    if (const auto sum = a.elements(); sum && add_raw(*sum, b)) return a;
+  }
+  const at::Tensor sum = tensor_in(std::move(a));
+  const at::Tensor part = tensor_in(std::move(b));
+  if (!can_add_to(sum, part) || sum.sizes() != part.sizes()) return Slot(at::add(sum, part));
+  return Slot(sum.add_(part));
+}
+
+Holder::Values& own_entries(Slot& list) {
+  if (!list.holder() || c10::raw::intrusive_ptr::use_count(list.holder()) > 1) {
+    auto copy = c10::make_intrusive<Holder>();
+    copy->values.assign(entries_of(list).begin(), entries_of(list).end());
+    list = Slot(std::move(copy));
+  }
+  return list.holder()->values;
+}
+
+void add_to_entry(Slot& entry, Slot value) {
+  entry = accumulate(std::move(entry), std::move(value));
+  entry.settle();
+}
+
+// Tapes nest as deep as a recursion went, so this keeps its own stack.
+Slot add_lists(Slot a, Slot b) {
+  std::vector<std::pair<Slot*, Slot>> todo;
+  todo.emplace_back(&a, std::move(b));
+  while (!todo.empty()) {
+    auto [sum, part] = std::move(todo.back());
+    todo.pop_back();
+    Holder::Values& entries = own_entries(*sum);
+    const std::span<const Slot> added = entries_of(part);
+    if (entries.size() < added.size()) entries.resize(added.size(), Slot::zero());
+    for (size_t i = 0; i < added.size(); ++i) {
+      if (entries[i].holder() && added[i].holder()) {
+        todo.emplace_back(&entries[i], added[i]);
+      } else {
+        add_to_entry(entries[i], added[i]);
+      }
+    }
+  }
+  return a;
+}
+
+Shape integers(const Slot& tuple) {
+  Shape values;
+  for (const IValue& element : tuple.items()) values.push_back(element.toInt());
+  return values;
+}
+
+at::Tensor zeros_on_cpu(DType dtype, Shape sizes) {
+  const at::Tensor zeros = allocate(TensorType::dense(dtype, c10::kCPU, std::move(sizes)));
+  if (zeros.numel() > 0) std::memset(zeros.mutable_data_ptr(), 0, zeros.nbytes());
+  return zeros;
+}
+
+bool add_at_raw(std::span<Slot> x) {
+  const std::optional<Elements> sum = x[0].prepare_to_write() ? x[0].elements() : std::nullopt;
+  const int64_t dim = x[3].to_int();
+  if (!sum || dim < 0 || dim >= std::ssize(sum->sizes)) return false;
+  const int64_t size = sum->sizes[dim];
+  const int64_t start = x[4].to_int() + (x[4].to_int() < 0 ? size : 0);
+  if (start < 0 || start >= size) return false;
+  const auto bytes = static_cast<int64_t>(c10::elementSize(sum->dtype));
+  std::byte* data = sum->data + start * sum->strides[dim] * bytes;
+  if (x[6].is(Slot::Tag::None)) {
+    return add_raw({data, sum->dtype, without(sum->sizes, dim), without(sum->strides, dim)}, x[1]);
+  }
+  const int64_t end = std::min(size, x[5].to_int() + (x[5].to_int() < 0 ? size : 0));
+  if (x[6].to_int() != 1 || end <= start) return false;
+  c10::DimVector sizes(sum->sizes);
+  sizes[dim] = end - start;
+  return add_raw({data, sum->dtype, sizes, sum->strides}, x[1]);
+}
+
+std::optional<Slot> stack_raw(std::span<const Slot> entries, const Slot& model, int64_t dim,
+                              int64_t count) {
+  const std::optional<Elements> first = walkable(model);
+  // From four dimensions on, ATen may choose another memory format.
+  if (!first || first->sizes.size() > 2 || dim > std::ssize(first->sizes)) return std::nullopt;
+  Shape sizes = first->sizes.vec();
+  sizes.insert(sizes.begin() + dim, count);
+  const bool has_gaps = std::ssize(entries) < count || std::ranges::any_of(entries, &Slot::is_zero);
+  const at::Tensor whole = has_gaps ? zeros_on_cpu(first->dtype, sizes)
+                                    : allocate(TensorType::dense(first->dtype, c10::kCPU, sizes));
+  const c10::DimVector strides = without(whole.strides(), dim);
+  auto* to = static_cast<std::byte*>(whole.mutable_data_ptr());
+  for (const Slot& entry : entries) {
+    if (!entry.is_zero()) {
+      const std::optional<Elements> from = entry.elements();
+      if (!from || from->dtype != first->dtype || from->sizes != first->sizes) return std::nullopt;
+      Walk(from->sizes, strides, from->strides).copy(to, from->data, whole.element_size());
+    }
+    to += whole.stride(dim) * whole.element_size();
+  }
+  return Slot(whole);
+}
+
+}  // namespace
+
+Slot accumulate(Slot a, Slot b) {
+  if (a.is_zero() || b.is_zero()) return std::move(a.is_zero() ? b : a);
+  if (a.is_tensor()) return add_tensors(std::move(a), std::move(b));
+  if (const auto* env = dynamic_cast<Env*>(b.holder())) return env_add(a, env->keys, entries_of(b));
+  if (a.holder()) return add_lists(std::move(a), std::move(b));
+  std::vector<Slot> sums;
+  for (IValue& term : unpack_tuple(std::move(a).value())) {
+    sums.push_back(accumulate(Slot(std::move(term)), Slot(b.items().at(sums.size()))));
+  }
+  return Slot::tuple(sums);
+}
+
+Slot add_at(std::span<Slot> x) {
+  if (x[1].is_zero()) return std::move(x[0]);
+  if (const auto part = x[0].is_zero() ? walkable(x[1]) : std::nullopt) {
+    x[0] = Slot(zeros_on_cpu(part->dtype, integers(x[2])));
+  }
+  if (add_at_raw(x)) return std::move(x[0]);
+  const at::Tensor part = tensor_in(std::move(x[1]));
+  at::Tensor sum = tensor_in(std::move(x[0]));
+  if (!sum.defined()) {
+    sum = part.new_zeros(integers(x[2]));
+  } else if (!can_add_to(sum, part)) {
+    // The sum takes after the part, which may be batched.
+    sum = is_plain(part) ? sum.clone(at::MemoryFormat::Contiguous)
+                         : part.new_zeros(integers(x[2])).add(sum);
+  }
+  const int64_t dim = x[3].to_int();
+  const int64_t start = x[4].to_int();
+  const bool is_select = x[6].is(Slot::Tag::None);
+  (is_select ? sum.select(dim, start) : sum.slice(dim, start, x[5].to_int(), x[6].to_int()))
+      .add_(part);
+  return Slot(std::move(sum));
+}
+
+Slot env_add(const Slot& env, std::span<const int64_t> keys, std::span<const Slot> values) {
+  auto sum = c10::make_intrusive<Env>();
+  if (const auto* held = dynamic_cast<Env*>(env.holder())) {
+    sum->keys = held->keys;
+    sum->values = held->values;
+  }
+  for (size_t i = 0; i < keys.size(); ++i) {
+    const auto position =
+        static_cast<size_t>(std::ranges::find(sum->keys, keys[i]) - sum->keys.begin());
+    if (position == sum->keys.size()) {
+      sum->keys.push_back(keys[i]);
+      sum->values.push_back(Slot::zero());
+    }
+    add_to_entry(sum->values[position], values[i]);
+  }
+  return Slot(c10::intrusive_ptr<Holder>(std::move(sum)));
+}
+
+Slot list_add(Slot list, int64_t index, std::span<Slot> values) {
+  TORCH_CHECK_INDEX(index >= 0, "list index out of range");
+  Holder::Values& entries = own_entries(list);
+  if (std::ssize(entries) == index) {
+    for (Slot& value : values) entries.emplace_back(std::move(value)).settle();
+    return list;
+  }
+  if (entries.size() < index + values.size()) entries.resize(index + values.size(), Slot::zero());
+  for (Slot& value : values) add_to_entry(entries[index++], std::move(value));
+  return list;
+}
+
+Slot list_stack(const Slot& list, int64_t dim, const Slot& sizes) {
+  const std::span<const Slot> all = entries_of(list);
+  const int64_t count = integers(sizes).at(dim);
+  const std::span<const Slot> entries = all.first(std::min(count, std::ssize(all)));
+  const auto present = std::ranges::find_if_not(entries, &Slot::is_zero);
+  if (present == entries.end()) return Slot::zero();
+  if (auto whole = stack_raw(entries, *present, dim, count)) return std::move(*whole);
+  std::vector<at::Tensor> slices;
+  slices.reserve(count);
+  for (const Slot& entry : entries) slices.push_back(tensor_in(entry));
+  slices.resize(count);
+  at::Tensor blank;
+  for (at::Tensor& slice : slices) {
+    if (slice.defined()) continue;
+    if (!blank.defined()) blank = tensor_in(*present).new_zeros(present->sizes());
+    slice = blank;
+  }
+  return Slot(at::stack(slices, dim));
+}
+
+Slot list_unbind(Slot whole, int64_t dim) {
+  const bool is_simple = whole.elements().has_value();
+  const at::Tensor tensor = tensor_in(std::move(whole));
+  auto list = c10::make_intrusive<Holder>();
+  if (is_simple && dim >= 0 && dim < tensor.dim()) {
+    for (int64_t i = 0; i < tensor.size(dim); ++i)
+      list->values.emplace_back(slice_of(tensor, dim, i));
+  } else {
+    for (at::Tensor& slice : tensor.unbind(dim)) list->values.emplace_back(std::move(slice));
+  }
+  return Slot(std::move(list));
+}
+
+}  // namespace anf::vm

@@ -1,0 +1,24 @@
+// Sums of sensitivities, and the lists that tapes are made of. Each takes its first operand by
+// value, and works in that operand's memory if nothing else holds it.
+#pragma once
+
+#include <span>
+
+#include "runtime/slot.h"
+
+namespace anf::vm {
+
+Slot accumulate(Slot a, Slot b);
+
+// (sum, part, sizes, dim, start, end, step). Without a step, `start` is the index of a select.
+Slot add_at(std::span<Slot> operands);
+
+// Adds to whatever the key holds, which for env_set is nothing.
+Slot env_add(const Slot& env, std::span<const int64_t> keys, std::span<const Slot> values);
+
+// The values are moved from.
+Slot list_add(Slot list, int64_t index, std::span<Slot> values);
+Slot list_stack(const Slot& list, int64_t dim, const Slot& sizes);
+Slot list_unbind(Slot whole, int64_t dim);
+
+}  // namespace anf::vm

@@ -1,0 +1,15 @@
+// Replaces requests for gradients with the code that computes them.
+#pragma once
+
+#include "ir/graph.h"
+
+namespace anf {
+
+// Expands each `J` and `grad` that doesn't depend on another: one order. The graph must be typed,
+// and is best simplified before the next. Returns whether there was any.
+bool expand_gradients(Graph* root);
+
+// Expands every request for a gradient, innermost first, and optimises after each order.
+void differentiate(Graph* root);
+
+}  // namespace anf

@@ -1,0 +1,112 @@
+"""From a recording to a callable: the steps that every front end shares."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from torch_anf import _C, _compat
+from torch_anf._capture.fallback import Location, Reporter, Unsupported
+from torch_anf._capture.gradients import InnerGradient
+from torch_anf._capture.host import Host, no_rule
+from torch_anf._capture.interpreter import Runner
+from torch_anf._capture.recorder import Recorder
+
+log = logging.getLogger("torch_anf")
+
+# Takes flat tensors and numbers, and returns a tuple of them.
+Flat = Callable[..., Any]
+
+recording_lock = threading.RLock()  # Dispatch modes keep part of their state in globals.
+
+
+class RecordingError(Unsupported):
+    """PyTorch raised on the fakes: either it cannot follow the program, or the program is wrong."""
+
+    @staticmethod
+    def of(error: Exception) -> Unsupported:
+        """A plain refusal, where the error is known to be about fakes alone."""
+        summary = str(error).strip().partition("\n")[0]
+        kind = Unsupported if _compat.is_undecidable(error) else RecordingError
+        return kind(f"a call that fails on fake tensors ({summary})")
+
+
+@dataclass
+class Job:
+    """One program to compile."""
+
+    name: str
+    location: Location  # Stands in where a call has no line of its own.
+    reporter: Reporter
+    eager: Flat  # The same program, run by PyTorch.
+
+
+@contextlib.contextmanager
+def logged(name: str, cause: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    seconds = time.perf_counter() - start
+    log.info("compiled %s (%s) in %.0f ms", name, cause, 1e3 * seconds, extra={"seconds": seconds})
+
+
+def compile_program(
+    job: Job,
+    program: Callable[[Runner], Sequence[Any]],
+    shapes: _compat.ShapeEnv,
+    trusts_functions: bool,
+) -> Flat:
+    """Records `program`, which adds its inputs and returns flat results. Raises Unsupported."""
+    recorder = Recorder(job.name, job.location)
+    with recording_lock, _compat.faking(shapes), Runner(recorder, trusts_functions) as runner:
+        try:
+            with recorder:
+                results = program(runner)
+            recorder.finish(results)
+            requires_grad = [requires_grad_of(recorder, result) for result in results]
+        except Unsupported as refusal:
+            refusal.location = refusal.location or recorder.location
+            raise
+        except Exception as error:
+            failure = RecordingError.of(error)
+            failure.location = recorder.location
+            raise failure from error
+    for op, location in recorder.without_rule:
+        job.reporter.report(no_rule(op), location)
+
+    host = Host(job.eager, job.reporter, job.location)
+    inputs = enumerate(zip(recorder.inputs, recorder.root.parameters))
+    function = _C.Function(
+        recorder.root.build(_C.Program()),
+        host=host,
+        constants=recorder.constants,
+        fixed=[i for i, given in inputs if recorder.symbols.decides_a_shape(*given)],
+        requires_grad=requires_grad,
+    )
+    inner = runner.gradients.with_respect_to_inputs
+    return _guarded(function, host, inner) if inner else function
+
+
+def requires_grad_of(recorder: Recorder, result: Any) -> bool | None:
+    if not isinstance(result, Tensor):
+        return None
+    if result.requires_grad and result.is_leaf and not recorder.is_input(result):
+        raise Unsupported("a result that is a new leaf which requires a gradient")
+    if _compat.has_hooks(result):  # The caller's own hooks and gradients would come before it.
+        raise Unsupported("a hook on a tensor that leaves the graph")
+    return result.requires_grad
+
+
+def _guarded(function: Flat, host: Host, gradients: list[InnerGradient]) -> Flat:
+    def call(*args: Any) -> Any:
+        for gradient in gradients:
+            if not gradient.is_complete(args):
+                reason = "autograd.grad for an input that has a hook or that another depends on"
+                return host.fall_back(reason, *gradient.location, args)
+        return function(*args)
+
+    return call

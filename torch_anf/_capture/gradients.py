@@ -1,0 +1,190 @@
+"""Gradients taken inside a graph: torch.autograd.grad, torch.func.grad and torch.func.vjp.
+
+Native autograd runs on the fakes only to say which gradients are None and which have a history.
+The values come from the IR's `grad`.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_anf import _compat
+from torch_anf._capture.fallback import Location, Unsupported
+from torch_anf._capture.operators import type_of
+from torch_anf._capture.recorder import Recorder
+from torch_anf._capture.trace import Value, map_operands
+
+_GRAD_SIGNATURE = inspect.signature(torch.autograd.grad)
+
+
+@dataclass
+class InnerGradient:
+    """A gradient with respect to inputs, whose callers may have connected or hooked them."""
+
+    targets: list[int]  # Positions of the inputs that it is taken with respect to.
+    sources: list[int]  # Positions of the inputs that the differentiated tensors depend on.
+    location: Location
+
+    def is_complete(self, args: Sequence[Any]) -> bool:
+        """Whether every path to a target lies inside the graph, for these arguments."""
+        for position in self.targets:
+            target = args[position]
+            if _compat.has_hooks(target) or target.retains_grad:
+                return False
+            if any(args[i] is target for i in self.sources if i != position):
+                return False
+        ends = {args[position].grad_fn for position in self.targets}
+        starts = [args[i].grad_fn for i in self.sources]
+        earlier = _compat.nodes_behind(
+            [child for node in starts if node for child, _ in node.next_functions]
+        )
+        return not any(
+            node in ends or any(getattr(node, "variable", None) is args[i] for i in self.targets)
+            for node in earlier
+        )
+
+
+@dataclass
+class _Level:
+    """One torch.func.grad or vjp."""
+
+    outer_has_grad: bool
+    leaves: set[int] = field(default_factory=set)
+
+
+class Gradients:
+    def __init__(self, recorder: Recorder) -> None:
+        # Says whether a gradient is there, where only a run can tell.
+        self.is_present: Callable[[Value], bool] = lambda present: True
+        self.recorder = recorder
+        self.with_respect_to_inputs: list[InnerGradient] = []
+        self._levels: list[_Level] = []
+        self._ended: list[_Level] = []
+
+    def grad(self, *args: Any, **kwargs: Any) -> tuple[Tensor | None, ...]:
+        """torch.autograd.grad."""
+        given = _GRAD_SIGNATURE.bind(*args, **kwargs).arguments
+        if given.get("is_grads_batched") or isinstance(given["inputs"], dict):
+            raise Unsupported("autograd.grad with is_grads_batched or a dict of inputs")
+        ys, xs = _compat.tree_leaves(given["outputs"]), _compat.tree_leaves(given["inputs"])
+        douts = given.get("grad_outputs")
+        douts = [None] * len(ys) if douts is None else _compat.tree_leaves(douts)
+        create_graph, zeros = given.get("create_graph", False), given.get("materialize_grads")
+        allow_unused = bool(given.get("allow_unused") or zeros)
+        found = self._grad(ys, xs, douts, create_graph, allow_unused, allow_unused and not zeros)
+        if not zeros:
+            return tuple(found)
+        return tuple(
+            torch.zeros_like(x, requires_grad=create_graph) if g is None else g
+            for g, x in zip(found, xs)
+        )
+
+    def _grad(
+        self,
+        ys: Sequence[Tensor],
+        xs: Sequence[Tensor],
+        douts: Sequence[Any],
+        create_graph: bool,
+        allow_unused: bool,
+        shows_none: bool = False,
+    ) -> list[Tensor | None]:
+        recorder = self.recorder
+        if any(map(_compat.has_hooks, xs)):
+            # Whether eager's answer has passed the hook depends on what else is asked for.
+            raise Unsupported("autograd.grad for a tensor that has a hook")
+        self._guard_outside_history(ys, xs)
+        may_vary = recorder.note_gradient(ys, xs) and shows_none
+        with recorder.paused():
+            fakes = torch.autograd.grad(ys, xs, douts, True, create_graph, True, allow_unused)
+        with torch.enable_grad():
+            douts = [None if d is None else d.to(y.dtype) for d, y in zip(douts, ys)]
+        grads = recorder.emit("grad", map_operands(recorder.operand, [ys, xs, douts]))
+        results: list[Tensor | None] = []
+        for index, fake in enumerate(fakes):
+            if fake is None or (
+                may_vary and not self.is_present(recorder.emit("present", [grads, index], bool))
+            ):
+                results.append(None)
+                continue
+            value = recorder.emit("getitem", [grads, index])
+            if not (has_history := create_graph and fake.requires_grad):
+                value = recorder.emit("detach", [value])
+            with recorder.paused(), torch.set_grad_enabled(has_history):
+                result = fake.clone(memory_format=torch.contiguous_format)
+            # Later views are recorded for one layout, and our gradient's need not be eager's.
+            copy = recorder.emit("clone", [value, torch.contiguous_format], type_of(result))
+            recorder.bind(result, copy)
+            results.append(result)
+        return results
+
+    def _guard_outside_history(self, ys: Sequence[Tensor], xs: Sequence[Tensor]) -> None:
+        recorder = self.recorder
+        if recorder.trace is not recorder.root and not recorder.trace.is_body:
+            if not set(map(recorder.operand, xs)) <= set(recorder.trace.calls):
+                raise Unsupported("autograd.grad in a backward, through a graph of its forward")
+            return
+        targets = [i for i, given in enumerate(recorder.inputs) if any(given is x for x in xs)]
+        if targets:
+            sources = [
+                recorder.leaves[leaf]
+                for leaf in _compat.leaves_behind(ys)
+                if leaf in recorder.leaves
+            ]
+            self.with_respect_to_inputs.append(InnerGradient(targets, sources, recorder.location))
+
+    # torch.func, as plain autograd on fresh aliases whose own history ends with the transform
+
+    def enter_transform(self) -> int:
+        self._levels.append(_Level(torch.is_grad_enabled()))
+        return len(self._levels)
+
+    def exit_transform(self) -> int:
+        self._ended.append(self._levels.pop())
+        return len(self._levels) + 1
+
+    def wrap(self, tensor: Tensor, level: int) -> Tensor:
+        with torch.enable_grad():
+            alias: Tensor = _compat.aten.alias(tensor)
+        return alias
+
+    def watch(self, tensor: Tensor) -> Tensor:
+        if not tensor.requires_grad:
+            self._levels[-1].leaves.add(id(tensor))
+        return tensor.requires_grad_()
+
+    def unwrap(self, tensor: Tensor, level: int) -> Tensor:
+        ending = self._levels[-1]
+        if not ending.outer_has_grad:
+            return tensor.detach()
+        # A fresh identity: the pullback still differentiates the wrapped tensor.
+        return self._without_ended_history(self.wrap(tensor, level), [*self._ended, ending])
+
+    def transform_grad(
+        self,
+        ys: Sequence[Tensor],
+        xs: Sequence[Tensor],
+        douts: Sequence[Tensor | None] | None = None,
+        retain_graph: bool = False,
+        create_graph: bool = True,
+    ) -> tuple[Tensor, ...]:
+        if douts is not None and create_graph and not all(e.outer_has_grad for e in self._ended):
+            raise Unsupported("a pullback from under no_grad that is called outside it")
+        live = [(y, d) for y, d in zip(ys, douts or [None] * len(ys)) if y.requires_grad]
+        found: Sequence[Tensor | None] = [None] * len(xs)
+        if live:
+            found = self._grad([y for y, _ in live], xs, [d for _, d in live], create_graph, True)
+        return tuple(
+            torch.zeros_like(x) if g is None else self._without_ended_history(g, self._ended)
+            for g, x in zip(found, xs)
+        )
+
+    def _without_ended_history(self, tensor: Tensor, levels: list[_Level]) -> Tensor:
+        if tensor.requires_grad and not _compat.leaves_behind([tensor]).difference(
+            *(e.leaves for e in levels)
+        ):
+            return tensor.detach()
+        return tensor

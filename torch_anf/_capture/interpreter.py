@@ -1,0 +1,212 @@
+"""Runs an FX graph under the recorder, and carries out itself what the dispatcher never sees."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from torch_anf import _compat
+from torch_anf._capture import rules
+from torch_anf._capture.fallback import Unsupported, user_location
+from torch_anf._capture.gradients import Gradients
+from torch_anf._capture.recorder import Recorder
+from torch_anf._functional import REGISTERED
+
+# Methods and attributes that read or change what is no part of a tensor's value.
+OUTSIDE_THE_IR = {
+    "_base",
+    "_version",
+    "backward",
+    "data_ptr",
+    "grad",
+    "grad_fn",
+    "is_leaf",
+    "numpy",
+    "register_hook",
+    "register_post_accumulate_grad_hook",
+    "retain_grad",
+    "share_memory_",
+    "storage",
+    "storage_offset",
+    "untyped_storage",
+}
+
+
+def _name(node: fx.Node) -> str:
+    if node.target is getattr:
+        return str(node.args[1])
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def _is_torch(target: Any) -> bool:
+    return (getattr(target, "__module__", None) or "").partition(".")[0] == "torch"
+
+
+def _is_transparent(node: fx.Node, trusts_functions: bool) -> bool:
+    """Whether the operators that a call runs are all that it does."""
+    target: Any = node.target
+    if node.op == "call_method" or target is getattr:
+        return _name(node) not in OUTSIDE_THE_IR
+    if node.op != "call_function" or isinstance(
+        target, _compat.OpOverload | _compat.OpOverloadPacket
+    ):
+        return True
+    home = getattr(target, "__module__", None) or ""
+    if isinstance(target, _compat.HigherOrderOperator) or home.startswith(
+        _compat.TRANSFORM_MODULES
+    ):
+        return False
+    if _compat.is_tensor_function(target) or target in _compat.HARMLESS:
+        return True
+    if _is_torch(target):  # One that is called only for its effect changes some setting.
+        return bool(node.users) or torch.overrides.is_tensor_method_or_property(target)
+    if home == "builtins":
+        return bool(node.users)
+    return trusts_functions or home in ("_operator", "operator", "math")
+
+
+class Runner:
+    """What the interpreters of a graph and of the graphs inside it share."""
+
+    def __init__(self, recorder: Recorder, trusts_functions: bool) -> None:
+        """Dynamo's graphs hold a user's function only if the user has vouched for it."""
+        self.recorder = recorder
+        self.gradients = gradients = Gradients(recorder)
+        self.trusts_functions = trusts_functions
+        self._settings = contextlib.ExitStack()
+        self._autocasts: list[Any] = []
+        self._is_symbolic = False
+        self._markers: dict[str, Callable[..., Any]] = {
+            "set_grad_mode": _compat.set_grad_enabled,
+            "enter_inference_mode": self._enter_inference_mode,
+            "enter_autocast": self._enter_autocast,
+            "exit_autocast": self._exit_autocast,
+            "choose_attention": self._choose_attention,
+            "detach": Tensor.detach,
+            "enter_transform": gradients.enter_transform,
+            "exit_transform": gradients.exit_transform,
+            "wrap": gradients.wrap,
+            "unwrap": gradients.unwrap,
+            "watch": gradients.watch,
+            "transform_grad": gradients.transform_grad,
+            "ignore": lambda *args: None,
+            "apply_function": functools.partial(rules.apply_function, recorder, self.run),
+            "register_hook": functools.partial(rules.register_hook, recorder, self.run),
+            "checkpoint": self._checkpoint,
+        }
+
+    def __enter__(self) -> "Runner":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        # A recording that is abandoned has not reached the nodes that restore the settings.
+        while self._autocasts:
+            self._exit_autocast(self._autocasts[-1])
+        self._settings.close()
+
+    def run(self, module: fx.GraphModule, *args: Any, owner: torch.nn.Module | None = None) -> Any:
+        """Records a graph, with one argument for each placeholder and attributes from `owner`."""
+        for node in module.graph.nodes:
+            if not self.marker(node) and not _is_transparent(node, self.trusts_functions):
+                # Dynamo's own calls have no line, but lead into one that has.
+                after = itertools.dropwhile(lambda other: other is not node, module.graph.nodes)  # noqa: B023
+                self.locate(next((x for x in after if x.meta.get("stack_trace")), node))
+                raise Unsupported(f"a call of {_name(node)}")
+        placeholders = module.graph.find_nodes(op="placeholder")
+        interpreter = _Interpreter(self, owner or module, module.graph)
+        return interpreter.run(initial_env=dict(zip(placeholders, args, strict=True)))
+
+    def marker(self, node: fx.Node) -> Callable[..., Any] | None:
+        if node.target is torch.autograd.grad:
+            return self.gradients.grad
+        if node.op != "call_function" or not _is_torch(node.target):
+            return None
+        return self._markers.get(_compat.MARKERS.get(_name(node), ""))
+
+    def locate(self, node: fx.Node) -> None:
+        found = user_location(node.meta.get("stack_trace") or "")
+        self.recorder.location = found or self.recorder.location
+
+    def follow_symbols(self) -> None:
+        """Keeps to eager's own dispatch for as long as every size is a number."""
+        if self.recorder.symbols.has_sizes and not self._is_symbolic:
+            self._is_symbolic = True
+            self._settings.enter_context(_compat.symbolic_dispatch())
+
+    def _enter_inference_mode(self, enabled: bool) -> bool:
+        before = torch.is_grad_enabled()
+        _compat.set_grad_enabled(not enabled)
+        return before
+
+    def _enter_autocast(self, device: str, dtype: Any, enabled: bool, cache: Any) -> Any:
+        self._autocasts.append(_compat.enter_autocast(device, dtype, enabled, False))
+        return self._autocasts[-1]
+
+    def _exit_autocast(self, context: Any) -> None:
+        self._autocasts.remove(context)
+        _compat.exit_autocast(context)
+
+    def _choose_attention(self, *args: Any) -> None:
+        self._settings.enter_context(_compat.keep_attention_choice())
+        _compat.choose_attention(*args)
+
+    def _checkpoint(self, body: fx.GraphModule, *args: Any, **options: Any) -> Any:
+        before, self.recorder.recompute = self.recorder.recompute, True
+        results = self.run(body, *args)
+        self.recorder.recompute = before
+        return results
+
+
+class _Interpreter(fx.Interpreter):
+    def __init__(self, runner: Runner, owner: torch.nn.Module, graph: fx.Graph) -> None:
+        super().__init__(owner, garbage_collect_values=False, graph=graph)
+        self.extra_traceback = False
+        self._runner = runner
+        self._recorder = runner.recorder
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return super().run(*args, enable_io_processing=False, **kwargs)
+
+    def run_node(self, node: fx.Node) -> Any:
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        if node.op == "output":
+            return args[0]
+        if node.op == "get_attr":
+            value = self.fetch_attr(str(node.target))
+            if not isinstance(value, Tensor | fx.GraphModule):
+                self._recorder.operand(value)  # Refuses an object that may hide anything.
+            return value
+        self._runner.locate(node)
+        self._runner.follow_symbols()
+        first = args[0] if args and isinstance(args[0], _compat.FakeTensor) else None
+        required_grad = first is not None and first.requires_grad
+        if marker := self._runner.marker(node):
+            result = marker(*args, **kwargs)
+        elif _compat.is_custom(node.target) and (
+            rule := REGISTERED.get(_compat.only_overload(node.target))
+        ):
+
+            def call(*given: Any) -> Any:
+                with self._recorder.step():
+                    return self._call(node, given, kwargs)
+
+            result = rules.apply_rule(self._recorder, call, rule, rule.__name__, args)
+        else:
+            with self._recorder.step():
+                result = self._call(node, args, kwargs)
+        if first is not None and first.requires_grad != required_grad:
+            self._recorder.follow_requires_grad(first)
+        return result
+
+    def _call(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if _name(node) == "data" and isinstance(args[0], Tensor):
+            return args[0].detach()
+        result = getattr(self, node.op)(node.target, args, kwargs)
+        if node.meta.get("unbacked_bindings"):
+            # Dynamo's symbols for data-dependent sizes carry what torch._check has told it.
+            _compat.rebind_unbacked(_compat.traced_shapes(), node, result)
+        return result

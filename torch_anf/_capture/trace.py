@@ -1,0 +1,131 @@
+"""The calls that a recording has collected, and their handover to the C++ IR.
+
+They wait here because what comes later can still change them: a hook reroutes the earlier uses of
+its tensor, a rule learns what it captures only at its end, and a decomposition may be abandoned.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch_anf import _C
+from torch_anf._capture.fallback import Location
+from torch_anf._capture.operators import operator_named
+
+ZERO = ...  # As an operand: an absent tensor, or the empty list.
+CONTROL = ("invoke", "branch", "loop")
+_OWN = ("size", "getitem", "grad", "with_rule", "stop", "present", *CONTROL)
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """A call of `op`, or a parameter of that name. Operands are values, traces and constants."""
+
+    op: str
+    args: Sequence[Any] = ()
+    type: "_C.TypeSpec" = None
+    location: Location | None = None
+    recompute: bool = False
+
+
+@dataclass(eq=False)
+class Trace:
+    name: str
+    parameters: list[Value] = field(default_factory=list)
+    calls: list[Value] = field(default_factory=list)
+    results: Sequence[Any] = ()
+    is_body: bool = False  # Of a control call. It may read the values of enclosing traces.
+
+    def parameter(self, name: str) -> Value:
+        self.parameters.append(Value(name))
+        return self.parameters[-1]
+
+    def free_values(self) -> list[Value]:
+        """What the trace reads from enclosing traces, in the order of first use."""
+        own = {*self.parameters, *self.calls}
+        used = values_in([*(call.args for call in self.calls), self.results])
+        return [value for value in dict.fromkeys(used) if value not in own]
+
+    def all_traces(self) -> list["Trace"]:
+        """This one, and the bodies that it can reach."""
+        traces = [self]
+        for trace in traces:
+            bodies = [x for call in trace.calls if call.op in CONTROL for x in call.args[:3]]
+            traces += {x: 0 for x in bodies if isinstance(x, Trace) and x not in traces}
+        return traces
+
+    def build(self, program: _C.Program, known: dict[Value, Any] | None = None) -> _C.Graph:
+        """`known` has constants to put in the place of values."""
+        return _Builder(program, dict(known or {})).graph(self, has_token=False)
+
+
+class _Builder:
+    def __init__(self, program: _C.Program, nodes: dict[Value, Any]) -> None:
+        self._program = program
+        self._nodes = nodes
+        self._graphs: dict[Trace, _C.Graph] = {}
+
+    def graph(self, trace: Trace, has_token: bool) -> _C.Graph:
+        if trace in self._graphs:
+            return self._graphs[trace]
+        graph = self._graphs[trace] = self._program.graph(trace.name)
+        self._nodes.update((value, graph.parameter(value.op)) for value in trace.parameters)
+        if has_token:
+            graph.token = graph.parameter("token")
+        for call in trace.calls:
+            if call.location:
+                graph.locate(*call.location)
+            graph.recompute = call.recompute
+            self._nodes[call] = self._call(graph, call)
+        graph.recompute = False
+        results = map_operands(self._operand, trace.results)
+        graph.finish([*results, graph.token] if has_token else results, trace.is_body)
+        return graph
+
+    def _operand(self, item: Any) -> Any:
+        if isinstance(item, Value):
+            return self._nodes[item]
+        return item.build(self._program) if isinstance(item, Trace) else item
+
+    def _call(self, graph: _C.Graph, call: Value) -> _C.Node:
+        if call.op not in CONTROL:
+            return graph.call(call.op, map_operands(self._operand, call.args), call.type)
+        bodies = [item for item in call.args if isinstance(item, Trace)]
+        inside = (c for body in bodies for trace in body.all_traces() for c in trace.calls)
+        has_token = any(is_ordered(inner.op) for inner in inside)
+        operands = [
+            self.graph(x, has_token) if isinstance(x, Trace) else self._operand(x)
+            for x in call.args
+        ]
+        node = graph.call(call.op, [*operands, graph.token] if has_token else operands)
+        if has_token:
+            graph.token = graph.call("getitem", [node, len(bodies[0].results)])
+        return node
+
+
+def is_own(op: str) -> bool:
+    """Whether this names one of the IR's own primitives, and not an operator."""
+    return op == "exit" or op in _OWN or op.startswith(("list_", "num."))
+
+
+def is_ordered(op: str) -> bool:
+    """Whether the token passes through a call of this."""
+    if is_own(op):
+        return op == "exit"
+    operator = operator_named(op)
+    return operator.is_random or bool(operator.written) or not operator.has_results
+
+
+def values_in(operands: Sequence[Any]) -> Iterator[Value]:
+    for item in operands:
+        if isinstance(item, list | tuple):
+            yield from values_in(item)
+        elif isinstance(item, Value):
+            yield item
+
+
+def map_operands(function: Callable[[Any], Any], operands: Sequence[Any]) -> list[Any]:
+    return [
+        map_operands(function, item) if isinstance(item, list | tuple) else function(item)
+        for item in operands
+    ]

@@ -1,0 +1,55 @@
+"""What torch's own functions do, and the operators behind TorchScript's nodes."""
+
+import types
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+
+def is_tensor_function(target: Any) -> bool:
+    """Whether all that a torch function does is to call operators."""
+    name = getattr(target, "__name__", "")
+    homes = (torch._C._VariableFunctions, torch._C._nn, torch.nn.functional, torch.Tensor)
+    return any(getattr(home, name, None) is target for home in homes)
+
+
+# Their Python functions only call operators, whatever they are given.
+_OPERATOR_MODULES = {
+    *("torch.nn.functional", "torch.functional", "torch._tensor", "torch._jit_internal"),
+    *("torch.nn.init", "torch.nn.utils.rnn", "torch.nn.modules.utils", "torch._lowrank"),
+    *("torch.nn._reduction", "torch.overrides", "torch.signal.windows.windows"),
+}
+_QUESTIONS = ("is_", "_is_", "get_", "_get_", "_has_", "_are_", "_len_", "_log_api", "_check_")
+_SETTINGS = ("_set_grad_enabled", "set_autocast_", "autocast_", "clear_autocast", "_set_sdp_")
+_VALUES = (torch.device, torch.finfo, torch.iinfo, torch.FloatTensor, torch.LongTensor)
+
+
+def is_recordable(function: Any) -> bool:
+    """Whether a torch function can run on fakes: it calls operators, or reads or sets a mode."""
+    if isinstance(function, type):
+        return function in _VALUES
+    if isinstance(function, types.FunctionType):
+        return function.__globals__.get("__name__") in _OPERATOR_MODULES
+    home, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
+    if getattr(torch._C._VariableFunctions, name, None) is function:
+        return True
+    if home in ("torch", "torch._C", "torch._C._functorch"):
+        return name.startswith(_QUESTIONS + _SETTINGS) or name in ("from_numpy", "_jit_is_tracing")
+    return home in ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
+
+
+def operator_of_node(node: Any) -> OpOverload | None:
+    """The operator that a TorchScript node calls."""
+    if node.schema() == "(no schema)":
+        return None
+    signature = torch._C.parse_schema(node.schema())
+    namespace, _, name = signature.name.partition("::")
+    packet = getattr(getattr(torch.ops, namespace), name)
+    found: OpOverload = getattr(packet, signature.overload_name or "default")
+    return found
+
+
+def is_endless(trips: Any) -> bool:
+    """Whether a TorchScript loop's bound is the one that `while` gets."""
+    return bool(trips.toIValue() == 2**63 - 1)

@@ -1,0 +1,1 @@
+"""The graphs that torch.compile hands to its backend."""

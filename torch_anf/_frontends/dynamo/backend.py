@@ -1,0 +1,75 @@
+"""The entry point of torch.compile(backend="anf")."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from torch_anf import _compat
+from torch_anf._capture.backward_graph import restore_grad_modes
+from torch_anf._capture.compiler import Flat, Job, compile_program, logged
+from torch_anf._capture.fallback import Location, Reporter, Unsupported, caller_location
+from torch_anf._capture.interpreter import Runner
+from torch_anf._frontends.source.function import Variants, is_wrapper, make_wrapper
+
+
+def _has_control_flow(module: fx.GraphModule) -> bool:
+    """Control-flow operators and compiled functions need the front end that stages Python."""
+    targets = [
+        node.target
+        for graph in module.modules()
+        if isinstance(graph, fx.GraphModule)
+        for node in graph.graph.nodes
+    ]
+    return any(_compat.is_control_operator(target) or is_wrapper(target) for target in targets)
+
+
+class _Backend:
+    __name__ = "anf"
+
+    def __init__(self) -> None:
+        # Shared by all graphs, so that a line that Dynamo compiles again does not warn again.
+        self._lenient = Reporter(strict=False)
+
+    def reset(self) -> None:
+        """Called by torch.compiler.reset()."""
+        self._lenient.forget()
+
+    def __call__(
+        self,
+        gm: fx.GraphModule,
+        example_inputs: Sequence[Any],
+        options: Mapping[str, Any] | None = None,
+    ) -> Flat:
+        options = dict(options or {})
+        reporter = Reporter(strict=True) if options.pop("strict", False) else self._lenient
+        if options:
+            raise TypeError(f"the anf backend has no option {min(options)!r}, only 'strict'")
+        file, line, name = _compat.traced_function() or (*caller_location(), "graph")
+        job = Job(name, Location(file, line), reporter, gm)
+
+        if _has_control_flow(gm):
+            restore_grad_modes(gm)
+            return make_wrapper(gm, Variants(name, job.location, reporter))
+
+        def program(runner: Runner) -> Any:
+            placeholders = gm.graph.find_nodes(op="placeholder")
+            fakes = [
+                runner.recorder.add_input(node.name, given, node.meta.get("example_value", given))
+                for node, given in zip(placeholders, example_inputs, strict=True)
+            ]
+            results = runner.run(gm, *fakes)
+            if not isinstance(results, list | tuple):
+                raise Unsupported("a graph whose results are not a tuple")
+            return results
+
+        with logged(name, "a guard failed" if _compat.is_recompilation() else "first call"):
+            restore_grad_modes(gm)
+            try:
+                return compile_program(job, program, _compat.traced_shapes(), trusts_functions=True)
+            except Unsupported as refusal:
+                reporter.report(str(refusal), refusal.location or job.location)
+                return gm
+
+
+backend = _Backend()

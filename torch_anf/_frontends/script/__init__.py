@@ -1,0 +1,1 @@
+"""TorchScript, which is written out as Python for the source front end."""

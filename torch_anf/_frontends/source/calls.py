@@ -1,0 +1,371 @@
+"""Calls: which are compiled from their source, which are recorded, and which Python just runs."""
+
+import ast
+import dataclasses
+import functools
+import operator
+import types
+import weakref
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from torch_anf import _compat, _functional
+from torch_anf._capture.fallback import Unsupported
+from torch_anf._capture.operators import type_of
+from torch_anf._frontends.script import translate
+from torch_anf._frontends.source import (
+    containers,
+    intrinsics,
+    modules,
+    numbers,
+    objects,
+    scopes,
+    staging,
+    tensors,
+    transforms,
+)
+from torch_anf._frontends.source.heap import CONTAINERS
+from torch_anf._frontends.source.outside import is_library
+from torch_anf._frontends.source.patterns import Conflict, Joiner, Same
+from torch_anf._frontends.source.scopes import Closure, Scope
+from torch_anf._frontends.source.statements import Executor, drain
+from torch_anf._frontends.source.syntax import Definition, definition_of
+from torch_anf._frontends.source.values import MISSING, Intrinsic, Lost, Maybe, Number, Raised
+
+if TYPE_CHECKING:
+    from torch_anf._frontends.source.machine import Machine
+
+HEAP_TYPE = 1 << 9  # A class that a class statement made.
+MAX_DEPTH = 200  # Of calls that are inlined.
+SHALLOW_RECURSION = 8  # Up to this depth, a recursion that no run-time value steers is inlined.
+
+# Their functions compute from their arguments, and do nothing else.
+_PURE_MODULES = (
+    *("math", "cmath", "re", "inspect", "typing", "enum", "dataclasses", "string", "textwrap"),
+    *("numpy", "_operator", "_weakref", "_abc", "abc", "fractions", "decimal", "posixpath"),
+    *("packaging", "importlib", "types"),
+)
+_ARRAY_WRITES = ("__set", "__i", "fill", "sort", "put", "resize", "partition")
+_PURE_BUILTINS = (
+    *(ascii, bin, chr, divmod, format, hash, hex, issubclass, oct, ord, repr, str, bytes),
+    *(complex, frozenset, str.maketrans, dir),
+)
+
+
+@dataclass
+class Activation:
+    function: Any
+    arguments: list[Any]
+    regions: int
+    recursion: staging.Recursion | None = None
+
+
+def _is_pure(module: str) -> bool:
+    return module.partition(".")[0] in _PURE_MODULES and not module.startswith("numpy.random")
+
+
+def _run_pure(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
+    try:
+        given = m.fixed(args), m.fixed(kwargs)
+    except Unsupported as refusal:
+        if not str(refusal).startswith("a Python function"):
+            raise
+        home = getattr(function, "__module__", None) or "Python"
+        raise Unsupported(f"a call of {home}'s {function.__name__} on a tensor") from None
+    return m.run_python(function, *given[0], **given[1])
+
+
+def call(m: "Machine", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    while isinstance(function, types.MethodType):
+        function, args = function.__func__, (function.__self__, *args)
+    if isinstance(function, Closure):
+        return _interpret(m, function, function.definition, args, kwargs)
+    if isinstance(function, Intrinsic):
+        return function.function(*args, **kwargs)
+    intrinsic = intrinsics.find(function)
+    if intrinsic and (result := intrinsic(m, *args, **kwargs)) is not MISSING:
+        return result
+    if isinstance(function, types.BuiltinFunctionType) and numbers.can_apply(function, args):
+        return numbers.apply(m, function, *args)
+    if isinstance(function, torch.ScriptFunction):
+        return translate.call(m, function, "", *args, **kwargs)
+    if isinstance(function, nn.Module) and is_library(type(function).__call__.__module__):
+        return modules.call_module(m, function, args, kwargs)
+    if isinstance(function, types.FunctionType):
+        return _call_function(m, function, args, kwargs)
+    if isinstance(function, types.MethodDescriptorType | types.WrapperDescriptorType):
+        return _call_descriptor(m, function, args, kwargs)
+    if isinstance(function, _compat.OpOverload | _compat.OpOverloadPacket):
+        rule = (
+            m.outside.entry(
+                m.outside.adopt(_functional.REGISTERED), _compat.only_overload(function)
+            )
+            if _compat.is_custom(function)
+            else MISSING
+        )
+        if rule is not MISSING:
+            plain = Intrinsic(functools.partial(m.run_torch, function, **kwargs))
+            return transforms.with_rule(m, plain, rule, *args)
+        return m.run_torch(function, *args, **kwargs)
+    if isinstance(function, type):
+        return _construct(m, function, args, kwargs)
+    if type(function) is functools.partial:
+        bound = (
+            m.attribute(function, "args"),
+            dict(objects.pairs(m, m.attribute(function, "keywords"))),
+        )
+        return call(m, m.attribute(function, "func"), (*bound[0], *args), bound[1] | kwargs)
+    if method := objects.special(m, function, "__call__"):
+        return call(m, method, args, kwargs)
+    if type(function) is weakref.ref and m.outside.owns(function):
+        return m.outside.result_of(operator.call, function)
+    if hasattr(function, "cache_info"):
+        return _call_cached(m, function, args, kwargs)
+    if not callable(function):
+        raise Raised(
+            TypeError(f"{objects.class_of(m, function).__name__!r} object is not callable")
+        )
+    return _call_builtin(m, function, args, kwargs)
+
+
+def _call_builtin(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
+    name = getattr(function, "__name__", type(function).__name__)
+    owner = getattr(function, "__self__", None)
+    home = getattr(function, "__module__", None) or getattr(
+        owner, "__module__", type(function).__module__
+    )
+    if _compat.is_recordable(function):
+        return m.run_torch(function, *args, **kwargs)
+    if name == "__new__" and not args[1:]:
+        return m.new_instance(*args)
+    if name == "__new__" and owner is tuple:
+        return m.run_python(function, args[0], m.iterate(args[1]))
+    if isinstance(owner, type) and name == "fromkeys":
+        return m.run_python(function, map(m.key, m.iterate(args[0])), *args[1:])
+    if home == "math" and any(isinstance(x, Tensor) for x in args):
+        return call(
+            m, function, [numbers.item(m, x) if isinstance(x, Tensor) else x for x in args], kwargs
+        )
+    if _is_pure(home) or any(function is pure for pure in _PURE_BUILTINS):
+        m.outside.pin(function)
+        return _run_pure(m, function, args, kwargs)
+    raise Unsupported(f"a call of {home}.{name}")
+
+
+def _call_cached(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
+    """The user's cache says that the same arguments give the same result."""
+    if any(isinstance(x, Tensor) for x in (*args, *kwargs.values())):
+        return call(m, m.attribute(function, "__wrapped__"), args, kwargs)
+    m.outside.pin(function)
+    return m.outside.adopt(m.run_outside(function, *m.fixed(args), **m.fixed(kwargs)))
+
+
+def _call_descriptor(m: "Machine", method: Any, args: Any, kwargs: Any) -> Any:
+    owner, receiver = method.__objclass__, args[0]
+    if isinstance(receiver, Tensor):
+        return tensors.call_method(m, method, receiver, args[1:], kwargs)
+    if issubclass(owner, (*CONTAINERS, tuple)) and not isinstance(receiver, torch.Size):
+        return containers.call_method(m, method, receiver, args[1:], kwargs)
+    if method.__name__ == "__init__" and not m.outside.owns(receiver):
+        return m.run_python(method, *args, **kwargs)
+    if owner is types.GeneratorType:
+        m.iterate(receiver)  # Refuses one from outside the region.
+        return m.run_python(
+            method,
+            receiver,
+            *(
+                [Raised(args[-2 if len(args) > 2 else 1])]
+                if method.__name__ == "throw"
+                else args[1:]
+            ),
+        )
+    if m.regions and owner.__module__ == "numpy" and method.__name__.startswith(_ARRAY_WRITES):
+        raise m.lessons.unstage(m.regions[-1])  # The journal cannot undo it.
+    if owner is str and method.__name__ == "join":
+        args = receiver, list(m.iterate(args[1]))
+    if owner is torch.Size:
+        return m.run_python(method, *m.fixed(args, keeps_sizes=True))
+    is_value = not m.outside.owns(receiver) and owner.__module__.partition(".")[0] in (
+        "builtins",
+        "torch",
+    )
+    if is_value or _is_pure(owner.__module__):
+        return _run_pure(m, method, args, kwargs)
+    raise Unsupported(f"a call of {method.__qualname__}")
+
+
+def _call_function(m: "Machine", function: types.FunctionType, args: Any, kwargs: Any) -> Any:
+    home = function.__globals__.get("__name__") or ""
+    if _compat.is_recordable(function):
+        m.outside.pin(function)
+        if (
+            args
+            and isinstance(args[0], Tensor)
+            and getattr(Tensor, function.__name__, None) is function
+        ):
+            return tensors.call_method(m, function, args[0], args[1:], kwargs)
+        return m.run_torch(function, *args, **kwargs)
+    if _is_pure(home):
+        return _run_pure(m, function, args, kwargs)
+    is_generated = function.__code__.co_filename == "<string>"
+    if is_generated and function.__name__ == "__init__" and dataclasses.is_dataclass(args[0]):
+        return containers.initialize_dataclass(m, function, args, kwargs)
+    if args and isinstance(args[0], fx.GraphModule) and function is type(args[0]).forward:
+        return modules.run_graph(m, args[0], args[1:], kwargs)
+    if home == "torch_anf._frontends.source.function":
+        # Another compiled function becomes part of this one.
+        return call(m, m.attribute(function, "__wrapped__"), args, kwargs)
+    if m.outside.owns(function):
+        m.outside.pin(m.outside.attribute(function, "__code__"))
+    definition = definition_of(function.__code__, function.__globals__.get("__file__"))
+    return _interpret(m, function, definition, args, kwargs)
+
+
+def _construct(m: "Machine", kind: Any, args: Any, kwargs: Any) -> Any:
+    if issubclass(kind, BaseException):
+        return m.run_python(kind, *args, **kwargs)
+    if _compat.is_recordable(kind):
+        return m.run_torch(kind, *args, **kwargs)
+    if (
+        _is_pure(kind.__module__)
+        or any(kind is pure for pure in _PURE_BUILTINS)
+        or type(kind).__module__ == "enum"
+    ):
+        return _run_pure(m, kind, args, kwargs)
+    if issubclass(kind, tuple) and "_tuple_new" in getattr(kind.__new__, "__globals__", ()):
+        return m.run_python(kind, *args, **kwargs)  # A named tuple.
+    if (
+        not kind.__flags__ & HEAP_TYPE
+        and kind not in (object, OrderedDict)
+        or issubclass(kind, Tensor)
+    ):
+        raise Unsupported(f"making a {kind.__name__}")
+    if isinstance(new := objects.inherited(m, kind, "__new__"), staticmethod):
+        made = call(m, m.outside.attribute(new, "__func__"), (kind, *args), kwargs)
+    else:
+        made = m.new_instance(kind)
+    if isinstance(made, kind) and kind.__init__ is not object.__init__:
+        call(m, objects.inherited(m, kind, "__init__"), (made, *args), kwargs)
+    return made
+
+
+# Python functions
+
+
+def _defaults(m: "Machine", function: Any, name: str) -> Any:
+    if isinstance(function, Closure):
+        return function.defaults if name == "__defaults__" else function.keyword_defaults
+    if m.outside.owns(function):
+        return m.outside.attribute(function, name)
+    return getattr(function, name)
+
+
+def bind(
+    m: "Machine", function: Any, given: ast.arguments, args: Any, kwargs: Any
+) -> dict[str, Any]:
+    positional = [a.arg for a in given.posonlyargs + given.args]
+    named = [a.arg for a in given.args + given.kwonlyargs]
+    bound = dict(zip(positional, args))
+    extra: dict[str, Any] = {}
+
+    def refuse(problem: str) -> Raised:
+        return Raised(TypeError(f"{function.__name__}() {problem}"))
+
+    if len(args) > len(positional) and not given.vararg:
+        raise refuse(f"takes {len(positional)} positional arguments but {len(args)} were given")
+    for name, value in kwargs.items():
+        if name in named and name in bound:
+            raise refuse(f"got multiple values for argument {name!r}")
+        if name not in named and not given.kwarg:
+            raise refuse(f"got an unexpected keyword argument {name!r}")
+        (bound if name in named else extra)[name] = value
+    for position, name in enumerate(positional + [a.arg for a in given.kwonlyargs]):
+        if name in bound:
+            continue
+        if (from_end := len(positional) - position) > 0:
+            defaults = _defaults(m, function, "__defaults__") or ()
+            bound[name] = defaults[-from_end] if from_end <= len(defaults) else MISSING
+        else:
+            bound[name] = objects.entry(m, _defaults(m, function, "__kwdefaults__") or {}, name)
+        if bound[name] is MISSING:
+            raise refuse(f"missing a required argument: {name!r}")
+    if given.vararg:
+        bound[given.vararg.arg] = tuple(args[len(positional) :])
+    if given.kwarg:
+        bound[given.kwarg.arg] = m.heap.born(extra)
+    return dict(sorted(bound.items()))
+
+
+def _generate(m: "Machine", scope: Scope) -> Any:
+    yield from Executor(m, scope).block(scope.definition.body)
+    return scope.variables["$result"]
+
+
+def _interpret(m: "Machine", function: Any, definition: Definition, args: Any, kwargs: Any) -> Any:
+    bound = bind(m, function, definition.arguments, args, kwargs)
+    arguments = list(bound.values())
+    if not m.activations:
+        m.outside.name_arguments(bound)
+
+    def run(recursion: staging.Recursion | None, values: list[Any]) -> Any:
+        parent = function.scope if isinstance(function, Closure) else None
+        scope = scopes.new_scope(m, definition, parent, parent.function if parent else function)
+        scope.variables.update(zip(bound, values))
+        if definition.is_generator:
+            return m.heap.born(_generate(m, scope))
+        if len(m.activations) >= MAX_DEPTH:
+            raise Unsupported(f"calls that cannot be staged, nested over {MAX_DEPTH} deep")
+        m.activations.append(Activation(function, values, len(m.regions), recursion))
+        try:
+            drain(Executor(m, scope).block(definition.body))
+        finally:
+            m.activations.pop()
+        result = scope.variables["$result"]
+        if isinstance(result, Lost):
+            raise m.lessons.recover(result)
+        return result.value if isinstance(result, Maybe) else result
+
+    outer = [x for x in m.activations if x.function is function]
+    if definition in m.lessons.unstaged and _unrolls_for_ever(m, outer, arguments):
+        raise m.lessons.unstage(m.regions[-1])
+    if definition in m.lessons.unstaged or definition.is_generator:
+        return run(None, arguments)
+    if outer and outer[-1].recursion:
+        return outer[-1].recursion.invoke(m, arguments)
+    if definition in m.lessons.recursive:
+        return staging.recursion(m, definition, definition.name, arguments, run)
+    if outer and _is_worth_staging(m, outer, arguments):
+        raise m.lessons.learn(m.lessons.recursive, definition, definition)
+    return run(None, arguments)
+
+
+def _unrolls_for_ever(m: "Machine", outer: list[Activation], arguments: list[Any]) -> bool:
+    """Whether only a staged branch, both sides of which are recorded, could end a recursion."""
+
+    def is_alike(old: Any, new: Any) -> bool:
+        if isinstance(old, Tensor) and isinstance(new, Tensor):
+            return type_of(old) == type_of(new)
+        return new is old or isinstance(new, Number)
+
+    is_steered = len(outer) >= SHALLOW_RECURSION and len(m.regions) > outer[-1].regions
+    return is_steered and all(map(is_alike, outer[-1].arguments, arguments))
+
+
+def _is_worth_staging(m: "Machine", outer: list[Activation], arguments: list[Any]) -> bool:
+    """Whether a function calls itself on arguments of one form, and to no set depth."""
+    is_steered = len(m.regions) > outer[-1].regions or any(
+        isinstance(new, Number) and new is not old
+        for old, new in zip(outer[-1].arguments, arguments)
+    )
+    if not is_steered and len(outer) < SHALLOW_RECURSION:
+        return False
+    try:
+        for old, new in zip(outer[-1].arguments, arguments):
+            Joiner(m, None).widen(Same(old), new)
+    except Conflict:
+        return False
+    return True

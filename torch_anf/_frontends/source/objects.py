@@ -1,0 +1,375 @@
+"""Python's protocols for attributes, iteration and formatting, with every outside read guarded."""
+
+import functools
+import operator
+import types
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torch_anf import _compat
+from torch_anf._capture.fallback import Unsupported
+from torch_anf._frontends.script import translate
+from torch_anf._frontends.source import lists, numbers, tensors
+from torch_anf._frontends.source.heap import CONTAINERS, snapshot
+from torch_anf._frontends.source.outside import is_library
+from torch_anf._frontends.source.results import CONVERSIONS
+from torch_anf._frontends.source.scopes import Closure
+from torch_anf._frontends.source.values import MISSING, Indexed, Intrinsic, Raised, Text, has_run
+
+if TYPE_CHECKING:
+    from torch_anf._frontends.source.machine import Machine
+
+SHORT_LOOP = 8  # Up to this many trips are unrolled, if they are known.
+
+_REQUIRED: Any = object()
+_METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, Closure)
+_FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+
+
+@dataclass(eq=False)
+class Super:
+    after: type
+    instance: Any
+
+
+@dataclass(eq=False)
+class Range(Indexed):
+    bounds: tuple[Any, ...] = ()
+
+
+def class_of(m: "Machine", thing: Any) -> Any:
+    """What `type` would say in eager."""
+    if isinstance(thing, Tensor):
+        given = m.outside.input_for(thing)
+        return m.outside.result_of_slot(type, given.slot) if given else Tensor
+    stand_ins = {
+        Closure: types.FunctionType,
+        Intrinsic: types.FunctionType,
+        Text: str,
+        Range: range,
+    }
+    return (
+        numbers.kind_of(thing)
+        if numbers.is_dynamic(thing)
+        else stand_ins.get(type(thing), type(thing))
+    )
+
+
+def _find(classes: tuple[type, ...], name: str) -> tuple[type, Any]:
+    return next(((c, vars(c)[name]) for c in classes if name in vars(c)), (object, MISSING))
+
+
+def inherited(m: "Machine", kind: type, name: str) -> Any:
+    """What a class or its bases define, before any binding."""
+    found = _find(kind.__mro__, name)[1]
+    if is_library(kind.__module__ or ""):
+        return m.outside.adopt(found)
+    return m.outside.inherited(kind, name, found)
+
+
+def special(m: "Machine", thing: Any, name: str) -> Any:
+    """A special method that is written in Python, bound, or None."""
+    if isinstance(_find(type(thing).__mro__, name)[1], types.FunctionType):
+        return types.MethodType(inherited(m, type(thing), name), thing)
+    return None
+
+
+def _bind(m: "Machine", found: Any, thing: Any, kind: type) -> Any:
+    """Applies the descriptor protocol. `thing` is MISSING for an attribute of the class itself."""
+    if isinstance(found, staticmethod | classmethod):
+        function = m.outside.attribute(found, "__func__")
+        return function if isinstance(found, staticmethod) else types.MethodType(function, kind)
+    if isinstance(found, types.ClassMethodDescriptorType):
+        return found.__get__(None, kind)
+    if (
+        thing is MISSING
+        or not hasattr(type(found), "__get__")
+        or isinstance(found, types.MethodType)
+    ):
+        return found
+    if isinstance(found, _METHODS) or hasattr(found, "cache_info"):
+        return types.MethodType(found, thing)
+    if getter := special(m, found, "__get__"):
+        return m.call(getter, thing, kind)
+    if isinstance(found, property):
+        return m.call(m.outside.attribute(found, "fget"), thing)
+    if isinstance(found, _FIELDS) and m.outside.owns(thing):
+        return m.outside.attribute(thing, found.__name__)
+    return m.run_python(found.__get__, thing, kind)
+
+
+def fields(m: "Machine", thing: Any) -> Any:
+    if type(thing).__dictoffset__ == 0:
+        return {}
+    return m.outside.attribute(thing, "__dict__") if m.outside.owns(thing) else vars(thing)
+
+
+def entry(m: "Machine", table: Any, key: Any) -> Any:
+    if m.outside.owns(table):
+        return m.outside.entry(table, key)
+    return m.run_python(dict.get, table, key, MISSING)
+
+
+def set_entry(m: "Machine", table: Any, key: Any, value: Any) -> None:
+    if m.outside.owns(table):
+        m.outside.write("item", table, key, value)
+    else:
+        m.heap.touch(table)[key] = value
+
+
+def plain_attribute(m: "Machine", thing: Any, name: str) -> Any:
+    """object.__getattribute__, with MISSING for no such attribute."""
+    if name == "__class__":
+        return class_of(m, thing)
+    found = inherited(m, type(thing), name)
+    is_data = hasattr(type(found), "__set__")
+    if not is_data and (own := entry(m, fields(m, thing), name)) is not MISSING:
+        return own
+    return _bind(m, found, thing, type(thing))
+
+
+def _module_attribute(m: "Machine", module: Any, name: str) -> Any:
+    if is_library(module.__name__):
+        return m.outside.adopt(m.run_outside(getattr, module, name, MISSING))
+    found = m.outside.entry(m.outside.adopt(vars(module)), name)
+    return (
+        m.outside.adopt(m.run_outside(getattr, module, name, MISSING))
+        if found is MISSING
+        else found
+    )
+
+
+def _class_attribute(m: "Machine", kind: type, name: str) -> Any:
+    is_metaclass_field = hasattr(type(_find(type(kind).__mro__, name)[1]), "__set__")
+    if not is_metaclass_field and (found := inherited(m, kind, name)) is not MISSING:
+        return _bind(m, found, MISSING, kind)
+    return m.outside.adopt(getattr(kind, name, MISSING))
+
+
+def _look_up(m: "Machine", thing: Any, name: str) -> Any:
+    if isinstance(thing, Tensor):
+        return tensors.attribute(m, thing, name)
+    if isinstance(thing, types.ModuleType):
+        return _module_attribute(m, thing, name)
+    if isinstance(thing, torch.jit.ScriptModule):
+        return translate.attribute(m, thing, name)
+    if isinstance(thing, type):
+        return _class_attribute(m, thing, name)
+    if isinstance(thing, Super):
+        kind = thing.instance if isinstance(thing.instance, type) else type(thing.instance)
+        owner = _find(kind.__mro__[kind.__mro__.index(thing.after) + 1 :], name)[0]
+        instance = MISSING if thing.instance is kind else thing.instance
+        return _bind(m, inherited(m, owner, name), instance, kind)
+    if isinstance(
+        thing, _compat.OpOverloadPacket | _compat.OpOverload | Closure | types.MethodType
+    ):
+        return getattr(thing, name, MISSING)
+    if numbers.is_dynamic(thing) or isinstance(thing, Text | Range):
+        if not hasattr(class_of(m, thing), name):
+            return MISSING
+        thing = m.fixed(thing)
+    try:
+        custom = special(m, thing, "__getattribute__")
+        found = m.call(custom, name) if custom else plain_attribute(m, thing, name)
+    except Raised as raised:
+        if not isinstance(raised.error, AttributeError):
+            raise
+        found = MISSING
+    if found is MISSING and (last_resort := special(m, thing, "__getattr__")):
+        return m.call(last_resort, name)
+    return found
+
+
+def attribute(m: "Machine", thing: Any, name: str, default: Any = _REQUIRED) -> Any:
+    try:
+        found = _look_up(m, thing, name)
+    except Raised as raised:
+        if default is _REQUIRED or not isinstance(raised.error, AttributeError):
+            raise
+        return default
+    if found is MISSING and default is _REQUIRED:
+        raise no_attribute(m, thing, name)
+    return default if found is MISSING else found
+
+
+def no_attribute(m: "Machine", thing: Any, name: str) -> Raised:
+    return Raised(
+        AttributeError(f"{class_of(m, thing).__name__!r} object has no attribute {name!r}")
+    )
+
+
+def set_plain_attribute(m: "Machine", thing: Any, name: str, value: Any) -> None:
+    found = inherited(m, type(thing), name)
+    if setter := special(m, found, "__set__"):
+        m.call(setter, thing, value)
+    elif isinstance(found, property):
+        m.call(m.outside.attribute(found, "fset"), thing, value)
+    elif not hasattr(type(found), "__set__") and type(thing).__dictoffset__ != 0:
+        set_entry(m, fields(m, thing), name, value)
+    elif m.outside.owns(thing) and isinstance(found, types.MemberDescriptorType):
+        m.outside.write("attribute", thing, name, value)
+    elif m.outside.owns(thing) or (
+        m.heap.is_from_outer_region(thing) and not isinstance(thing, BaseException)
+    ):
+        raise Unsupported(f"setting the attribute {name} of a {type(thing).__name__}")
+    else:
+        m.run_python(object.__setattr__, thing, name, value)
+
+
+def set_attribute(m: "Machine", thing: Any, name: str, value: Any) -> None:
+    if isinstance(thing, Tensor) and name == "requires_grad":
+        m.call(Tensor.requires_grad_, thing, value)
+    elif isinstance(thing, Tensor | type | types.ModuleType | torch.jit.ScriptModule):
+        raise Unsupported(f"setting the attribute {name} of a {class_of(m, thing).__name__}")
+    elif custom := special(m, thing, "__setattr__"):
+        m.call(custom, name, value)
+    else:
+        set_plain_attribute(m, thing, name, value)
+
+
+# Iteration
+
+
+def make_range(m: "Machine", *bounds: Any) -> Any:
+    bounds = tuple(numbers.item(m, x) if isinstance(x, Tensor) else x for x in bounds)
+    if not any(map(numbers.is_dynamic, bounds)) or {*map(numbers.kind_of, bounds)} != {int}:
+        return m.run_python(range, *m.fixed(bounds))
+    start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+    return _counted(m, start, stop, m.run_python(range, 0, 0, m.static(step)).step)
+
+
+def _counted(m: "Machine", start: Any, stop: Any, step: int) -> Range:
+    apply = functools.partial(numbers.apply, m)
+    start, length = numbers.as_number(m, start), numbers.as_number(m, stop)
+    is_plain = isinstance(start, int) and start == 0
+    if not is_plain:
+        length = apply(operator.sub, length, start)
+    if step != 1:
+        length = apply(operator.neg, apply(operator.floordiv, apply(operator.neg, length), step))
+    for given, dim in (x for x in getattr(length, "sources", ()) if isinstance(x, tuple)):
+        given.walked.add(dim)
+
+    def item(index: Any) -> Any:
+        offset = index if step == 1 else apply(operator.mul, index, step)
+        return offset if is_plain else apply(operator.add, offset, start)
+
+    return Range(length, item, (start, stop, step))
+
+
+def fixed_range(m: "Machine", items: Indexed) -> Any:
+    return range(*m.fixed(items.bounds)) if isinstance(items, Range) else list(iterate(m, items))
+
+
+def indexed(m: "Machine", thing: Any) -> Any:
+    """The thing in a form that a loop can count through, if it has one."""
+    if isinstance(thing, range):
+        return _counted(m, thing.start, thing.stop, thing.step)
+    if isinstance(thing, Tensor) and thing.dim():
+        if given := m.outside.input_for(thing):
+            given.walked.add(0)
+        return Indexed(tensors.size(m, thing, 0), lambda i: tensors.item(m, thing, i))
+    if type(thing) is list and len(thing) > SHORT_LOOP and (run := m.outside.as_data(thing)):
+        return _items_of_run(m, [run], thing)
+    if type(thing) is list and has_run(items := m.outside.contents(thing)):
+        return _items_of_run(m, list(items), None)
+    return thing
+
+
+def _items_of_run(m: "Machine", items: list[Any], known: list[int] | None) -> Indexed:
+    return Indexed(lists.length(m, items), lambda i: lists.item(m, items, i), known=known)
+
+
+def combined(m: "Machine", function: Any, given: list[Any], rest: list[Any], named: Any) -> Any:
+    """zip, enumerate or reversed."""
+    if not given or not all(isinstance(x, Indexed) for x in given) or named.get("strict"):
+        if function is reversed and isinstance(given[0], Indexed):
+            given = [list(iterate(m, given[0]))]
+        return m.call(function, *given, *rest, **named)
+    apply, first = functools.partial(numbers.apply, m), given[0]
+    if function is zip:
+        length = functools.reduce(functools.partial(apply, min), [x.length for x in given])
+        return Indexed(length, lambda i: tuple(x.item(i) for x in given))
+    if function is reversed:
+        return Indexed(
+            first.length,
+            lambda i: first.item(apply(operator.sub, apply(operator.sub, first.length, 1), i)),
+        )
+    start = [*rest, *named.values(), 0][0]
+    return Indexed(first.length, lambda i: (apply(operator.add, i, start), first.item(i)))
+
+
+def iterate(m: "Machine", thing: Any) -> Iterator[Any]:
+    if isinstance(thing, Indexed):
+        if thing.known is not None:
+            return iterate(m, thing.known)
+        return map(thing.item, range(m.static(thing.length)))
+    if isinstance(thing, Tensor):
+        return iter(list(m.run_torch(Tensor.unbind, thing)))
+    if method := special(m, thing, "__iter__"):
+        made = m.call(method)
+        return (
+            _each(m, special(m, made, "__next__"), StopIteration)
+            if made is thing
+            else iterate(m, made)
+        )
+    if not hasattr(type(thing), "__iter__") and (method := special(m, thing, "__getitem__")):
+        counter = iter(range(2**62))
+        return _each(m, Intrinsic(lambda: m.call(method, next(counter))), IndexError)
+    if isinstance(thing, CONTAINERS):
+        thing = m.outside.contents(thing)
+        if has_run(thing):
+            raise m.lessons.unstage(thing[0].site)
+    elif m.outside.owns(thing):
+        raise Unsupported(f"iterating over a {type(thing).__name__} from outside")
+    elif isinstance(thing, Iterator) and m.heap.is_from_outer_region(thing):
+        raise m.lessons.unstage(m.regions[-1])  # Its position cannot be undone.
+    found: Iterator[Any] = m.run_python(iter, m.fixed(thing) if isinstance(thing, Text) else thing)
+    return found
+
+
+def _each(m: "Machine", fetch: Any, end: type[Exception]) -> Iterator[Any]:
+    try:
+        while True:
+            yield m.call(fetch)
+    except Raised as raised:
+        if not isinstance(raised.error, end):
+            raise
+
+
+def pairs(m: "Machine", mapping: Any) -> list[tuple[Any, Any]]:
+    if isinstance(mapping, dict):
+        return list(snapshot(m.outside.contents(mapping)).items())
+    keys = iterate(m, m.call(attribute(m, mapping, "keys")))
+    return [(key, m.call(attribute(m, mapping, "__getitem__"), key)) for key in keys]
+
+
+# Text
+
+
+def formatted(m: "Machine", parts: list[Any]) -> Any:
+    """An f-string. With run-time values in it, it is put together only if it is ever needed."""
+    is_late = False
+
+    def note(leaf: Any) -> Any:
+        nonlocal is_late
+        is_late |= isinstance(leaf, Tensor) or (numbers.is_dynamic(leaf) and not m.can_pin(leaf))
+        return leaf
+
+    for part in parts:
+        if isinstance(part, tuple):
+            is_late |= isinstance(part[0], Text)
+            m.convert(None if isinstance(part[0], Text) else part[0], note)
+    return Text(parts) if is_late else text_of(m, Text(parts))
+
+
+def text_of(m: "Machine", text: Text) -> str:
+    return "".join(
+        part
+        if isinstance(part, str)
+        else m.run_python(format, CONVERSIONS[part[1]](m.fixed(part[0])), part[2])
+        for part in text.parts
+    )

@@ -1,0 +1,237 @@
+"""Python's operators, on tensors, run-time numbers, containers and the user's classes."""
+
+import ast
+import functools
+import operator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torch_anf import _compat
+from torch_anf._frontends.source import lists, numbers, objects, staging, tensors
+from torch_anf._frontends.source.heap import CONTAINERS
+from torch_anf._frontends.source.objects import special
+from torch_anf._frontends.source.values import (
+    MISSING,
+    Indexed,
+    Intrinsic,
+    Number,
+    Raised,
+    Text,
+    has_run,
+)
+
+if TYPE_CHECKING:
+    from torch_anf._frontends.source.machine import Machine
+
+NAMES: dict[type, str] = {
+    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Mod: "mod"},
+    **{ast.FloorDiv: "floordiv", ast.Pow: "pow", ast.MatMult: "matmul", ast.BitXor: "xor"},
+    **{ast.BitAnd: "and", ast.BitOr: "or", ast.LShift: "lshift", ast.RShift: "rshift"},
+    **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
+    **{ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert"},
+}
+_MIRRORS = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
+
+
+def _function(name: str) -> Any:
+    return getattr(operator, f"__{name}__")
+
+
+def truth(m: "Machine", value: Any) -> Any:
+    """A bool, or a run-time one."""
+    if value is None or type(value) is bool:
+        return bool(value)
+    if isinstance(value, Tensor):
+        value = numbers.item(m, value)
+    if isinstance(value, _compat.Symbolic) and value.node.has_hint():
+        return bool(value)
+    if numbers.is_dynamic(value):
+        is_bool = numbers.kind_of(value) is bool
+        return numbers.as_number(m, value if is_bool else numbers.apply(m, operator.ne, value, 0))
+    if method := special(m, value, "__bool__"):
+        return truth(m, m.call(method))
+    if isinstance(value, (*CONTAINERS, Indexed)) or special(m, value, "__len__"):
+        return truth(m, length(m, value))
+    return m.run_python(bool, value)
+
+
+def length(m: "Machine", thing: Any) -> Any:
+    if isinstance(thing, Tensor):
+        return tensors.size(m, thing, 0)
+    if isinstance(thing, Indexed):
+        return numbers.apply(m, max, thing.length, 0)
+    if method := special(m, thing, "__len__"):
+        return m.call(method)
+    if m.outside.is_untouched(thing):
+        return m.outside.result_of(len, thing)
+    items = m.outside.contents(thing) if isinstance(thing, CONTAINERS) else thing
+    return lists.length(m, items) if has_run(items) else m.run_python(len, items)
+
+
+def unary(m: "Machine", op: type, value: Any) -> Any:
+    function = _function(NAMES[op])
+    if isinstance(value, Tensor):
+        return m.run_torch(function, value)
+    if numbers.can_apply(function, (value,)):
+        return numbers.apply(m, function, value)
+    method = special(m, value, f"__{NAMES[op]}__")
+    return m.call(method) if method else m.run_python(function, m.fixed(value))
+
+
+def _is_users(value: Any) -> bool:
+    return not isinstance(value, Tensor | Number | _compat.Symbolic)
+
+
+def binary(m: "Machine", op: type, left: Any, right: Any) -> Any:
+    name = NAMES[op]
+    function, mirrored = _function(name), f"__{_MIRRORS.get(name, 'r' + name)}__"
+    if numbers.can_apply(function, (left, right)):
+        return numbers.apply(m, function, left, right)
+    for owner, other, method_name in ((left, right, f"__{name}__"), (right, left, mirrored)):
+        method = _is_users(owner) and special(m, owner, method_name)
+        if method and (result := m.call(method, other)) is not NotImplemented:
+            return result
+    if isinstance(left, Tensor) or isinstance(right, Tensor):
+        if not isinstance(left, Tensor) and numbers.is_dynamic(left):
+            return m.run_torch(getattr(Tensor, mirrored), right, left)
+        return m.run_torch(function, left, right)
+    if name in _MIRRORS or isinstance(left, torch.Size) or isinstance(right, torch.Size):
+        has_number = numbers.is_dynamic(left) or numbers.is_dynamic(right)
+        if (
+            has_number
+            and name in ("eq", "ne")
+            and any(isinstance(x, str | None) for x in (left, right))
+        ):
+            return name == "ne"
+        return m.run_python(
+            function, m.fixed(left, keeps_sizes=True), m.fixed(right, keeps_sizes=True)
+        )
+    if (
+        name == "add"
+        and Text in (type(left), type(right))
+        and {type(left), type(right)} <= {Text, str}
+    ):
+        return Text([part for x in (left, right) for part in getattr(x, "parts", [x])])
+    if name == "add" and type(left) is list and has_run(m.outside.contents(left)):
+        return m.heap.born([*m.outside.contents(left), *m.iterate(right)])
+    return m.run_python(
+        function, _shallow(m, left), _shallow(m, right) if name != "mod" else m.fixed(right)
+    )
+
+
+def _shallow(m: "Machine", value: Any) -> Any:
+    """A container keeps its stand-ins."""
+    if isinstance(value, tuple):
+        return value
+    if not isinstance(value, CONTAINERS):
+        return m.fixed(value)
+    m.iterate(value)  # Refuses a list of unknown length.
+    return m.outside.contents(value)
+
+
+def in_place(m: "Machine", op: type, left: Any, right: Any) -> Any:
+    name = f"__i{NAMES[op]}__"
+    if isinstance(left, Tensor):
+        return m.run_torch(getattr(operator, name), left, right)
+    if hasattr(type(left), name):
+        result = m.call(m.attribute(left, name), right)
+        return left if isinstance(left, CONTAINERS) else result
+    return binary(m, op, left, right)
+
+
+def compare(m: "Machine", op: type, left: Any, right: Any) -> Any:
+    if op in (ast.Is, ast.IsNot):
+        return _identical(m, left, right) == (op is ast.Is)
+    if op is ast.NotIn:
+        return numbers.apply(m, operator.not_, contains(m, right, left))
+    return contains(m, right, left) if op is ast.In else binary(m, op, left, right)
+
+
+def _identical(m: "Machine", left: Any, right: Any) -> bool:
+    if numbers.kind_of(left) is bool and numbers.kind_of(right) is bool:
+        return bool(m.static(left) is m.static(right))
+    if left is not right and isinstance(left, Tensor) and isinstance(right, Tensor):
+        if site := m.recorder.join_between(left, right):
+            raise m.lessons.unstage(site)
+        m.outside.keep_apart(left, right)
+    elif left is not right and m.outside.owns(left) and m.outside.owns(right):
+        m.outside.keep_apart(left, right)
+    return left is right
+
+
+def contains(m: "Machine", container: Any, value: Any) -> Any:
+    if method := special(m, container, "__contains__") if _is_users(container) else None:
+        return truth(m, m.call(method, value))
+    if isinstance(container, Tensor):
+        return truth(m, m.run_torch(Tensor.any, binary(m, ast.Eq, container, value)))
+    if isinstance(container, dict):
+        return objects.entry(m, container, m.key(value)) is not MISSING
+    if isinstance(container, str | set | frozenset | range | type({}.keys())):
+        return m.run_python(operator.contains, m.outside.contents(container), m.key(value))
+    return any(
+        x is value or m.static(truth(m, binary(m, ast.Eq, x, value))) for x in m.iterate(container)
+    )
+
+
+def dict_item(m: "Machine", table: Any, key: Any) -> Any:
+    if (found := objects.entry(m, table, key := m.key(key))) is not MISSING:
+        return found
+    if hasattr(type(table), "__missing__"):
+        return m.call(m.attribute(table, "__missing__"), key)
+    raise Raised(KeyError(key))
+
+
+def item(m: "Machine", owner: Any, index: Any) -> Any:
+    if isinstance(owner, Tensor):
+        return tensors.item(m, owner, index)
+    if method := special(m, owner, "__getitem__"):
+        return m.call(method, index)
+    if isinstance(owner, dict):
+        return dict_item(m, owner, index)
+    if isinstance(index, Tensor):
+        index = numbers.item(m, index)
+    if not isinstance(owner, list | tuple):
+        owner = m.outside.contents(owner) if isinstance(owner, CONTAINERS) else m.fixed(owner)
+        return m.run_python(operator.getitem, owner, m.fixed(index))
+    if numbers.is_dynamic(index) and (run := m.outside.as_data(owner)):
+        return lists.run_item(m, run, index)
+    items = m.outside.contents(owner)
+    if has_run(items):
+        if isinstance(index, slice):
+            raise m.lessons.unstage(items[0].site)
+        return lists.item(m, items, m.static(index) if m.can_pin(index) else index)
+    is_from_data = isinstance(index, Number) and index.hint is None and not index.loop
+    if (
+        is_from_data
+        and items
+        and (site := (m.recorder.location, "index")) not in m.lessons.unstaged
+    ):
+        return _pick(m, site, list(items), index)
+    return m.run_python(operator.getitem, items, m.fixed(index))
+
+
+def _pick(m: "Machine", site: Any, items: list[Any], index: Number) -> Any:
+    """The item that the data chooses. A function is chosen where it is called."""
+    position = lists.wrapped(m, index, len(items), IndexError("list index out of range"))
+
+    def among(first: int, end: int, use: Any) -> Any:
+        if end - first == 1:
+            return use(items[first])
+        middle = (first + end) // 2
+        halves = [functools.partial(among, *half, use) for half in ((first, middle), (middle, end))]
+        return staging.branch(m, site, numbers.apply(m, operator.lt, position, middle), *halves)
+
+    if all(callable(x) or m.is_stand_in(x) for x in items):
+        return Intrinsic(
+            lambda *args, **kwargs: among(0, len(items), lambda f: m.call(f, *args, **kwargs))
+        )
+    return among(0, len(items), lambda x: x)
+
+
+def set_item(m: "Machine", owner: Any, index: Any, value: Any) -> None:
+    if isinstance(owner, Tensor):
+        tensors.set_item(m, owner, index, value)
+    else:
+        m.call(m.attribute(owner, "__setitem__"), index, value)

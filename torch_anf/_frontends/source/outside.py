@@ -1,0 +1,371 @@
+"""Everything that a program reads from outside itself, and the guards that keep that fresh.
+
+An object from outside stays itself, with the slot of the `Reader` that will fetch it on a later
+call. The program never changes one while it is recorded: writes go to cells and mirrors, and are
+carried out after each run.
+"""
+
+import contextlib
+import enum
+import functools
+import operator
+import sys
+import types
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Hashable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torch_anf import _compat
+from torch_anf._capture.fallback import Unsupported
+from torch_anf._capture.trace import Value
+from torch_anf._frontends.source.guards import Guards, Input
+from torch_anf._frontends.source.heap import refill, snapshot
+from torch_anf._frontends.source.values import MISSING, Number, Run, like_tuple
+
+if TYPE_CHECKING:
+    from torch_anf._frontends.source.machine import Machine
+
+MAX_ITEMS = 100_000  # Of a container that is read whole.
+
+_BY_VALUE = (bool, str, bytes, complex, range, frozenset, torch.Size, torch.device)
+_BY_IDENTITY = (
+    type,
+    enum.Enum,
+    types.NoneType,
+    types.EllipsisType,
+    types.NotImplementedType,
+    types.ModuleType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+    types.MemberDescriptorType,
+    types.GetSetDescriptorType,
+    types.UnionType,
+    torch.dtype,
+    torch.layout,
+    torch.memory_format,
+    _compat.OpOverload,
+    _compat.OpOverloadPacket,
+    _compat.HigherOrderOperator,
+    type(MISSING),
+)
+
+
+class Outside:
+    def __init__(self, m: "Machine", root: tuple[Any, ...], history: dict[Hashable, Any]) -> None:
+        self._m = m
+        self.guards = Guards(m, history)
+        self.paths: list[Hashable] = [()]
+        self.reals: list[Any] = [root]
+        self.inputs: list[Input] = []
+        self.pins: set[Any] = set()  # Inputs, and (input, dimension) pairs.
+        self._fetched: dict[Hashable, int] = {}
+        self._checked: set[Hashable] = set()
+        self._read: dict[int, Any] = {}
+        self._slots: dict[int, int] = {}  # By the id of an object that stays itself.
+        self._tensors: dict[int, Input] = {}  # By the id of the real tensor, and of its fake.
+        self._mirrors: dict[int, tuple[Any, Any]] = {}
+        self._cells: dict[tuple[int, Any], tuple[Any, str, list[Any]]] = {}
+        self._lists: dict[int, Run] = {}
+        self._appended: set[int] = set()
+
+    # Steps
+
+    def _fetch(self, action: str, slot: int, key: Any, real: Any) -> int:
+        name = action, slot, id(key) if action in ("object", "call") else key
+        if name not in self._fetched:
+            self._fetched[name] = len(self.reals)
+            self.guards.add(action, slot, key)
+            self.paths.append((self.paths[slot], name[2]))
+            self.reals.append(real)
+        return self._fetched[name]
+
+    def _check(self, action: str, slot: int, key: Any = None) -> None:
+        if (action, slot) not in self._checked:
+            self._checked.add((action, slot))
+            self.guards.add(action, slot, key)
+
+    def name_of(self, slot: int) -> str:
+        """The last name on the way to a slot, if there is one."""
+        path: Any = self.paths[slot]
+        while path and not (isinstance(path[1], str) and path[1].isidentifier()):
+            path = path[0]
+        return str(path[1]) if path else ""
+
+    def name_arguments(self, arguments: dict[str, Any]) -> None:
+        """So that the IR shows the user's names."""
+        names = {id(value): name for name, value in arguments.items()}
+        for given in self.inputs:
+            given.value.op = names.get(id(given.stand_in), given.value.op)
+
+    def owns(self, thing: Any) -> bool:
+        return id(thing) in self._slots
+
+    def slot_of(self, thing: Any) -> int:
+        """Anything that has not been fetched, such as a class, is known by its identity."""
+        return self._slots.get(id(thing)) or self._fetch("object", 0, thing, thing)
+
+    def adopt(self, thing: Any) -> Any:
+        """Reads an object that is the same on every call."""
+        if isinstance(thing, (*_BY_IDENTITY, *_BY_VALUE, int, float)) or _is_library_function(
+            thing
+        ):
+            return thing
+        return self.read(self._fetch("object", 0, thing, thing))
+
+    def pin(self, thing: Any) -> None:
+        """The program depends on which object this is."""
+        if self.owns(thing):
+            self._check("is", self._slots[id(thing)], thing)
+
+    def keep_apart(self, a: Any, b: Any) -> None:
+        """The program depends on these being two objects."""
+        slots = [
+            given.slot if (given := self.input_for(x)) else self._slots.get(id(x)) for x in (a, b)
+        ]
+        if slots[0] and slots[1]:
+            self.guards.add("other", slots[0], slots[1])
+
+    def root(self) -> Any:
+        return [self.read(self._fetch("item", 0, i, x)) for i, x in enumerate(self.reals[0])]
+
+    def result_of(self, function: Any, thing: Any) -> Any:
+        """Reads function(thing), which is called again on every call."""
+        return self.result_of_slot(function, self.slot_of(thing))
+
+    def result_of_slot(self, function: Any, slot: int) -> Any:
+        return self.read(self._fetch("call", slot, function, function(self.reals[slot])))
+
+    def pin_result(self, function: Any) -> None:
+        """The program depends on what this function of the root gives."""
+        self._check("equals", self._fetch("call", 0, function, None), function(self.reals[0]))
+
+    def inherited(self, owner: type, name: str, real: Any) -> Any:
+        return self.read(self._fetch("inherited", self.slot_of(owner), name, real))
+
+    def attribute(self, thing: Any, name: str) -> Any:
+        """One that is stored in the object itself, and not in its dict."""
+        if (id(thing), name) in self._cells:
+            return self._cells[id(thing), name][2][0]
+        try:
+            real = object.__getattribute__(thing, name)
+        except (AttributeError, ValueError):  # The second is from an empty closure cell.
+            real = MISSING
+        return self.read(self._fetch("attribute", self.slot_of(thing), name, real))
+
+    def entry(self, table: dict[Any, Any], key: Any) -> Any:
+        """A dict's entry, or MISSING."""
+        if id(table) in self._mirrors:
+            return dict.get(self._mirrors[id(table)][1], key, MISSING)
+        if (id(table), key) in self._cells:
+            return self._cells[id(table), key][2][0]
+        real = dict.get(table, key, MISSING)
+        return self.read(self._fetch("item", self.slot_of(table), key, real))
+
+    # Values
+
+    def read(self, slot: int) -> Any:
+        if slot not in self._read:
+            self._read[slot] = self._stand_in(slot, self.reals[slot])
+        return self._read[slot]
+
+    def _stand_in(self, slot: int, real: Any) -> Any:
+        kind = type(real)
+        if issubclass(kind, Tensor):
+            return self._tensor(slot, real)
+        if kind is float or (kind is int and abs(real) < 2**63):
+            self._check("type", slot, kind)
+            return self._number(slot, real)
+        if issubclass(kind, _BY_IDENTITY) or _is_library_function(real):
+            self._check("is", slot, real)
+            return real
+        numpy = sys.modules.get("numpy")
+        if issubclass(kind, (*_BY_VALUE, int, float)) or (
+            numpy and issubclass(kind, numpy.generic)
+        ):
+            self._check("equals", slot, real)
+            return real
+        self._check("type", slot, kind)
+        if numpy and kind is numpy.ndarray:
+            self._check("equals", self._fetch("call", slot, _array_facts, None), _array_facts(real))
+            (copy := real.copy()).flags.writeable = False
+            return copy
+        if issubclass(kind, tuple):
+            return like_tuple(real, self._items(slot, real))
+        if self._slots.setdefault(id(real), slot) != slot:
+            self._check("same", slot, self._slots[id(real)])
+        if kind is types.MethodType:
+            return kind(self.attribute(real, "__func__"), self.attribute(real, "__self__"))
+        if kind is slice:
+            return slice(*(self.attribute(real, name) for name in ("start", "stop", "step")))
+        if kind is types.BuiltinMethodType:
+            self._check("equals", slot, real)
+            return self._m.attribute(self.attribute(real, "__self__"), real.__name__)
+        return real
+
+    def _items(self, slot: int, real: Any) -> list[Any]:
+        if len(real) > MAX_ITEMS:
+            raise Unsupported(f"a {type(real).__name__} of more than {MAX_ITEMS} items")
+        self._check("length", slot, len(real))
+        return [self.read(self._fetch("item", slot, i, item)) for i, item in enumerate(real)]
+
+    def _add_input(self, slot: int, real: Any, value: Value, stand_in: Any) -> Input:
+        self.inputs.append(Input(slot, real, value, stand_in, len(self.guards.steps)))
+        self.guards.add("", slot, None)
+        return self.inputs[-1]
+
+    def _number(self, slot: int, real: float) -> Number:
+        number = Number(Value(self.name_of(slot) or "number"), type(real), real)
+        number.sources = frozenset([self._add_input(slot, real, number.value, number)])
+        return number
+
+    def _tensor(self, slot: int, real: Tensor) -> Tensor:
+        if id(real) in self._tensors:
+            given = self._tensors[id(real)]
+            self._check("same", slot, given.slot)
+        else:
+            given = self._add_input(slot, real, Value(self.name_of(slot) or "x"), None)
+            self._m.recorder.check_input(real)
+            given.stand_in = self.guards.fake_for(given)
+            self._tensors[id(real)] = self._tensors[id(given.stand_in)] = given
+        fake: Tensor = given.stand_in
+        return fake
+
+    def input_for(self, tensor: Any) -> Input | None:
+        return self._tensors.get(id(tensor))
+
+    def pin_sizes(self, tensor: Tensor) -> None:
+        if given := self.input_for(tensor):
+            self.pins.add(given)
+
+    # Containers
+
+    def contents(self, container: Any) -> Any:
+        """The container to read or change in this one's place."""
+        if not self.owns(container):
+            return container
+        if id(container) not in self._mirrors:
+            mirror = self._m.heap.born(self._mirror(container), is_old=True)
+            self._mirrors[id(container)] = container, mirror
+        return self._mirrors[id(container)][1]
+
+    def _mirror(self, real: Any) -> Any:
+        slot = self.slot_of(real)
+        if id(real) in self._appended:
+            raise self._m.lessons.learn(self._m.lessons.read, self.paths[slot], None)
+        if isinstance(real, list):
+            return self._items(slot, real)
+        if isinstance(real, set | deque):
+            items = self.result_of(tuple, real)
+            return set(self._m.fixed(items)) if isinstance(real, set) else deque(items, real.maxlen)
+        keys = list(snapshot(real))
+        self._check(*(("keys", slot, tuple(keys)) if keys else ("length", slot, 0)))
+        written = [key for owner, key in self._cells if owner == id(real)]
+        if written and self._m.regions:
+            raise Unsupported("a dict from outside that is both written and read whole")
+        mirror: Any = OrderedDict() if isinstance(real, OrderedDict) else {}
+        if isinstance(real, defaultdict):
+            mirror = defaultdict(self._m.callable(self.attribute(real, "default_factory")))
+        for key in keys + written:
+            mirror[self.adopt(key) if _is_by_identity(key) else key] = self.entry(real, key)
+        for key in written:
+            self._m.heap.touch(mirror)
+            del self._cells[id(real), key]
+        return mirror
+
+    def is_unread(self, container: Any) -> bool:
+        return self.owns(container) and id(container) not in self._mirrors
+
+    def is_untouched(self, items: Any) -> bool:
+        """Whether it is a list of ints from outside that is still as it came."""
+        if type(items) is not list or not self.owns(items) or id(items) in self._appended:
+            return False
+        is_changed = not self.is_unread(items) and self._m.heap.has_changed(self.contents(items))
+        return not is_changed and {*map(type, items)} == {int}
+
+    def as_data(self, items: Any) -> Run | None:
+        """A list of ints as one run-time value, so that neither they nor its length are guarded."""
+        if not self.is_untouched(items):
+            return None
+        if id(items) not in self._lists:
+            self._check("integers", slot := self.slot_of(items))
+            self._lists[id(items)] = Run(
+                self._add_input(slot, items, Value("items"), None).value, int, None
+            )
+        return self._lists[id(items)]
+
+    def write(self, action: str, owner: Any, key: Any, value: Any) -> None:
+        """Sets a dict's "item" or an object's "attribute"."""
+        if id(owner) in self._mirrors:
+            self._m.heap.touch(self._mirrors[id(owner)][1])[key] = value
+            return
+        if (id(owner), key) not in self._cells:
+            # Only a path that doesn't write needs what was there.
+            old = self._m.regions and (self.entry if action == "item" else self.attribute)(
+                owner, key
+            )
+            self._cells[id(owner), key] = owner, action, self._m.heap.born([old], is_old=True)
+        self._m.heap.touch(self._cells[id(owner), key][2])[0] = value
+
+    @contextlib.contextmanager
+    def overlaid(self, places: list[tuple[Any, Any, Any]]) -> Iterator[None]:
+        """Each (dict, key, value) is read for a while, and never written."""
+        before = dict(self._cells)
+        for table, key, value in places:
+            if not self.is_unread(table):
+                raise Unsupported("functional_call on a module whose parameters have been listed")
+            self._cells[id(table), key] = table, "item", [value]
+        try:
+            yield
+        finally:
+            for table, key, _ in places:
+                self._cells.pop((id(table), key), None)
+            self._cells.update(before)
+
+    def append(self, items: list[Any], item: Any) -> None:
+        """A list that is only appended to, such as a log, is not read, and so may keep growing."""
+        if self._m.regions or self.paths[self.slot_of(items)] in self._m.lessons.read:
+            self._m.heap.touch(self.contents(items)).append(item)
+        else:
+            self._m.effects.append((type(items).append, items, item))
+            self._appended.add(id(items))
+
+    def writes(self) -> list[tuple[Any, ...]]:
+        """Each as a function and its arguments."""
+        found: list[tuple[Any, ...]] = []
+        for (_, key), (owner, action, cell) in self._cells.items():
+            setter = operator.setitem if action == "item" else object.__setattr__
+            found.append((setter, owner, key, cell[0]))
+        for real, mirror in self._mirrors.values():
+            if self._m.heap.has_changed(mirror):
+                found.append((refill, real, snapshot(mirror)))
+        return found
+
+
+def _is_by_identity(key: Any) -> bool:
+    compare: Any = type(key).__eq__
+    return compare is object.__eq__
+
+
+def _array_facts(array: Any) -> tuple[Any, ...]:
+    return array.dtype, array.shape, array.tobytes()
+
+
+@functools.lru_cache(maxsize=1024)
+def is_library(module: str) -> bool:
+    """Whether a module's globals and functions are taken never to change."""
+    package = module.partition(".")[0]
+    return package in ("torch", "torch_anf", "numpy") or package in sys.stdlib_module_names
+
+
+def _is_library_function(real: Any) -> bool:
+    if isinstance(real, types.BuiltinFunctionType):
+        owner = real.__self__
+        is_free = owner is None or type(owner).__name__.startswith(("pybind11", "PyCapsule"))
+        return is_free or isinstance(owner, types.ModuleType | type)
+    if isinstance(real, types.FunctionType):
+        return not real.__closure__ and is_library(real.__globals__.get("__name__", ""))
+    return False

@@ -1,0 +1,95 @@
+"""Variables: those of a call, of the functions around it, and of its module."""
+
+import builtins
+import types
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from torch_anf._frontends.source.heap import Variables
+from torch_anf._frontends.source.outside import is_library
+from torch_anf._frontends.source.syntax import Definition
+from torch_anf._frontends.source.values import MISSING, Lost, Maybe, Raised
+
+if TYPE_CHECKING:
+    from torch_anf._frontends.source.machine import Machine
+
+
+@dataclass(eq=False)
+class Scope:
+    definition: Definition
+    parent: "Scope | None"
+    function: types.FunctionType  # The real one that all of this is written in.
+    variables: Variables
+
+    @property
+    def is_library(self) -> bool:
+        return is_library(self.function.__globals__.get("__name__", ""))
+
+
+@dataclass(eq=False)
+class Closure:
+    """A function that the program defines as it runs."""
+
+    definition: Definition
+    scope: Scope
+    defaults: tuple[Any, ...] = ()
+    keyword_defaults: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def __name__(self) -> str:
+        return self.definition.name
+
+
+def new_scope(
+    m: "Machine", definition: Definition, parent: Scope | None, function: types.FunctionType
+) -> Scope:
+    return Scope(definition, parent, function, m.heap.born(Variables({"$jump": 0})))
+
+
+def _owner(scope: Scope, name: str) -> Scope | None:
+    at: Scope | None = scope
+    while at and name not in at.definition.global_names:
+        if name in at.definition.local_names:
+            return at
+        at = at.parent
+    return None
+
+
+def _cell(m: "Machine", function: types.FunctionType, name: str) -> Any:
+    names = function.__code__.co_freevars
+    return (
+        m.outside.attribute(function, "__closure__")[names.index(name)] if name in names else None
+    )
+
+
+def load(m: "Machine", scope: Scope, name: str) -> Any:
+    function = scope.function
+    if owner := _owner(scope, name):
+        value = owner.variables.get(name, MISSING)
+        error = UnboundLocalError(f"the local variable {name!r} has no value yet")
+        if isinstance(value, Lost):
+            raise m.lessons.recover(value)
+        if isinstance(value, Maybe):
+            m.require(value.is_bound, error)
+            return value.value
+        if value is MISSING:
+            raise Raised(error)
+        return value
+    if cell := _cell(m, function, name):
+        value = m.outside.attribute(cell, "cell_contents")
+    elif scope.is_library:
+        value = m.outside.adopt(function.__globals__.get(name, MISSING))
+    else:
+        value = m.outside.entry(m.outside.attribute(function, "__globals__"), name)
+    if value is MISSING and (value := getattr(builtins, name, MISSING)) is MISSING:
+        raise Raised(NameError(f"name {name!r} is not defined"))
+    return value
+
+
+def store(m: "Machine", scope: Scope, name: str, value: Any) -> None:
+    if owner := _owner(scope, name):
+        m.heap.touch(owner.variables)[name] = value
+    elif cell := _cell(m, scope.function, name):
+        m.outside.write("attribute", cell, "cell_contents", value)
+    else:
+        m.outside.write("item", m.outside.attribute(scope.function, "__globals__"), name, value)

@@ -1,0 +1,252 @@
+"""Branches, loops and recursions on run-time values, as the IR's control calls.
+
+Each body is recorded with the heap's journal open, and the paths' states are then joined. Whatever
+cannot be staged restarts the recording, in which that site is decided or unrolled instead.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from torch_anf._capture.fallback import Unsupported
+from torch_anf._capture.recorder import Bound
+from torch_anf._capture.trace import Trace, Value
+from torch_anf._frontends.source import numbers
+from torch_anf._frontends.source.heap import refill, snapshot
+from torch_anf._frontends.source.identity import Join
+from torch_anf._frontends.source.patterns import Changes, Conflict, Joiner, Leaves, Pattern, Same
+from torch_anf._frontends.source.values import Diverges, Number, Raised, Site
+
+if TYPE_CHECKING:
+    from torch_anf._frontends.source.machine import Machine
+
+MAX_PASSES = 12  # Each makes the types of a loop or a recursion wider.
+
+
+class Region:
+    """One recording of a body. It leaves the heap as it was."""
+
+    def __init__(self, m: "Machine", site: Site, name: str) -> None:
+        self._m = m
+        self._site = site
+        self.trace = Trace(name, is_body=True)
+        self.bound: Bound = {}
+        self.changes: Changes = {}
+        self.result: Any = None
+        self.is_dead = False  # It never reaches its end.
+
+    def run(self, action: Callable[[], Any]) -> "Region":
+        m, has_grad = self._m, torch.is_grad_enabled()
+        if m.recorder.trace is not m.recorder.root and not m.recorder.trace.is_body:
+            raise Unsupported("a branch or loop on run-time values in a gradient rule")
+        m.regions.append(self._site)
+        m.heap.begin()
+        with m.recorder.within(self.trace, self.bound):
+            try:
+                try:
+                    self.result = action()
+                except Raised as raised:
+                    self.is_dead = True
+                    m.exit_unless(False, raised.error)
+            except Diverges:
+                self.is_dead = True
+            except Unsupported:  # It may lie on a path that is never taken.
+                raise m.lessons.unstage(self._site) from None
+        m.regions.pop()
+        self.changes = m.heap.undo()
+        # An outer tensor that has become another variable would be that on this path alone.
+        if has_grad != torch.is_grad_enabled() or any(map(m.recorder.is_bound, self.bound)):
+            raise m.lessons.unstage(self._site)
+        return self
+
+    def state(self, containers: list[Any]) -> list[Any]:
+        return [
+            self.changes[id(x)][1] if id(x) in self.changes else snapshot(x) for x in containers
+        ]
+
+    def hand_over(self, joiner: Joiner, patterns: list[Pattern], values: list[Any]) -> Leaves:
+        joiner.changes = self.changes
+        with self._m.recorder.within(self.trace, self.bound):
+            leaves = joiner.leaves(patterns, values)
+        joiner.changes = {}
+        self.trace.results = [*self.trace.results, *leaves.operands]
+        return leaves
+
+
+def _results(m: "Machine", call: Value, first: int = 0) -> Callable[[], Value]:
+    positions = itertools.count(first)
+    return lambda: m.recorder.emit("getitem", [call, next(positions)])
+
+
+def _restore(m: "Machine", containers: list[Any], states: list[Any]) -> None:
+    for container, state in zip(containers, states, strict=True):
+        refill(m.heap.touch(container), state)
+
+
+def branch(
+    m: "Machine",
+    site: Site,
+    condition: Number,
+    then: Callable[[], Any],
+    otherwise: Callable[[], Any],
+) -> Any:
+    joiner = Joiner(m, site)
+    first, second = Region(m, site, "then").run(then), Region(m, site, "otherwise").run(otherwise)
+    if first.is_dead or second.is_dead:
+        if first.is_dead and second.is_dead:
+            raise m.lessons.unstage(site)
+        # Only one path goes on, so there is nothing to join.
+        bodies = [x.trace if x.is_dead else Trace("nothing", is_body=True) for x in (first, second)]
+        m.recorder.emit("branch", [condition.value, *bodies])
+        live = second if first.is_dead else first
+        m.recorder.splice(live.trace, live.bound)
+        containers = [container for container, _ in live.changes.values()]
+        _restore(m, containers, live.state(containers))
+        return live.result
+
+    containers = [container for container, _ in (first.changes | second.changes).values()]
+    states = [[side.result, *side.state(containers)] for side in (first, second)]
+    joiner.first_changes, joiner.changes = first.changes, second.changes
+    try:
+        patterns = [joiner.widen(Same(a), b) for a, b in zip(*states)]
+    except Conflict:
+        raise m.lessons.unstage(site) from None
+    paths = [side.hand_over(joiner, patterns, x) for side, x in zip((first, second), states)]
+    call = m.recorder.emit("branch", [condition.value, first.trace, second.trace])
+    (result, *joined), _ = joiner.build(patterns, _results(m, call), paths)
+    _restore(m, containers, joined)
+    return result
+
+
+def _gradient_flags(m: "Machine", since: int) -> int:
+    """A write can give an older tensor a history, which the next trip then starts with."""
+    older = {id(x): x for x, _, _ in m.recorder.written if m.recorder.memory(x).birth < since}
+    return len({id(m.recorder.memory(x)) for x in older.values() if x.requires_grad})
+
+
+def loop(m: "Machine", site: Site, go: Any, first: int, step: Callable[[Number], Any]) -> None:
+    """Repeats `step` while it returns true. It is given a counter, which starts at `first`."""
+    recorder, joiner = m.recorder, Joiner(m, site)
+    places: dict[int, tuple[Any, Pattern]] = {}
+    pins = set(m.outside.pins)
+    for _ in range(MAX_PASSES):
+        m.outside.pins = set(pins)  # An earlier pass took too much to be constant.
+        containers, patterns = [x for x, _ in places.values()], [x for _, x in places.values()]
+        initial = joiner.leaves(patterns, list(map(snapshot, containers)))
+        recorder.loop_starts.append(start := next(m.heap.clock))
+        flags = _gradient_flags(m, start)
+        region = Region(m, site, "body")
+        entry: list[Join] = []
+
+        def body(
+            trace: Trace = region.trace, given: Any = (containers, patterns, initial, start, entry)
+        ) -> None:
+            containers, patterns, initial, start, entry = given
+            trace.parameter("go")
+            counter = Number(trace.parameter("i"), int, loop=site)
+            state, join = joiner.build(patterns, functools.partial(trace.parameter, "x"), [initial])
+            join.start, join.is_open = start, True
+            entry.append(join)
+            _restore(m, containers, state)
+            goes_on = numbers.operand(m, step(counter))
+            trace.results = [goes_on, numbers.apply(m, operator.add, counter, 1).value]
+
+        region.run(body)
+        recorder.loop_starts.pop()
+        if region.is_dead:
+            break
+        entry[0].is_open = False
+        joiner.has_widened, joiner.changes = flags != _gradient_flags(m, start), region.changes
+        try:
+            for key, (container, state) in region.changes.items():
+                pattern = places[key][1] if key in places else Same(snapshot(container))
+                places[key] = container, joiner.widen(pattern, state)
+        except Conflict:
+            raise m.lessons.learn(m.lessons.first_peeled, site, site) from None
+        joiner.changes = {}
+        if joiner.has_widened:
+            continue
+        last = region.hand_over(joiner, patterns, region.state(containers))
+        entry[0].paths.append(last.tensors)
+        call = recorder.emit(
+            "loop", [region.trace, numbers.operand(m, go), first, *initial.operands]
+        )
+        state, join = joiner.build(patterns, _results(m, call, 2), [initial, last])
+        join.start = start
+        return _restore(m, containers, state)
+    raise m.lessons.unstage(site)
+
+
+@dataclass
+class Recursion:
+    """A function that is being recorded as a body which calls itself."""
+
+    site: Site
+    joiner: Joiner
+    arguments: list[Pattern]
+    result: Pattern | None = None
+    trace: Trace | None = None
+    entry: Any = None  # The join of its parameters.
+
+    def invoke(self, m: "Machine", arguments: list[Any]) -> Any:
+        try:
+            self.arguments = list(map(self.joiner.widen, self.arguments, arguments))
+        except Conflict:
+            raise m.lessons.unstage(self.site) from None
+        if self.result is None:
+            raise Diverges
+        given = self.joiner.leaves(self.arguments, arguments)
+        if not self.joiner.has_widened:
+            self.entry.paths.append(given.tensors)
+        call = m.recorder.emit("invoke", [self.trace, *given.operands])
+        (result,), _ = self.joiner.build([self.result], _results(m, call), [], also=given.tensors)
+        return result
+
+
+def recursion(
+    m: "Machine",
+    site: Site,
+    name: str,
+    arguments: list[Any],
+    run: Callable[[Recursion, list[Any]], Any],
+) -> Any:
+    joiner = Joiner(m, site)
+    state = Recursion(site, joiner, list(map(Same, arguments)))
+    pins = set(m.outside.pins)
+    for _ in range(MAX_PASSES):
+        m.outside.pins = set(pins)
+        joiner.has_widened = False
+        given = joiner.leaves(state.arguments, arguments)
+        region, writes = Region(m, site, name), len(m.recorder.written)
+        start = next(m.heap.clock)
+
+        def body(trace: Trace = region.trace, given: Leaves = given, start: int = start) -> Any:
+            state.trace = trace
+            parameter = functools.partial(trace.parameter, "x")
+            values, state.entry = joiner.build(state.arguments, parameter, [given])
+            state.entry.start, state.entry.is_open = start, True
+            return run(state, values)
+
+        region.run(body)
+        state.entry.is_open = False
+        targets = [m.recorder.memory(x) for x, _, _ in m.recorder.written[writes:]]
+        if region.changes or any(memory.birth < start or memory.join for memory in targets):
+            break
+        try:
+            if not region.is_dead:
+                state.result = joiner.widen(state.result, region.result)
+        except Conflict:
+            break
+        if joiner.has_widened:
+            continue
+        if state.result is None:
+            break
+        last = region.hand_over(joiner, [state.result], [region.result])
+        call = m.recorder.emit("invoke", [region.trace, *given.operands])
+        return joiner.build([state.result], _results(m, call), [last], also=given.tensors)[0][0]
+    raise m.lessons.unstage(site)

@@ -1,0 +1,430 @@
+"""Runs statements. Each is a generator, so that the user's own generators can be suspended.
+
+A scope's `$jump` says whether it has met continue, break or return. After a staged branch that may
+be a run-time number, and what follows is then staged on it.
+"""
+
+import ast
+import functools
+import importlib
+import importlib.util
+import operator
+from collections.abc import Callable, Generator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch_anf._capture.fallback import Unsupported
+from torch_anf._frontends.source import numbers, objects, operators, scopes, staging
+from torch_anf._frontends.source.expressions import Evaluator
+from torch_anf._frontends.source.objects import SHORT_LOOP
+from torch_anf._frontends.source.scopes import Scope
+from torch_anf._frontends.source.values import MISSING, Indexed, Number, Raised, Site
+
+if TYPE_CHECKING:
+    from torch_anf._frontends.source.machine import Machine
+
+Steps = Generator[Any, Any, None]
+
+NONE, CONTINUE, BREAK, RETURN = range(4)
+
+MAX_UNROLLED = 2_000  # Trips of a loop that cannot be staged.
+
+_JUMPS = {ast.Continue: CONTINUE, ast.Break: BREAK, ast.Return: RETURN}
+
+
+def drain(steps: Steps) -> None:
+    for _ in steps:
+        raise Unsupported("a yield in this place")
+
+
+@functools.lru_cache(maxsize=4096)
+def _jumps_in(loop: ast.stmt) -> set[int]:
+    return {_JUMPS[type(node)] for node in ast.walk(loop) if type(node) in _JUMPS}  # type: ignore[index]
+
+
+def _always_leaves(block: list[ast.stmt]) -> bool:
+    if block and isinstance(last := block[-1], ast.If):
+        return _always_leaves(last.body) and _always_leaves(last.orelse)
+    return bool(block) and isinstance(block[-1], ast.Return | ast.Break | ast.Continue)
+
+
+class Executor(Evaluator):
+    def __init__(self, m: "Machine", scope: Scope) -> None:
+        super().__init__(m, scope)
+        self._variables = scope.variables
+
+    def inner(self, scope: Scope) -> Steps:
+        return Executor(self.m, scope).block(scope.definition.body)
+
+    def _set(self, name: str, value: Any) -> None:
+        self.m.heap.touch(self._variables)[name] = value
+
+    def _has_not_jumped(self) -> Any:
+        return numbers.apply(self.m, operator.eq, self._variables["$jump"], NONE)
+
+    def _unless_jumped(self, site: Site, steps: Callable[[], Steps]) -> Steps:
+        def go_on() -> Steps:
+            self._set("$jump", NONE)
+            return steps()
+
+        if (jump := self._variables["$jump"]) is not NONE and isinstance(jump, int):
+            return
+        condition = self.condition(site, self._has_not_jumped())
+        if isinstance(condition, Number):
+            staging.branch(self.m, site, condition, lambda: drain(go_on()), lambda: None)
+        elif condition:
+            yield from go_on()
+
+    def block(self, statements: Sequence[ast.stmt]) -> Steps:
+        for position, statement in enumerate(statements):
+            self.locate(statement)
+            rest = statements[position + 1 :]
+            if isinstance(statement, ast.If):
+                if (yield from self._if(statement, rest)):
+                    return
+            elif run := getattr(self, f"_run_{type(statement).__name__}", None):
+                yield from run(statement) or ()
+            else:
+                raise Unsupported(f"a {type(statement).__name__.lower()} statement")
+            if self._variables["$jump"] is not NONE:
+                if rest:
+                    yield from self._unless_jumped(
+                        (statement, "rest"), functools.partial(self.block, rest)
+                    )
+                return
+
+    # Branches and loops
+
+    def _if(self, node: ast.If, rest: Sequence[ast.stmt]) -> Generator[Any, Any, bool]:
+        """Says whether it has run the rest of its block too."""
+        condition = self.condition(node, self.test(node.test))
+        if not isinstance(condition, Number):
+            yield from self.block(node.body if condition else node.orelse)
+            return False
+        takes_rest = _always_leaves(node.body) or _always_leaves(node.orelse)
+        then, otherwise = (
+            [*side, *rest] if takes_rest else side for side in (node.body, node.orelse)
+        )
+        staging.branch(
+            self.m,
+            node,
+            condition,
+            lambda: drain(self.block(then)),
+            lambda: drain(self.block(otherwise)),
+        )
+        return takes_rest
+
+    def _clear(self, node: ast.stmt, *jumps: int) -> None:
+        """These jumps have reached their target."""
+        jump = self._variables["$jump"]
+        if _jumps_in(node) <= {CONTINUE, *jumps}:
+            jump = NONE
+        for done in jumps if jump is not NONE else ():
+            is_other = numbers.apply(self.m, operator.ne, jump, done)
+            jump = numbers.apply(self.m, operator.mul, jump, is_other)
+        if jump is not self._variables["$jump"]:
+            self._set("$jump", jump)
+
+    def _trip(self, node: ast.For | ast.While, item: Callable[[], Any] | None = None) -> Steps:
+        if isinstance(node, ast.For) and item:
+            self.locate(node)
+            self.assign(node.target, item())
+        yield from self.block(node.body)
+        self._clear(node, CONTINUE)
+
+    def _end_loop(self, node: ast.For | ast.While) -> Steps:
+        if node.orelse:
+            # A break in the `else` clause belongs to a loop further out.
+            has_broken = numbers.apply(self.m, operator.eq, self._variables["$jump"], BREAK)
+            yield from self._unless_jumped((node, "else"), lambda: self.block(node.orelse))
+            stays = numbers.apply(self.m, operator.not_, has_broken)
+            self._set("$jump", numbers.apply(self.m, operator.mul, self._variables["$jump"], stays))
+        else:
+            self._clear(node, BREAK)
+
+    def _goes_on(self, node: ast.stmt, test: Callable[[], Any]) -> Any:
+        site = node, "next"
+        condition = self.condition(site, self._has_not_jumped())
+        if isinstance(condition, Number):
+            return staging.branch(self.m, site, condition, test, lambda: False)
+        return condition and test()
+
+    def _roll(
+        self,
+        node: ast.stmt,
+        go: Any,
+        first: int,
+        trip: Callable[[Number], Steps],
+        test: Callable[[Number], Any],
+    ) -> None:
+        def step(counter: Number) -> Any:
+            self._set("$jump", NONE)
+            drain(trip(counter))
+            return self._goes_on(node, lambda: test(counter))
+
+        staging.loop(self.m, node, go, first, step)
+
+    def _run_While(self, node: ast.While) -> Steps:
+        m = self.m
+
+        def test(*_: Any) -> Any:
+            self.locate(node)
+            return self.test(node.test)
+
+        for trips in range(MAX_UNROLLED):
+            go = numbers.as_number(m, self._goes_on(node, test))
+            if go is False:
+                break
+            is_due = isinstance(go, Number) or trips >= SHORT_LOOP
+            if is_due and self.can_stage(node) and trips >= (node in m.lessons.first_peeled):
+                self._roll(node, go, 0, lambda _: self._trip(node), test)
+                break
+            if not m.static(go, lightly=True):
+                break
+            self._set("$jump", NONE)
+            yield from self._trip(node)
+        else:
+            raise Unsupported(f"a loop that cannot be staged, of over {MAX_UNROLLED} trips")
+        yield from self._end_loop(node)
+
+    def _run_For(self, node: ast.For) -> Steps:
+        items = self._iterable(node.iter)
+        if isinstance(items, Indexed):
+            is_short = isinstance(items.length, int) and items.length <= SHORT_LOOP
+            if self.can_stage(node) and not is_short:
+                yield from self._count(node, items)
+                return (yield from self._end_loop(node))
+        for trips, item in enumerate(self.m.iterate(items)):
+            if trips >= MAX_UNROLLED:
+                raise Unsupported(f"a loop that cannot be staged, of over {MAX_UNROLLED} trips")
+            trip = functools.partial(self._trip, node, lambda item=item: item)  # type: ignore[misc]
+            yield from self._unless_jumped((node, "trip"), trip)
+            if (jump := self._variables["$jump"]) is not NONE and isinstance(jump, int):
+                break
+        yield from self._end_loop(node)
+
+    def _count(self, node: ast.For, items: Indexed) -> Steps:
+        m, first, end = self.m, 0, numbers.as_number(self.m, items.length)
+        apply = functools.partial(numbers.apply, m)
+
+        def trip(index: Any) -> Steps:
+            return self._trip(node, lambda: items.item(index))
+
+        if node in m.lessons.first_peeled:
+            if not m.static(apply(operator.lt, 0, end), lightly=True):
+                return
+            yield from trip(0)
+            first = 1
+        peels_last = node in m.lessons.last_peeled
+        if peels_last:
+            if not m.static(apply(operator.lt, first, end), lightly=True):
+                return
+            end = apply(operator.sub, end, 1)
+        go = self._goes_on(node, lambda: apply(operator.lt, first, end))
+        if go is not False:
+            self._roll(
+                node, go, first, trip, lambda i: apply(operator.lt, apply(operator.add, i, 1), end)
+            )
+        if peels_last:
+            yield from self._unless_jumped((node, "trip"), lambda: trip(end))
+
+    def _iterable(self, node: ast.expr) -> Any:
+        """What a loop walks. What can be counted still can after zip, enumerate or reversed."""
+        if not isinstance(node, ast.Call) or any(isinstance(x, ast.Starred) for x in node.args):
+            return objects.indexed(self.m, self.value(node))
+        function = self.value(node.func)
+        if not any(function is builtin for builtin in (zip, enumerate, reversed)):
+            return objects.indexed(self.m, self.call(node, function))
+        count = len(node.args) if function is zip else 1
+        given = [self._iterable(x) for x in node.args[:count]]
+        rest = [self.value(x) for x in node.args[count:]]
+        return objects.combined(self.m, function, given, rest, self.keywords(node))
+
+    # Jumps and exceptions
+
+    def _run_Return(self, node: ast.Return) -> None:
+        self._set("$result", self.value(node.value) if node.value else None)
+        self._set("$jump", RETURN)
+
+    def _run_Break(self, node: ast.Break) -> None:
+        self._set("$jump", BREAK)
+
+    def _run_Continue(self, node: ast.Continue) -> None:
+        self._set("$jump", CONTINUE)
+
+    def _run_Raise(self, node: ast.Raise) -> None:
+        if node.exc is None:
+            handling = self.m.handling
+            raise Raised(
+                handling[-1] if handling else RuntimeError("No active exception to reraise")
+            )
+        error = self.value(node.exc)
+        self.locate(node)
+        raise Raised(self.m.call(error) if isinstance(error, type) else error)
+
+    def _run_Assert(self, node: ast.Assert) -> None:
+        def fail() -> None:
+            raise Raised(AssertionError(*[self.value(node.msg)] if node.msg else []))
+
+        if __debug__:
+            self.choose(node, self.test(node.test), lambda: None, fail)
+
+    def _with_cleanup(self, body: Steps, cleanup: Callable[[Raised | None], Any]) -> Steps:
+        """The cleanup runs whatever the body did, and may swallow its exception."""
+        failure = None
+        try:
+            yield from body
+        except Raised as raised:
+            failure = raised
+        jump = self._variables["$jump"]
+        self._set("$jump", NONE)
+        if not cleanup(failure) and failure:
+            raise failure
+        if self._variables["$jump"] is not NONE:
+            raise Unsupported("a jump out of a finally clause")
+        self._set("$jump", jump)
+
+    def _run_Try(self, node: ast.Try) -> Steps:
+        if node.finalbody:
+            return self._with_cleanup(
+                self._catch(node), lambda _: drain(self.block(node.finalbody))
+            )
+        return self._catch(node)
+
+    def _catch(self, node: ast.Try) -> Steps:
+        m = self.m
+        location, before = m.recorder.location, len(m.recorder.trace.calls)
+        try:
+            yield from self.block(node.body)
+        except Raised as raised:
+            error = raised.error
+        else:
+            if node.handlers and len(m.recorder.trace.calls) > before:
+                m.handlers.append(location)
+            return (yield from self._unless_jumped((node, "else"), lambda: self.block(node.orelse)))
+        for handler in node.handlers:
+            if handler.type is None or isinstance(error, self.value(handler.type)):
+                if handler.name:
+                    scopes.store(m, self.scope, handler.name, error)
+                m.handling.append(error)
+                yield from self._with_cleanup(
+                    self.block(handler.body), lambda _: not m.handling.pop()
+                )
+                return
+        raise Raised(error)
+
+    def _run_With(self, node: ast.With, position: int = 0) -> Steps:
+        if position == len(node.items):
+            return self.block(node.body)
+        m, item = self.m, node.items[position]
+        manager = self.value(item.context_expr)
+        entered = m.call(m.attribute(manager, "__enter__"))
+        if item.optional_vars:
+            self.assign(item.optional_vars, entered)
+
+        def leave(raised: Raised | None) -> Any:
+            facts = (type(raised.error), raised.error, None) if raised else (None, None, None)
+            return m.static(operators.truth(m, m.call(m.attribute(manager, "__exit__"), *facts)))
+
+        return self._with_cleanup(self._run_With(node, position + 1), leave)
+
+    # Simple statements
+
+    def _yielded(self, node: ast.expr) -> Generator[Any, Any, Any]:
+        """A yield is taken only as a whole statement, or as all of an assignment's right side."""
+        if isinstance(node, ast.Yield):
+            return (yield self.value(node.value) if node.value else None)
+        if isinstance(node, ast.YieldFrom):
+            return (yield from self.m.iterate(self.value(node.value)))
+        return self.value(node)
+
+    def _run_Expr(self, node: ast.Expr) -> Steps:
+        yield from self._yielded(node.value)
+
+    def _run_Assign(self, node: ast.Assign) -> Steps:
+        value = yield from self._yielded(node.value)
+        for target in node.targets:
+            self.assign(target, value)
+
+    def _run_AnnAssign(self, node: ast.AnnAssign) -> None:
+        if node.value:
+            self.assign(node.target, self.value(node.value))
+
+    def _run_AugAssign(self, node: ast.AugAssign) -> None:
+        read, write = self._place(node.target)
+        write(operators.in_place(self.m, type(node.op), read(), self.value(node.value)))
+
+    def _run_FunctionDef(self, node: ast.FunctionDef) -> None:
+        decorators = [self.value(decorator) for decorator in node.decorator_list]
+        function = self.closure(node)
+        for decorator in reversed(decorators):
+            function = self.m.call(decorator, function)
+        scopes.store(self.m, self.scope, node.name, function)
+
+    def _run_Delete(self, node: ast.Delete) -> None:
+        for target in node.targets:
+            if isinstance(target, ast.Subscript):
+                owner = self.value(target.value)
+                self.m.call(self.m.attribute(owner, "__delitem__"), self.value(target.slice))
+            elif isinstance(target, ast.Name) and target.id in self._variables:
+                del self.m.heap.touch(self._variables)[target.id]
+            elif isinstance(target, ast.Attribute) and self.m.is_instance(
+                owner := self.value(target.value)
+            ):
+                self.m.call(dict.__delitem__, vars(owner), target.attr)
+            else:
+                raise Unsupported("this del statement")
+
+    def _import(self, name: str) -> Any:
+        package = self.scope.function.__globals__.get("__package__")
+        return self.m.run_outside(importlib.import_module, name, package)
+
+    def _run_Import(self, node: ast.Import) -> None:
+        for alias in node.names:
+            top, module = alias.name.partition(".")[0], self._import(alias.name)
+            scopes.store(
+                self.m,
+                self.scope,
+                alias.asname or top,
+                module if alias.asname else self._import(top),
+            )
+
+    def _run_ImportFrom(self, node: ast.ImportFrom) -> None:
+        module = self._import("." * node.level + (node.module or ""))
+        for alias in node.names:
+            value = objects.attribute(self.m, module, alias.name, MISSING)
+            if value is MISSING:
+                value = self._import(f"{module.__name__}.{alias.name}")
+            scopes.store(self.m, self.scope, alias.asname or alias.name, value)
+
+    def _run_Pass(self, node: ast.stmt) -> None:
+        pass
+
+    _run_Global = _run_Nonlocal = _run_Pass
+
+    # Targets
+
+    def _place(self, target: ast.expr) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+        """How to read and write a target, whose own parts are evaluated once."""
+        m, partial = self.m, functools.partial
+        if isinstance(target, ast.Name):
+            where: Any = m, self.scope, target.id
+            return partial(scopes.load, *where), partial(scopes.store, *where)
+        if isinstance(target, ast.Attribute):
+            where = m, self.value(target.value), target.attr
+            return partial(objects.attribute, *where), partial(objects.set_attribute, *where)
+        assert isinstance(target, ast.Subscript)
+        where = m, self.value(target.value), self.value(target.slice)
+        return partial(operators.item, *where), partial(operators.set_item, *where)
+
+    def assign(self, target: ast.expr, value: Any) -> None:
+        if not isinstance(target, ast.Tuple | ast.List):
+            return self._place(target)[1](value)
+        items, targets = list(self.m.iterate(value)), target.elts
+        for position, element in enumerate(targets):
+            if isinstance(element, ast.Starred) and len(items) >= len(targets) - 1:
+                end = len(items) - (len(targets) - position - 1)
+                items[position:end] = [self.m.heap.born(items[position:end])]
+        if len(items) != len(targets):
+            raise Raised(ValueError(f"expected {len(targets)} values to unpack, got {len(items)}"))
+        for element, item in zip(targets, items):
+            self.assign(element.value if isinstance(element, ast.Starred) else element, item)

@@ -1,0 +1,229 @@
+"""Gradients inside a program, and the user's own rules."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from torch_anf import _compat, _functional, _generic
+from torch_anf._capture import rules
+from torch_anf._capture.fallback import Unsupported
+from torch_anf._frontends.source import objects
+from torch_anf._frontends.source.intrinsics import intrinsic
+from torch_anf._frontends.source.values import Intrinsic
+
+if TYPE_CHECKING:
+    from torch_anf._frontends.source.machine import Machine
+
+
+def _tree(m: "Machine", value: Any) -> Any:
+    def leaf(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            m.outside.pin_sizes(item)
+        return item
+
+    return m.convert(value, leaf)
+
+
+def _on_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    return _compat.tree_map(lambda x: function(x) if isinstance(x, Tensor) else x, tree)
+
+
+@intrinsic(torch.autograd.grad)
+def _autograd_grad(m: "Machine", *args: Any, **kwargs: Any) -> Any:
+    def listed(value: Any) -> Any:
+        return list(m.iterate(value)) if m.is_stand_in(value) else value
+
+    given = m.convert(
+        ([*map(listed, args)], {k: listed(x) for k, x in kwargs.items()}), m.for_torch
+    )
+    try:
+        return m.record(m.runner.gradients.grad, given[0], given[1], is_step=False)
+    except Unsupported:
+        m.check_joins()  # One of them may have hidden the path that this gradient takes.
+        raise
+
+
+@intrinsic(_functional.pull_back)
+def _pull_back(m: "Machine", function: Any, primals: Any, has_aux: Any, weights: Any = ()) -> Any:
+    gradients = m.runner.gradients
+    level = gradients.enter_transform()
+    flat, layout = _compat.tree_flatten(_tree(m, primals))
+    _functional.check_primals(flat)
+    with torch.enable_grad():
+        watched = [
+            m.record(gradients.watch, [gradients.wrap(x, level)], {}, is_step=False) for x in flat
+        ]
+        result = _tree(m, m.call(function, *_compat.tree_unflatten(watched, layout)))
+    ys = _compat.tree_leaves(result[0] if m.fixed(has_aux) else result)
+    results = _on_tensors(lambda y: gradients.unwrap(y, level), result)
+    gradients.exit_transform()
+    weights = _tree(m, list(m.iterate(weights)))
+
+    def pullback(dout: Any) -> Any:
+        douts = _compat.tree_leaves(_tree(m, dout))
+        given = ys, [*watched, *weights], douts, True, torch.is_grad_enabled()
+        found = m.record(gradients.transform_grad, given, {}, is_step=False)
+        return _compat.tree_unflatten(found[: len(flat)], layout), tuple(found[len(flat) :])
+
+    return results, Intrinsic(pullback)
+
+
+def _compiled_as(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda m, *args, **kwargs: m.call(function, *args, **kwargs)
+
+
+intrinsic(torch.func.grad)(_compiled_as(_functional.grad))
+intrinsic(torch.func.vjp)(_compiled_as(_functional.vjp))
+intrinsic(torch.func.grad_and_value)(_compiled_as(_functional.grad_and_value))
+intrinsic(_functional.run_compiled)(lambda m, key, function, *args: m.call(function, *args))
+intrinsic(_functional.map_tensors)(lambda m, f, tree: _on_tensors(m.callable(f), _tree(m, tree)))
+
+
+@intrinsic(_functional.recomputed, checkpoint)
+def _recomputed(m: "Machine", function: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.pop("use_reentrant", False) or "context_fn" in kwargs:
+        raise Unsupported("a reentrant or selective checkpoint")
+    for option in ("preserve_rng_state", "determinism_check", "debug", "early_stop"):
+        kwargs.pop(option, None)
+    before, m.recorder.recompute = m.recorder.recompute, True
+    try:
+        return m.call(function, *args, **kwargs)
+    finally:
+        m.recorder.recompute = before
+
+
+@intrinsic(torch.func.functional_call)
+def _functional_call(
+    m: "Machine", module: Any, given: Any, args: Any = (), kwargs: Any = None, **options: Any
+) -> Any:
+    tables = given if isinstance(given, tuple | list) else [given]
+    replaced = dict(pair for table in m.iterate(tables) for pair in objects.pairs(m, table))
+    members = [
+        *module.named_parameters(remove_duplicate=False),
+        *module.named_buffers(remove_duplicate=False),
+    ]
+    if options.get("strict") or not replaced.keys() <= dict(members).keys():
+        raise Unsupported("functional_call with `strict`, or with a name that the module lacks")
+    tied = {
+        id(x): replaced[name]
+        for name, x in members
+        if name in replaced and options.get("tie_weights", True)
+    }
+    places = {}
+    for name, member in members:
+        if name in replaced or id(member) in tied:
+            *path, last = name.split(".")
+            fields = objects.fields(m, functools.reduce(m.attribute, path, module))
+            table = objects.entry(
+                m, fields, "_parameters" if isinstance(member, torch.nn.Parameter) else "_buffers"
+            )
+            places[id(table), last] = table, last, replaced.get(name, tied.get(id(member)))
+    with m.outside.overlaid(list(places.values())):
+        given_args = args if isinstance(args, tuple) else (args,)
+        return m.call(module, *given_args, **dict(objects.pairs(m, kwargs or {})))
+
+
+# Rules
+
+
+def call_in_backward(m: "Machine", function: Any, *args: Any) -> Any:
+    """It is recorded now but runs later, or never, so it may change nothing."""
+    effects = len(m.effects)
+    m.heap.begin()
+    try:
+        result = m.convert(m.call(function, *args), lambda x: x)
+    finally:
+        changes = m.heap.undo()
+    if changes or len(m.effects) > effects:
+        raise Unsupported("a gradient rule or hook that changes Python's state")
+    return result
+
+
+@intrinsic(_functional.with_rule)
+def with_rule(m: "Machine", function: Any, rule: Any, *args: Any) -> Any:
+    backward = functools.partial(call_in_backward, m, rule)
+    forward = functools.partial(m.call, function)
+    name = getattr(rule, "__name__", type(rule).__name__)
+    return rules.apply_rule(m.recorder, forward, backward, name, _tree(m, args))
+
+
+@intrinsic(Tensor.register_hook)
+def _register_hook(m: "Machine", tensor: Tensor, hook: Any) -> None:
+    if m.regions:
+        raise m.lessons.unstage(m.regions[-1])
+    backward: Any = functools.partial(call_in_backward, m, hook)
+    rules.register_hook(m.recorder, operator.call, tensor, backward)
+
+
+class Context:
+    """What an autograd.Function gets as `ctx`. Its methods are compiled like the user's."""
+
+    saved_tensors: Sequence[Any] = ()
+    constants: Sequence[Tensor] = ()
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.saved_tensors = tensors
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        self.constants = tensors
+
+
+@intrinsic("torch.autograd.function.Function.apply")
+def _apply(m: "Machine", kind: Any, *args: Any) -> Any:
+    args = _tree(m, args)
+    context = m.new_instance(Context)
+    has_grad = torch.is_grad_enabled()
+    context.needs_input_grad = tuple(
+        has_grad and isinstance(x, Tensor) and x.requires_grad for x in args
+    )
+    writes = len(m.recorder.written)
+    with torch.no_grad():
+        if kind.setup_context is torch.autograd.Function.setup_context:
+            result = m.call(m.attribute(kind, "forward"), context, *args)
+        else:
+            result = m.call(m.attribute(kind, "forward"), *args)
+            m.call(m.attribute(kind, "setup_context"), context, args, result)
+    results = result if isinstance(result, tuple) else (result,)
+    for argument in (x for x in args if isinstance(x, Tensor)):
+        if any(
+            m.recorder.memory(x) is m.recorder.memory(argument)
+            for x, *_ in m.recorder.written[writes:]
+        ):
+            raise Unsupported("an autograd.Function that writes to its argument")
+    constants = [i for i, y in enumerate(results) if any(y is x for x in context.constants)]
+    saved = context.saved_tensors
+
+    def backward(*given: Any) -> Any:
+        context.saved_tensors = given[len(results) :]
+        found = call_in_backward(m, m.attribute(kind, "backward"), context, *given[: len(results)])
+        return found if isinstance(found, tuple | list) else (found,)
+
+    finals = rules.apply_function(
+        m.recorder,
+        operator.call,
+        lambda *_: (results, saved),
+        backward,
+        *args,
+        non_differentiable_idx=constants,
+    )
+    return finals if isinstance(result, tuple) else finals[0]
+
+
+# Generic functions
+
+
+@intrinsic(_generic.choose)
+def _choose(m: "Machine", table: Any, classes: Any) -> int:
+    m.outside.pin(table)
+    found: int = m.run_python(table.choose, classes)
+    return found
+
+
+@intrinsic(_generic.hyper_map)
+def _hyper_map(m: "Machine", function: Any, trees: Any) -> Any:
+    return m.run_python(_generic.hyper_map, m.callable(function), m.convert(trees, lambda x: x))

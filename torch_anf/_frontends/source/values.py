@@ -1,0 +1,132 @@
+"""What stands in for the values that are known only at run time. All others are themselves."""
+
+import ast
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_anf._capture.trace import Value
+
+# A statement, an expression or a function: something that may be staged.
+Site = Hashable
+
+MISSING: Any = type("Missing", (), {})()
+
+
+@dataclass(eq=False)
+class Number:
+    """A bool, int or float. One that is read from outside has a hint: its value in this call."""
+
+    value: Value
+    kind: type
+    hint: Any = None
+    sources: frozenset[Any] = frozenset()  # What to guard, so as to rely on the hint.
+    loop: Site | None = None  # The loop whose counter it follows.
+    symbol: torch.SymInt | torch.SymFloat | None = None
+
+
+@dataclass(eq=False)
+class Indexed:
+    """A sequence that a loop can walk with a counter."""
+
+    length: Any
+    item: Callable[[Any], Any]
+    known: list[int] | None = field(default=None, kw_only=True)  # The list from outside that it is.
+
+
+@dataclass(eq=False)
+class Run:
+    """As the first item of a list, any number of items. Those after it are ordinary."""
+
+    value: Value
+    sample: Tensor | type
+    site: Site
+
+
+@dataclass(eq=False)
+class Maybe:
+    """A variable that only some paths have bound."""
+
+    is_bound: Any
+    value: Any
+
+
+@dataclass(eq=False)
+class Lost:
+    """A variable that a branch or loop did not keep, in the hope that nothing would read it."""
+
+    site: Site
+    name: str
+    is_unbound: bool  # On some path. Otherwise its values could not be joined.
+
+
+@dataclass(eq=False)
+class Text:
+    """An f-string. A part is a string, or a value with its conversion and format."""
+
+    parts: list[Any]
+
+
+@dataclass(eq=False)
+class Intrinsic:
+    """A callable that works on stand-ins as they are."""
+
+    function: Callable[..., Any]
+
+
+class Raised(Exception):
+    """An exception of the user's program, which its own handlers may catch."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+class Restart(Exception):
+    """The recording must begin again, with what `Lessons` has just learnt."""
+
+
+class Diverges(Exception):
+    """This path calls a recursive function whose result has no type yet."""
+
+
+@dataclass
+class Lessons:
+    """Every site is first staged in the cheapest way. These are the ones that needed more."""
+
+    unstaged: set[Site] = field(default_factory=set)
+    first_peeled: set[Site] = field(default_factory=set)
+    last_peeled: set[Site] = field(default_factory=set)
+    recursive: set[Site] = field(default_factory=set)
+    read: set[Hashable] = field(default_factory=set)  # Lists from outside, after an append.
+    kept: set[tuple[Site, str]] = field(default_factory=set)
+
+    def learn(self, table: set[Any], entry: Any, site: Site) -> Restart:
+        """If this has been tried already, the site is not staged at all."""
+        if entry in table:
+            self.unstaged.add(site)
+        table.add(entry)
+        return Restart()
+
+    def recover(self, lost: Lost) -> Restart:
+        """A variable has been read after all. A loop's first trip often gives it its type."""
+        if lost.is_unbound:
+            return self.learn(self.kept, (lost.site, lost.name), lost.site)
+        is_loop = isinstance(lost.site, ast.For | ast.While)
+        return self.learn(self.first_peeled if is_loop else self.unstaged, lost.site, lost.site)
+
+    def unstage(self, site: Site) -> Restart:
+        return self.learn(self.unstaged, site, site)
+
+
+def has_run(items: Any) -> bool:
+    return type(items) is list and bool(items) and isinstance(items[0], Run)
+
+
+def like_tuple(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    """A tuple, named tuple or structure of the model's class."""
+    kind: Any = type(model)
+    made: tuple[Any, ...] = tuple.__new__(kind, items) if hasattr(kind, "_make") else kind(items)
+    return made
