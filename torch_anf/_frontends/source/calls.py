@@ -23,6 +23,7 @@ from torch_anf._frontends.source import (
     modules,
     numbers,
     objects,
+    recurrent,  # noqa: F401 (It registers intrinsics.)
     scopes,
     staging,
     tensors,
