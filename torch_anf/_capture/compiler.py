@@ -8,11 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from torch_anf import _C, _compat
+from torch_anf._capture.boundary import guarded, requires_grad_of
 from torch_anf._capture.fallback import Location, Reporter, Unsupported
-from torch_anf._capture.gradients import InnerGradient
 from torch_anf._capture.host import Host, no_rule
 from torch_anf._capture.interpreter import Runner
 from torch_anf._capture.recorder import Recorder
@@ -87,26 +85,4 @@ def compile_program(
         fixed=[i for i, given in inputs if recorder.symbols.decides_a_shape(*given)],
         requires_grad=requires_grad,
     )
-    inner = runner.gradients.with_respect_to_inputs
-    return _guarded(function, host, inner) if inner else function
-
-
-def requires_grad_of(recorder: Recorder, result: Any) -> bool | None:
-    if not isinstance(result, Tensor):
-        return None
-    if result.requires_grad and result.is_leaf and not recorder.is_input(result):
-        raise Unsupported("a result that is a new leaf which requires a gradient")
-    if _compat.has_hooks(result):  # The caller's own hooks and gradients would come before it.
-        raise Unsupported("a hook on a tensor that leaves the graph")
-    return result.requires_grad
-
-
-def _guarded(function: Flat, host: Host, gradients: list[InnerGradient]) -> Flat:
-    def call(*args: Any) -> Any:
-        for gradient in gradients:
-            if not gradient.is_complete(args):
-                reason = "autograd.grad for an input that has a hook or that another depends on"
-                return host.fall_back(reason, *gradient.location, args)
-        return function(*args)
-
-    return call
+    return guarded(function, host, runner)

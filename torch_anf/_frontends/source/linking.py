@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_anf import _C, _compat
-from torch_anf._capture.compiler import requires_grad_of
+from torch_anf._capture.boundary import requires_grad_of
 from torch_anf._capture.fallback import Location, Reporter, Unsupported
 from torch_anf._capture.gradients import InnerGradient
 from torch_anf._capture.host import Host, no_rule
