@@ -6,7 +6,6 @@ import functools
 import operator
 import types
 import weakref
-from collections import OrderedDict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +18,7 @@ from torch_anf._capture.operators import type_of
 from torch_anf._frontends.script import translate
 from torch_anf._frontends.source import (
     containers,
+    instances,  # noqa: F401 (It registers intrinsics.)
     intrinsics,
     modules,
     numbers,
@@ -35,12 +35,20 @@ from torch_anf._frontends.source.patterns import Conflict, Joiner, Same
 from torch_anf._frontends.source.scopes import Closure, Scope
 from torch_anf._frontends.source.statements import Executor, drain
 from torch_anf._frontends.source.syntax import Definition, definition_of
-from torch_anf._frontends.source.values import MISSING, Intrinsic, Lost, Maybe, Number, Raised
+from torch_anf._frontends.source.values import (
+    MISSING,
+    Intrinsic,
+    Lost,
+    Maybe,
+    Number,
+    Raised,
+    builtin_base,
+    items_of,
+)
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
 
-HEAP_TYPE = 1 << 9  # A class that a class statement made.
 MAX_DEPTH = 200  # Of calls that are inlined.
 SHALLOW_RECURSION = 8  # Up to this depth, a recursion that no run-time value steers is inlined.
 
@@ -114,14 +122,10 @@ def call(m: "Machine", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return m.run_torch(function, *args, **kwargs)
     if isinstance(function, type):
         return _construct(m, function, args, kwargs)
-    if type(function) is functools.partial:
-        bound = (
-            m.attribute(function, "args"),
-            dict(objects.pairs(m, m.attribute(function, "keywords"))),
-        )
-        return call(m, m.attribute(function, "func"), (*bound[0], *args), bound[1] | kwargs)
     if method := objects.special(m, function, "__call__"):
         return call(m, method, args, kwargs)
+    if isinstance(function, functools.partial):
+        return call(m, functools.partial.__call__, (function, *args), kwargs)
     if type(function) is weakref.ref and m.outside.owns(function):
         return m.outside.result_of(operator.call, function)
     if hasattr(function, "cache_info"):
@@ -141,10 +145,8 @@ def _call_builtin(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
     )
     if _compat.is_recordable(function):
         return m.run_torch(function, *args, **kwargs)
-    if name == "__new__" and not args[1:]:
-        return m.new_instance(*args)
-    if name == "__new__" and owner is tuple:
-        return m.run_python(function, args[0], m.iterate(args[1]))
+    if name == "__new__":
+        return _allocate(m, args[0], args[1:], kwargs)
     if isinstance(owner, type) and name == "fromkeys":
         return m.run_python(function, map(m.key, m.iterate(args[0])), *args[1:])
     if home == "math" and any(isinstance(x, Tensor) for x in args):
@@ -212,6 +214,9 @@ def _call_function(m: "Machine", function: types.FunctionType, args: Any, kwargs
         return m.run_torch(function, *args, **kwargs)
     if _is_pure(home):
         return _run_pure(m, function, args, kwargs)
+    if "_tuple_new" in function.__globals__:  # A named tuple's __new__, which has no source.
+        made = m.run_python(function, *args, **kwargs)
+        return m.new_instance(type(made), items_of(made))
     is_generated = function.__code__.co_filename == "<string>"
     if is_generated and function.__name__ == "__init__" and dataclasses.is_dataclass(args[0]):
         return containers.initialize_dataclass(m, function, args, kwargs)
@@ -237,21 +242,34 @@ def _construct(m: "Machine", kind: Any, args: Any, kwargs: Any) -> Any:
         or type(kind).__module__ == "enum"
     ):
         return _run_pure(m, kind, args, kwargs)
-    if issubclass(kind, tuple) and "_tuple_new" in getattr(kind.__new__, "__globals__", ()):
-        return m.run_python(kind, *args, **kwargs)  # A named tuple.
-    if (
-        not kind.__flags__ & HEAP_TYPE
-        and kind not in (object, OrderedDict)
-        or issubclass(kind, Tensor)
-    ):
+    if issubclass(kind, Tensor):
         raise Unsupported(f"making a {kind.__name__}")
     if isinstance(new := objects.inherited(m, kind, "__new__"), staticmethod):
         made = call(m, m.outside.attribute(new, "__func__"), (kind, *args), kwargs)
     else:
-        made = m.new_instance(kind)
+        made = _allocate(m, kind, args, kwargs)
     if isinstance(made, kind) and kind.__init__ is not object.__init__:
         call(m, objects.inherited(m, kind, "__init__"), (made, *args), kwargs)
     return made
+
+
+def _allocate(m: "Machine", kind: Any, args: Any, kwargs: Any) -> Any:
+    """The `__new__` of the class's builtin base."""
+    base = builtin_base(kind)
+    if base is tuple:
+        return m.new_instance(kind, *map(m.iterate, args))
+    if base is functools.partial:
+        if args and m.outside.owns(args[0]) and isinstance(args[0], functools.partial):
+            # Python would merge the two, and so copy what the inner one holds with no guard.
+            args = Intrinsic(functools.partial(m.call, args[0])), *args[1:]
+        made = m.new_instance(kind, *args, **kwargs)
+        m.heap.born(made.keywords)
+        return made
+    if base in (int, float, str, bytes, frozenset):
+        return m.new_instance(kind, *m.fixed(args), **m.fixed(kwargs))
+    if base is object or issubclass(base, (*CONTAINERS, types.SimpleNamespace, BaseException)):
+        return m.new_instance(kind)
+    raise Unsupported(f"making a {kind.__name__}")
 
 
 # Python functions

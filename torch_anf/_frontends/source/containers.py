@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source import objects, operators
-from torch_anf._frontends.source.values import MISSING, Raised, has_run
+from torch_anf._frontends.source.values import MISSING, Raised, has_run, items_of
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
@@ -18,6 +18,7 @@ _READS = {
     *("union", "intersection", "difference", "symmetric_difference"),
     *("issubset", "issuperset", "isdisjoint"),
 }
+_ON_VALUES = {f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge", "hash", "repr")}
 _TAKE_ITEMS = {"extend", "extendleft", "__iadd__"}
 
 
@@ -36,8 +37,12 @@ def call_method(m: "Machine", method: Any, receiver: Any, args: Any, kwargs: Any
         if name in ("__init__", "update", "__ior__"):
             return _update(m, method.__objclass__, receiver, args, kwargs)
     if name in ("index", "count", "remove", "__contains__") and isinstance(receiver, list | tuple):
-        items = list(m.iterate(receiver))
+        items = items_of(receiver) if isinstance(receiver, tuple) else list(m.iterate(receiver))
         return _search(m, name, receiver, items, *args)
+    if name in _ON_VALUES:
+        return m.run_python(method, *m.fixed((receiver, *args)))
+    if name == "__add__" and isinstance(receiver, tuple):
+        return m.run_python(method, receiver, *args)
     if name == "append" and m.outside.is_unread(receiver):
         return m.outside.append(receiver, *args)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any
 
 from torch_anf._capture.fallback import Location, Unsupported
-from torch_anf._frontends.source import numbers, objects, operators, scopes, staging, tensors
+from torch_anf._frontends.source import numbers, objects, operators, scopes, staging, tensors, text
 from torch_anf._frontends.source.scopes import Closure, Scope
 from torch_anf._frontends.source.syntax import Comprehension, FunctionNode, as_loops, define
 from torch_anf._frontends.source.values import Number, Raised, Site
@@ -41,21 +41,17 @@ class Evaluator:
         return not self.scope.definition.is_generator and site not in self.m.lessons.unstaged
 
     def condition(self, site: Site, truth: Any) -> bool | Number:
-        """A bool, unless the site is to be staged on it."""
-        if isinstance(truth, Number) and not self.m.can_pin(truth) and self.can_stage(site):
-            return truth
-        return bool(self.m.static(truth, lightly=not self.m.can_pin(truth)))
+        return staging.condition(self.m, site, truth, self.can_stage(site))
 
     def choose(
         self, site: Site, truth: Any, then: Callable[[], Any], otherwise: Callable[[], Any]
     ) -> Any:
-        condition = self.condition(site, truth)
-        if isinstance(condition, Number):
-            return staging.branch(self.m, site, condition, then, otherwise)
-        return then() if condition else otherwise()
+        return staging.choose(self.m, site, truth, then, otherwise, self.can_stage(site))
 
     def test(self, node: ast.expr) -> Any:
         """An expression's truth, which can be joined where its value could not."""
+        if isinstance(node, ast.Name) and (truth := scopes.truth_of(self.scope, node.id)):
+            return truth
         if not isinstance(node, ast.BoolOp):
             return operators.truth(self.m, self.value(node))
         return self._short_circuit(node, 0, self.test)
@@ -163,7 +159,7 @@ class Evaluator:
         return slice(*(part and self.value(part) for part in (node.lower, node.upper, node.step)))
 
     def _JoinedStr(self, node: ast.JoinedStr) -> Any:
-        return objects.formatted(self.m, [self.value(part) for part in node.values])
+        return text.formatted(self.m, [self.value(part) for part in node.values])
 
     def _FormattedValue(self, node: ast.FormattedValue) -> Any:
         spec = self.m.fixed(self.value(node.format_spec)) if node.format_spec else ""

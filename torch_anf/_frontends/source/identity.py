@@ -123,6 +123,9 @@ class JoiningRecorder(Recorder):
             self.written.append((tensor, next(self.clock), list(self.loop_starts)))
         return result
 
+    def is_written(self, value: Value) -> bool:
+        return value in self._storages and self.writes_to(value) > 0
+
     def add_lazy_input(self, value: Value, real: Tensor, sizes: Sequence[Any]) -> Tensor:
         """An input may be found at any time, but it has been there all along."""
         with self.at_root():

@@ -1,6 +1,7 @@
 """The functions that the front end carries out itself. One that gives MISSING has declined."""
 
 import ast
+import bisect
 import builtins
 import collections
 import contextvars
@@ -14,11 +15,11 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_anf._capture.fallback import Unsupported
-from torch_anf._frontends.source import containers, numbers, objects, operators
-from torch_anf._frontends.source.values import MISSING, Intrinsic, Raised
+from torch_anf._frontends.source import containers, numbers, objects, operators, staging, text
+from torch_anf._frontends.source.values import MISSING, Intrinsic, Raised, Text
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
@@ -60,9 +61,7 @@ intrinsic(object.__setattr__)(objects.set_plain_attribute)
 intrinsic(vars)(objects.fields)
 intrinsic(super)(lambda m, after, instance: objects.Super(after, instance))
 intrinsic(type)(lambda m, thing, *rest: MISSING if rest else objects.class_of(m, thing))
-intrinsic(callable)(
-    lambda m, thing: callable(thing) or objects.class_of(m, thing) is types.FunctionType
-)
+intrinsic(callable)(lambda m, thing: callable(thing))
 intrinsic("typing.cast")(lambda m, kind, value: value)
 
 
@@ -77,6 +76,8 @@ def _getattribute(m: "Machine", thing: Any, name: str) -> Any:
 def _isinstance(m: "Machine", thing: Any, classes: Any) -> Any:
     if isinstance(thing, Tensor) and classes is Tensor:
         return True
+    if isinstance(thing, Tensor) and classes is nn.Buffer:  # Any tensor that carries this mark.
+        return bool(objects.attribute(m, thing, "_is_buffer", False))
     if isinstance(thing, Tensor) or numbers.is_dynamic(thing) or m.is_stand_in(thing):
         return m.run_python(issubclass, objects.class_of(m, thing), m.fixed(classes))
     return m.run_python(isinstance, thing, m.fixed(classes))
@@ -215,9 +216,6 @@ intrinsic(len)(operators.length)
 intrinsic(range)(objects.make_range)
 intrinsic(slice)(lambda m, *parts: slice(*parts))
 intrinsic(iter)(lambda m, thing: m.heap.born(m.iterate(thing)))
-intrinsic(functools.partial)(
-    lambda m, f, /, *a, **k: functools.partial(f if callable(f) else m.callable(f), *a, **k)
-)
 intrinsic("functools.wraps")(lambda m, *args, **kwargs: Intrinsic(lambda wrapper: wrapper))
 intrinsic(set)(lambda m, items=(): m.run_python(set, map(m.key, m.iterate(items))))
 intrinsic(sorted)(
@@ -301,6 +299,45 @@ def _next(m: "Machine", iterator: Any, *default: Any) -> Any:
     return m.run_python(next, m.iterate(iterator), *default)
 
 
+def _bisection(goes_right_of_equals: bool) -> Implementation:
+    def implementation(
+        m: "Machine", a: Any, x: Any, lo: Any = 0, hi: Any = None, *, key: Any = None
+    ) -> Any:
+        site = m.recorder.location, "bisect"
+
+        def search(low: int, high: int) -> Any:
+            if low >= high:
+                return low
+            item = operators.item(m, a, middle := (low + high) // 2)
+            item = item if key is None else m.call(key, item)
+            left, right = (lambda: search(low, middle)), (lambda: search(middle + 1, high))
+            compared, sides = (x, item), (left, right)
+            if not goes_right_of_equals:
+                compared, sides = (item, x), (right, left)
+            is_less = operators.truth(m, operators.binary(m, ast.Lt, *compared))
+            return staging.choose(m, site, is_less, *sides)
+
+        if m.fixed(lo) < 0:
+            raise Raised(ValueError("lo must be non-negative"))
+        return search(m.fixed(lo), m.fixed(operators.length(m, a) if hi is None else hi))
+
+    return implementation
+
+
+def _insertion(find: Any) -> Implementation:
+    def implementation(m: "Machine", a: Any, x: Any, *args: Any, **kwargs: Any) -> None:
+        key = kwargs.get("key")
+        position = m.call(find, a, x if key is None else m.call(key, x), *args, **kwargs)
+        m.call(m.attribute(a, "insert"), position, x)
+
+    return implementation
+
+
+intrinsic(bisect.bisect_left)(_bisection(goes_right_of_equals=False))
+intrinsic(bisect.bisect_right)(_bisection(goes_right_of_equals=True))
+intrinsic(bisect.insort_left)(_insertion(bisect.bisect_left))
+intrinsic(bisect.insort_right)(_insertion(bisect.bisect_right))
+
 intrinsic("collections.namedtuple.<locals>._replace")(
     lambda m, x, /, **k: m.run_python(x._replace, **k)
 )
@@ -315,6 +352,21 @@ def _replace(m: "Machine", record: Any, /, **changes: Any) -> Any:
     fields = [x.name for x in type(record).__dataclass_fields__.values() if x.init]
     return m.call(type(record), **{name: m.attribute(record, name) for name in fields} | changes)
 
+
+# Text
+
+
+def _as_text(conversion: str) -> Implementation:
+    def implementation(m: "Machine", *args: Any, **kwargs: Any) -> Any:
+        is_late = len(args) == 1 and not kwargs and text.is_late(m, args[0])
+        return Text([(args[0], ord(conversion), "")]) if is_late else MISSING
+
+    return implementation
+
+
+intrinsic(str.format)(text.from_template)
+intrinsic(str)(_as_text("s"))
+intrinsic(repr)(_as_text("r"))
 
 # Effects
 

@@ -17,7 +17,8 @@ from torch_anf import _compat
 from torch_anf._capture.compiler import RecordingError
 from torch_anf._capture.fallback import Location, Unsupported
 from torch_anf._capture.interpreter import Runner
-from torch_anf._frontends.source import calls, numbers, objects
+from torch_anf._capture.trace import Value
+from torch_anf._frontends.source import calls, constants, numbers, objects, text
 from torch_anf._frontends.source.heap import CONTAINERS, Heap, snapshot
 from torch_anf._frontends.source.identity import JoiningRecorder
 from torch_anf._frontends.source.outside import Outside
@@ -34,7 +35,9 @@ from torch_anf._frontends.source.values import (
     Run,
     Site,
     Text,
-    like_tuple,
+    builtin_base,
+    items_of,
+    with_items,
 )
 
 MAX_DECISIONS = 32  # Run-time values that one compiled variant may assume.
@@ -76,6 +79,8 @@ class Machine:
         self.context: dict[Any, Any] = self.heap.born({})  # What context variables were set to.
         self.handling: list[BaseException] = []
         self.handlers: list[Location] = []  # The `try` statements that operators ran inside.
+        self.parameters: dict[int, Tensor] = {}  # The fakes that the program made nn.Parameters.
+        self.folded: list[Value] = []  # Tensors whose values the recording relies on.
         self.decisions = 0
         self.torch_calls = 0
         self._probe = probe
@@ -104,8 +109,8 @@ class Machine:
         """Whether the program made this, from a class whose state is all in a dict."""
         made = self.heap.birth(value) > 0 and not self.is_stand_in(value)
         kind = type(value)
-        bases = [base for base in kind.__mro__ if not base.__flags__ & calls.HEAP_TYPE]
-        is_plain = bases[0] in (object, dict, list, OrderedDict) and kind is not bases[0]
+        base = builtin_base(kind)
+        is_plain = base in (object, dict, list, OrderedDict) and kind is not base
         return (
             made
             and is_plain
@@ -113,9 +118,8 @@ class Machine:
             and not any(vars(c).get("__slots__") for c in kind.__mro__)
         )
 
-    def new_instance(self, kind: Any) -> Any:
-        base: Any = next(base for base in kind.__mro__ if not base.__flags__ & calls.HEAP_TYPE)
-        made = self.run_python(base.__new__, kind)
+    def new_instance(self, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+        made = self.run_python(builtin_base(kind).__new__, kind, *args, **kwargs)
         for part in (made, *self.parts_of(made)):
             self.heap.born(part)
         return made
@@ -177,6 +181,11 @@ class Machine:
     def check_joins(self, results: Sequence[Tensor] = ()) -> None:
         """Restarts if the program could tell that a join has made a new tensor."""
         lessons, recorder = self.lessons, self.recorder
+        if any(id(result) in self.parameters for result in results):
+            raise Unsupported("a new nn.Parameter that outlives the call")
+        if not constants.are_unwritten(self, self.folded):
+            lessons.folds_constants = False
+            raise Restart
         if site := recorder.blame_for_writes():
             raise lessons.unstage(site)
         if site := recorder.blame_for_gradients() or recorder.blame_for_results(results):
@@ -192,8 +201,9 @@ class Machine:
             if value is None or kind in (int, float, str, bool):
                 return value
             if isinstance(value, tuple):
-                items = [walk(item) for item in value]
-                return value if all(map(operator.is_, items, value)) else like_tuple(value, items)
+                items = [walk(item) for item in items_of(value)]
+                is_same = all(map(operator.is_, items, items_of(value)))
+                return value if is_same else with_items(value, items)
             if kind is list:
                 return [walk(item) for item in self.outside.contents(value)]
             if kind in (dict, OrderedDict, defaultdict):
@@ -203,7 +213,7 @@ class Machine:
             if kind is Run:
                 raise self.lessons.unstage(value.site)
             if kind is Text:
-                return Text(walk(value.parts)) if keeps_text else objects.text_of(self, value)
+                return Text(walk(value.parts)) if keeps_text else text.text_of(self, value)
             return self.outside.contents(value) if kind is set else leaf(value)
 
         return walk(value)
@@ -222,6 +232,12 @@ class Machine:
             return self.static(item)
 
         return self.convert(value, leaf)
+
+    def sizes(self, items: Any) -> tuple[Any, ...]:
+        """The items of a torch.Size, which holds symbols as well as ints."""
+        return tuple(
+            self.for_torch(x) if numbers.kind_of(x) is int else self.fixed(x) for x in items
+        )
 
     def key(self, value: Any) -> Any:
         """As `fixed`, for a dict or a set, where a tensor counts by its identity."""

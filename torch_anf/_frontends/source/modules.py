@@ -12,7 +12,7 @@ from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source import lists, numbers, objects, operators, tensors
 from torch_anf._frontends.source.intrinsics import intrinsic
-from torch_anf._frontends.source.values import MISSING, has_run, like_tuple
+from torch_anf._frontends.source.values import MISSING, has_run, with_items
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
@@ -36,16 +36,27 @@ def _member(m: "Machine", module: nn.Module, name: str) -> Any:
 
 
 @intrinsic(nn.Module.__setattr__)
-def _set_member(m: "Machine", module: nn.Module, name: str, value: Any) -> None:
+def _set_member(m: "Machine", module: nn.Module, name: str, value: Any) -> Any:
+    """The common cases, with few guards. PyTorch's own source does the rest."""
     fields = objects.fields(m, module)
     tables = {table: objects.entry(m, fields, table) for table in _TABLES}
+    is_member = issubclass(objects.class_of(m, value), nn.Module | nn.Parameter)
+    if is_member or any(table is MISSING for table in tables.values()):
+        return MISSING
     home = next((t for t, x in tables.items() if objects.entry(m, x, name) is not MISSING), None)
-    if home == "_buffers":
-        objects.set_entry(m, tables[home], name, value)
-    elif home or issubclass(objects.class_of(m, value), nn.Module | nn.Parameter):
-        raise Unsupported("adding or replacing a parameter or a submodule")
-    else:
-        objects.set_plain_attribute(m, module, name, value)
+    if home == "_buffers" and isinstance(value, Tensor):
+        return objects.set_entry(m, tables[home], name, value)
+    if home or m.call(isinstance, value, nn.Buffer):
+        return MISSING
+    return objects.set_plain_attribute(m, module, name, value)
+
+
+@intrinsic(nn.Parameter)
+def _parameter(m: "Machine", data: Any = None, requires_grad: Any = True) -> Any:
+    data = m.run_torch(torch.empty, 0) if data is None else data
+    made = m.run_torch(Tensor.requires_grad_, m.run_torch(Tensor.detach, data), requires_grad)
+    m.parameters[id(made)] = made
+    return made
 
 
 def call_module(m: "Machine", module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -91,7 +102,7 @@ def run_graph(m: "Machine", module: fx.GraphModule, args: Any, kwargs: dict[str,
             return m.heap.born([fetch(x) for x in item])
         if isinstance(item, slice):
             return slice(*fetch((item.start, item.stop, item.step)))
-        return like_tuple(item, [fetch(x) for x in item]) if isinstance(item, tuple) else item
+        return with_items(item, [fetch(x) for x in item]) if isinstance(item, tuple) else item
 
     for node in module.graph.nodes:
         if node.op == "output":
@@ -165,9 +176,7 @@ for _function in (torch.tensor, torch.as_tensor):
     )
 
 intrinsic(torch.is_tensor)(lambda m, obj: isinstance(obj, Tensor))
-intrinsic(torch.Size)(
-    lambda m, sizes=(): torch.Size(m.fixed(tuple(m.iterate(sizes)), keeps_sizes=True))
-)
+intrinsic(torch.Size)(lambda m, sizes=(): m.run_python(torch.Size, m.sizes(m.iterate(sizes))))
 intrinsic(torch.inference_mode)(
     lambda m, mode=True: m.call(torch.set_grad_enabled, not m.fixed(mode)) if mode else MISSING
 )
@@ -202,3 +211,12 @@ def _joining(join: Callable[..., Any]) -> Callable[..., Any]:
 
 intrinsic(torch.stack, _compat.aten.stack.default)(_joining(lists.stack))
 intrinsic(torch.cat, torch.concat, _compat.aten.cat.default)(_joining(lists.cat))
+
+
+@intrinsic(Tensor.fill_diagonal_)
+def _fill_diagonal(m: "Machine", tensor: Tensor, fill_value: Any, wrap: Any = False) -> Any:
+    """PyTorch's own form reads the sizes as plain ints, which would make constants of them."""
+    if tensor.dim() != 2 or m.fixed(wrap) or isinstance(fill_value, Tensor):
+        return MISSING
+    m.run_torch(Tensor.fill_, m.run_torch(Tensor.diagonal, tensor), fill_value)
+    return tensor

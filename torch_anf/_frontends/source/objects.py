@@ -13,10 +13,9 @@ from torch import Tensor
 from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.script import translate
-from torch_anf._frontends.source import lists, numbers, tensors
+from torch_anf._frontends.source import leaves, lists, numbers, tensors
 from torch_anf._frontends.source.heap import CONTAINERS, snapshot
 from torch_anf._frontends.source.outside import is_library
-from torch_anf._frontends.source.results import CONVERSIONS
 from torch_anf._frontends.source.scopes import Closure
 from torch_anf._frontends.source.values import MISSING, Indexed, Intrinsic, Raised, Text, has_run
 
@@ -44,8 +43,9 @@ class Range(Indexed):
 def class_of(m: "Machine", thing: Any) -> Any:
     """What `type` would say in eager."""
     if isinstance(thing, Tensor):
-        given = m.outside.input_for(thing)
-        return m.outside.result_of_slot(type, given.slot) if given else Tensor
+        if given := m.outside.input_for(thing):
+            return m.outside.result_of_slot(type, given.slot)
+        return torch.nn.Parameter if id(thing) in m.parameters else Tensor
     stand_ins = {
         Closure: types.FunctionType,
         Intrinsic: types.FunctionType,
@@ -73,12 +73,14 @@ def inherited(m: "Machine", kind: type, name: str) -> Any:
 
 def special(m: "Machine", thing: Any, name: str) -> Any:
     """A special method that is written in Python, bound, or None."""
+    if isinstance(thing, _compat.Symbolic):  # It stands for a plain number, which has none.
+        return None
     if isinstance(_find(type(thing).__mro__, name)[1], types.FunctionType):
         return types.MethodType(inherited(m, type(thing), name), thing)
     return None
 
 
-def _bind(m: "Machine", found: Any, thing: Any, kind: type) -> Any:
+def bound(m: "Machine", found: Any, thing: Any, kind: type) -> Any:
     """Applies the descriptor protocol. `thing` is MISSING for an attribute of the class itself."""
     if isinstance(found, staticmethod | classmethod):
         function = m.outside.attribute(found, "__func__")
@@ -129,7 +131,7 @@ def plain_attribute(m: "Machine", thing: Any, name: str) -> Any:
     is_data = hasattr(type(found), "__set__")
     if not is_data and (own := entry(m, fields(m, thing), name)) is not MISSING:
         return own
-    return _bind(m, found, thing, type(thing))
+    return bound(m, found, thing, type(thing))
 
 
 def _module_attribute(m: "Machine", module: Any, name: str) -> Any:
@@ -146,13 +148,14 @@ def _module_attribute(m: "Machine", module: Any, name: str) -> Any:
 def _class_attribute(m: "Machine", kind: type, name: str) -> Any:
     is_metaclass_field = hasattr(type(_find(type(kind).__mro__, name)[1]), "__set__")
     if not is_metaclass_field and (found := inherited(m, kind, name)) is not MISSING:
-        return _bind(m, found, MISSING, kind)
+        return bound(m, found, MISSING, kind)
     return m.outside.adopt(getattr(kind, name, MISSING))
 
 
 def _look_up(m: "Machine", thing: Any, name: str) -> Any:
     if isinstance(thing, Tensor):
-        return tensors.attribute(m, thing, name)
+        found = leaves.attribute(m, thing, name)
+        return tensors.attribute(m, thing, name) if found is MISSING else found
     if isinstance(thing, types.ModuleType):
         return _module_attribute(m, thing, name)
     if isinstance(thing, torch.jit.ScriptModule):
@@ -163,7 +166,7 @@ def _look_up(m: "Machine", thing: Any, name: str) -> Any:
         kind = thing.instance if isinstance(thing.instance, type) else type(thing.instance)
         owner = _find(kind.__mro__[kind.__mro__.index(thing.after) + 1 :], name)[0]
         instance = MISSING if thing.instance is kind else thing.instance
-        return _bind(m, inherited(m, owner, name), instance, kind)
+        return bound(m, inherited(m, owner, name), instance, kind)
     if isinstance(
         thing, _compat.OpOverloadPacket | _compat.OpOverload | Closure | types.MethodType
     ):
@@ -223,6 +226,8 @@ def set_plain_attribute(m: "Machine", thing: Any, name: str, value: Any) -> None
 def set_attribute(m: "Machine", thing: Any, name: str, value: Any) -> None:
     if isinstance(thing, Tensor) and name == "requires_grad":
         m.call(Tensor.requires_grad_, thing, value)
+    elif isinstance(thing, Tensor) and name == "data":
+        leaves.set_data(m, thing, value)
     elif isinstance(thing, Tensor | type | types.ModuleType | torch.jit.ScriptModule):
         raise Unsupported(f"setting the attribute {name} of a {class_of(m, thing).__name__}")
     elif custom := special(m, thing, "__setattr__"):
@@ -345,31 +350,3 @@ def pairs(m: "Machine", mapping: Any) -> list[tuple[Any, Any]]:
         return list(snapshot(m.outside.contents(mapping)).items())
     keys = iterate(m, m.call(attribute(m, mapping, "keys")))
     return [(key, m.call(attribute(m, mapping, "__getitem__"), key)) for key in keys]
-
-
-# Text
-
-
-def formatted(m: "Machine", parts: list[Any]) -> Any:
-    """An f-string. With run-time values in it, it is put together only if it is ever needed."""
-    is_late = False
-
-    def note(leaf: Any) -> Any:
-        nonlocal is_late
-        is_late |= isinstance(leaf, Tensor) or (numbers.is_dynamic(leaf) and not m.can_pin(leaf))
-        return leaf
-
-    for part in parts:
-        if isinstance(part, tuple):
-            is_late |= isinstance(part[0], Text)
-            m.convert(None if isinstance(part[0], Text) else part[0], note)
-    return Text(parts) if is_late else text_of(m, Text(parts))
-
-
-def text_of(m: "Machine", text: Text) -> str:
-    return "".join(
-        part
-        if isinstance(part, str)
-        else m.run_python(format, CONVERSIONS[part[1]](m.fixed(part[0])), part[2])
-        for part in text.parts
-    )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_anf import _compat
-from torch_anf._frontends.source import lists, numbers, objects, staging, tensors
+from torch_anf._frontends.source import constants, lists, numbers, objects, staging, tensors
 from torch_anf._frontends.source.heap import CONTAINERS
 from torch_anf._frontends.source.objects import special
 from torch_anf._frontends.source.values import (
@@ -20,6 +20,7 @@ from torch_anf._frontends.source.values import (
     Raised,
     Text,
     has_run,
+    items_of,
 )
 
 if TYPE_CHECKING:
@@ -44,6 +45,8 @@ def truth(m: "Machine", value: Any) -> Any:
     if value is None or type(value) is bool:
         return bool(value)
     if isinstance(value, Tensor):
+        if (known := constants.truth(m, value)) is not None:
+            return known
         value = numbers.item(m, value)
     if isinstance(value, _compat.Symbolic) and value.node.has_hint():
         return bool(value)
@@ -97,7 +100,12 @@ def binary(m: "Machine", op: type, left: Any, right: Any) -> Any:
         if not isinstance(left, Tensor) and numbers.is_dynamic(left):
             return m.run_torch(getattr(Tensor, mirrored), right, left)
         return m.run_torch(function, left, right)
-    if name in _MIRRORS or isinstance(left, torch.Size) or isinstance(right, torch.Size):
+    has_size = isinstance(left, torch.Size) or isinstance(right, torch.Size)
+    if has_size and name == "add" and isinstance(left, tuple) and isinstance(right, tuple):
+        items = [*items_of(left), *items_of(right)]
+        if all(numbers.kind_of(x) is int for x in items):
+            return torch.Size(m.sizes(items))
+    if name in _MIRRORS or has_size:
         has_number = numbers.is_dynamic(left) or numbers.is_dynamic(right)
         if (
             has_number

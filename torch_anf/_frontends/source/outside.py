@@ -23,7 +23,7 @@ from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.trace import Value
 from torch_anf._frontends.source.guards import Guards, Input
 from torch_anf._frontends.source.heap import refill, snapshot
-from torch_anf._frontends.source.values import MISSING, Number, Run, like_tuple
+from torch_anf._frontends.source.values import MISSING, Number, Run, with_items
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
@@ -94,6 +94,13 @@ class Outside:
         while path and not (isinstance(path[1], str) and path[1].isidentifier()):
             path = path[0]
         return str(path[1]) if path else ""
+
+    def is_argument(self, slot: int) -> bool:
+        """Whether it is reached through the call's arguments, and not through the function."""
+        path: Any = self.paths[slot]
+        while path[0]:
+            path = path[0]
+        return path[1] in (1, 2)
 
     def name_arguments(self, arguments: dict[str, Any]) -> None:
         """So that the IR shows the user's names."""
@@ -194,7 +201,7 @@ class Outside:
             (copy := real.copy()).flags.writeable = False
             return copy
         if issubclass(kind, tuple):
-            return like_tuple(real, self._items(slot, real))
+            return self._tuple(slot, real)
         if self._slots.setdefault(id(real), slot) != slot:
             self._check("same", slot, self._slots[id(real)])
         if kind is types.MethodType:
@@ -206,11 +213,23 @@ class Outside:
             return self._m.attribute(self.attribute(real, "__self__"), real.__name__)
         return real
 
+    def _tuple(self, slot: int, real: tuple[Any, ...]) -> tuple[Any, ...]:
+        if type(real).__dictoffset__ != 0:  # The copy's attributes are read from the real dict.
+            self.read(self._fetch("attribute", slot, "__dict__", vars(real)))
+        return with_items(real, self._items(slot, real))
+
     def _items(self, slot: int, real: Any) -> list[Any]:
-        if len(real) > MAX_ITEMS:
+        base: Any = tuple if isinstance(real, tuple) else list
+        if (length := base.__len__(real)) > MAX_ITEMS:
             raise Unsupported(f"a {type(real).__name__} of more than {MAX_ITEMS} items")
-        self._check("length", slot, len(real))
-        return [self.read(self._fetch("item", slot, i, item)) for i, item in enumerate(real)]
+        if type(real).__len__ is base.__len__:
+            self._check("length", slot, length)
+        else:
+            self._check("equals", self._fetch("call", slot, base.__len__, length), length)
+        return [
+            self.read(self._fetch("item", slot, i, item))
+            for i, item in enumerate(base.__iter__(real))
+        ]
 
     def _add_input(self, slot: int, real: Any, value: Value, stand_in: Any) -> Input:
         self.inputs.append(Input(slot, real, value, stand_in, len(self.guards.steps)))

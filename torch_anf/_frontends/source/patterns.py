@@ -17,13 +17,15 @@ from torch_anf._frontends.source.heap import Variables, refill, snapshot
 from torch_anf._frontends.source.identity import Join, Joined
 from torch_anf._frontends.source.values import (
     MISSING,
+    Condition,
     Lost,
     Maybe,
     Number,
     Run,
     Site,
     has_run,
-    like_tuple,
+    items_of,
+    with_items,
 )
 
 if TYPE_CHECKING:
@@ -58,6 +60,11 @@ class ListLeaf:
 
 
 @dataclass
+class TruthLeaf:
+    name: str  # Of the variable.
+
+
+@dataclass
 class Optional:
     value: "Pattern"
 
@@ -70,7 +77,7 @@ class Tree:
     children: dict[tuple[str, Any], "Pattern"]
 
 
-Pattern = Same | TensorLeaf | NumberLeaf | ListLeaf | Optional | Tree
+Pattern = Same | TensorLeaf | NumberLeaf | ListLeaf | TruthLeaf | Optional | Tree
 Changes = dict[int, tuple[Any, Any]]
 
 
@@ -93,6 +100,22 @@ def are_same(a: Any, b: Any) -> bool:
     return is_plain and repr(a) == repr(b)
 
 
+def _is_truth(value: Any) -> bool:
+    """Whether a value, or all that a pattern covers, is a bool in some form."""
+    if isinstance(value, Tensor | TensorLeaf):
+        rank = value.dim() if isinstance(value, Tensor) else len(value.sizes)
+        return value.dtype == torch.bool and rank == 0
+    kind = value.kind if isinstance(value, NumberLeaf) else numbers.kind_of(value)
+    return kind is bool or isinstance(value, Condition | TruthLeaf)
+
+
+def _form(truth: Any) -> Any:
+    """Two truths of one form are joined as any other values are. A `Condition` has no form."""
+    if isinstance(truth, Condition | TruthLeaf):
+        return object()
+    return Tensor if isinstance(truth, Tensor | TensorLeaf) else bool
+
+
 class Joiner:
     """For one site. `changes` holds what the path in question left in older containers."""
 
@@ -113,7 +136,9 @@ class Joiner:
 
     def _children(self, value: Any) -> dict[tuple[str, Any], Any]:
         if isinstance(value, tuple):
-            return {("item", i): item for i, item in enumerate(value)}
+            if getattr(value, "__dict__", None):
+                raise Conflict
+            return {("item", i): item for i, item in enumerate(items_of(value))}
         children = {}
         if isinstance(value, list | dict):
             items = self._contents(value)
@@ -152,6 +177,7 @@ class Joiner:
             return self._widen_tree(pattern, value)
         if isinstance(pattern, ListLeaf):
             return self._widen_list(pattern, value)
+        assert not isinstance(pattern, TruthLeaf), "only a variable has one"
         return self._widen_leaf(pattern, value)
 
     def _open(self, value: Any) -> Pattern:
@@ -235,10 +261,17 @@ class Joiner:
         return tree if is_same else Tree(tree.model, wider)
 
     def _widen_variable(self, name: str, pattern: Pattern | None, value: Any) -> Pattern:
-        if isinstance(pattern, Same) and isinstance(pattern.value, Lost):
+        old = pattern.value if isinstance(pattern, Same) else pattern
+        if old is value and isinstance(pattern, Same):
             return pattern
-        if isinstance(value, Lost):
+        if _is_truth(old) and _is_truth(value) and _form(old) is not _form(value):
+            return pattern if isinstance(pattern, TruthLeaf) else TruthLeaf(name)
+        if isinstance(pattern, Same) and type(old) is Lost:
+            return pattern
+        if type(value) is Lost:
             return Same(value)
+        if isinstance(old, Condition | TruthLeaf) or isinstance(value, Condition):
+            return Same(Lost(self._site, name, is_unbound=False))
         is_unbound = (pattern is None or value is MISSING) and not isinstance(pattern, Optional)
         is_kept = name == "$result" or (self._site, name) in self._m.lessons.kept
         if is_unbound and not is_kept:
@@ -309,6 +342,9 @@ class Joiner:
                 found.operands.append(
                     numbers.operand(m, numbers.converted(m, number, pattern.kind))
                 )
+            case TruthLeaf():
+                truth = numbers.item(m, value) if isinstance(value, Tensor) else value
+                found.operands.append(numbers.operand(m, getattr(truth, "truth", truth)))
             case TensorLeaf():
                 found.operands.append(ZERO if value is MISSING else m.recorder.operand(value))
                 found.tensors.append(None if value is MISSING else value)
@@ -379,6 +415,8 @@ class Joiner:
                 return pattern.value
             case NumberLeaf():
                 return Number(new_value(), pattern.kind)
+            case TruthLeaf():
+                return Condition(self._site, pattern.name, False, Number(new_value(), bool))
             case Optional():
                 return Maybe(
                     Number(new_value(), bool), self._build(pattern.value, new_value, fakes)
@@ -393,7 +431,7 @@ class Joiner:
                 parts = {k: self._build(x, new_value, fakes) for k, x in pattern.children.items()}
                 items = {key: x for (sort, key), x in parts.items() if sort == "item"}
                 if isinstance(pattern.model, tuple):
-                    return like_tuple(pattern.model, list(items.values()))
+                    return with_items(pattern.model, list(items.values()))
                 made = m.new_instance(type(pattern.model))
                 if isinstance(made, list | dict):
                     refill(made, items if isinstance(made, dict) else items.values())

@@ -5,10 +5,11 @@ import types
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source.heap import Variables
 from torch_anf._frontends.source.outside import is_library
 from torch_anf._frontends.source.syntax import Definition
-from torch_anf._frontends.source.values import MISSING, Lost, Maybe, Raised
+from torch_anf._frontends.source.values import MISSING, Condition, Lost, Maybe, Number, Raised
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
@@ -39,6 +40,10 @@ class Closure:
     def __name__(self) -> str:
         return self.definition.name
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """So that it may be held where a callable must be, as by functools.partial."""
+        raise Unsupported(f"a call of {self.__name__} from code that is not compiled")
+
 
 def new_scope(
     m: "Machine", definition: Definition, parent: Scope | None, function: types.FunctionType
@@ -60,6 +65,12 @@ def _cell(m: "Machine", function: types.FunctionType, name: str) -> Any:
     return (
         m.outside.attribute(function, "__closure__")[names.index(name)] if name in names else None
     )
+
+
+def truth_of(scope: Scope, name: str) -> Number | None:
+    """Of a variable that has kept nothing else."""
+    value = owner.variables.get(name) if (owner := _owner(scope, name)) else None
+    return value.truth if isinstance(value, Condition) else None
 
 
 def load(m: "Machine", scope: Scope, name: str) -> Any:

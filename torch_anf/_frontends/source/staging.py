@@ -123,6 +123,28 @@ def branch(
     return result
 
 
+def condition(m: "Machine", site: Site, truth: Any, can_stage: bool = True) -> bool | Number:
+    """A bool, unless the site is to be staged on it."""
+    can_stage = can_stage and site not in m.lessons.unstaged
+    if isinstance(truth, Number) and not m.can_pin(truth) and can_stage:
+        return truth
+    return bool(m.static(truth, lightly=not m.can_pin(truth)))
+
+
+def choose(
+    m: "Machine",
+    site: Site,
+    truth: Any,
+    then: Callable[[], Any],
+    otherwise: Callable[[], Any],
+    can_stage: bool = True,
+) -> Any:
+    """The result of one side, by a staged branch if that is needed."""
+    if isinstance(found := condition(m, site, truth, can_stage), Number):
+        return branch(m, site, found, then, otherwise)
+    return then() if found else otherwise()
+
+
 def _gradient_flags(m: "Machine", since: int) -> int:
     """A write can give an older tensor a history, which the next trip then starts with."""
     older = {id(x): x for x, _, _ in m.recorder.written if m.recorder.memory(x).birth < since}

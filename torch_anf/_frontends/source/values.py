@@ -1,6 +1,7 @@
 """What stands in for the values that are known only at run time. All others are themselves."""
 
 import ast
+import types
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,12 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.trace import Value
 
 # A statement, an expression or a function: something that may be staged.
 Site = Hashable
 
 MISSING: Any = type("Missing", (), {})()
+
+_HEAP_TYPE = 1 << 9  # The flag of a class that was made as Python ran.
 
 
 @dataclass(eq=False)
@@ -64,6 +68,13 @@ class Lost:
 
 
 @dataclass(eq=False)
+class Condition(Lost):
+    """A variable that is a bool on one path and a tensor on another. Only its truth is kept."""
+
+    truth: Number
+
+
+@dataclass(eq=False)
 class Text:
     """An f-string. A part is a string, or a value with its conversion and format."""
 
@@ -75,6 +86,9 @@ class Intrinsic:
     """A callable that works on stand-ins as they are."""
 
     function: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
 
 
 class Raised(Exception):
@@ -102,6 +116,7 @@ class Lessons:
     recursive: set[Site] = field(default_factory=set)
     read: set[Hashable] = field(default_factory=set)  # Lists from outside, after an append.
     kept: set[tuple[Site, str]] = field(default_factory=set)
+    folds_constants: bool = True  # Until a tensor that was taken as a constant is written.
 
     def learn(self, table: set[Any], entry: Any, site: Site) -> Restart:
         """If this has been tried already, the site is not staged at all."""
@@ -125,8 +140,37 @@ def has_run(items: Any) -> bool:
     return type(items) is list and bool(items) and isinstance(items[0], Run)
 
 
-def like_tuple(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
-    """A tuple, named tuple or structure of the model's class."""
+def builtin_base(kind: type) -> Any:
+    """The nearest class that is written in C, which decides how instances keep their state."""
+    return next(
+        base
+        for base in kind.__mro__
+        if not base.__flags__ & _HEAP_TYPE
+        or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
+    )
+
+
+def items_of(value: tuple[Any, ...]) -> list[Any]:
+    """A tuple's own items, whatever methods its class overrides."""
+    return list(tuple.__iter__(value))
+
+
+def with_items(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    """A tuple of the model's class, which shares the model's attributes."""
     kind: Any = type(model)
-    made: tuple[Any, ...] = tuple.__new__(kind, items) if hasattr(kind, "_make") else kind(items)
+    is_structure = kind is torch.Size or hasattr(kind, "n_sequence_fields")
+    made: tuple[Any, ...] = kind(items) if is_structure else tuple.__new__(kind, items)
+    if kind.__dictoffset__ != 0:
+        object.__setattr__(made, "__dict__", vars(model))
+    return made
+
+
+def like_tuple(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    """A tuple of the model's class that outlives the recording, and so shares nothing with it."""
+    kind = type(model)
+    if getattr(model, "__dict__", None) or kind.__iter__ is not tuple.__iter__:
+        raise Unsupported(f"a result of type {kind.__name__}")
+    made = with_items(model, items)
+    if kind.__dictoffset__ != 0:
+        object.__setattr__(made, "__dict__", {})
     return made

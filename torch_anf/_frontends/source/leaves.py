@@ -1,0 +1,39 @@
+"""A tensor's autograd fields, as far as its fake can tell them. nn.Module reads and sets these."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from torch_anf._capture.fallback import Unsupported
+from torch_anf._capture.operators import type_of
+from torch_anf._capture.trace import values_in
+from torch_anf._frontends.source.values import MISSING
+
+if TYPE_CHECKING:
+    from torch_anf._frontends.source.machine import Machine
+
+
+def attribute(m: "Machine", tensor: Tensor, name: str) -> Any:
+    """MISSING for any other attribute, and for one that only the real tensor has."""
+    if name == "is_leaf":
+        m.attribute(tensor, "requires_grad")  # Settles it, if it depends on the path taken.
+        return tensor.is_leaf
+    if name == "grad_fn" and tensor.is_leaf:
+        return None
+    # No backward has run since a parameter was made.
+    return None if name == "grad" and id(tensor) in m.parameters else MISSING
+
+
+def set_data(m: "Machine", tensor: Tensor, value: Any) -> None:
+    """`tensor.data = value`, for a new parameter that no gradient can reach yet."""
+    if value is tensor:
+        return
+    recorder = m.recorder
+    uses = (call.args for call in recorder.trace.calls if call.op != "detach")
+    is_new = id(tensor) in m.parameters and not m.regions and not recorder.joins
+    if not is_new or recorder.operand(tensor) in values_in(list(uses)):
+        raise Unsupported("setting the data of a tensor that is in use")
+    detached = m.run_torch(Tensor.detach, value)
+    with recorder.paused():
+        m.run_python(setattr, tensor, "data", detached)
+    recorder.bind(tensor, recorder.emit("alias", [recorder.operand(detached)], type_of(tensor)))
