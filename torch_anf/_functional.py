@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_anf import _compat
 from torch_anf._capture.fallback import Reporter, describe
+from torch_anf._capture.history import leaves_behind
 
 Function = Callable[..., Any]
 
@@ -204,7 +205,7 @@ def pull_back(f: Function, primals: Any, has_aux: bool, weights: Sequence[Tensor
 
     def outer(y: Tensor) -> Tensor:
         """A history that leads only to our own leaves is none to the caller."""
-        is_kept = torch.is_grad_enabled() and _compat.leaves_behind([y]) - set(map(id, own))
+        is_kept = torch.is_grad_enabled() and leaves_behind([y]).keys() - set(map(id, own))
         return y if is_kept else y.detach()
 
     def pullback(dout: Any) -> Any:

@@ -30,7 +30,7 @@ def guarded(function: Callable[..., Any], host: Host, runner: Runner) -> Callabl
 
     def call(*args: Any) -> Any:
         for gradient in gradients:
-            if not gradient.is_complete(args):
+            if any(gradient.outside_paths(args)):
                 reason = "autograd.grad for an input that has a hook or that another depends on"
                 return host.fall_back(reason, *gradient.location, args)
         return function(*args)

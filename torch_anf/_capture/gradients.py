@@ -13,12 +13,25 @@ import torch
 from torch import Tensor
 
 from torch_anf import _compat
+from torch_anf._capture import history
 from torch_anf._capture.fallback import Location, Unsupported
 from torch_anf._capture.operators import type_of
 from torch_anf._capture.recorder import Recorder
 from torch_anf._capture.trace import Value, map_operands
 
 _GRAD_SIGNATURE = inspect.signature(torch.autograd.grad)
+
+
+@dataclass
+class Request:
+    """The arguments of one gradient, as fakes."""
+
+    ys: Sequence[Tensor]
+    xs: Sequence[Tensor]
+    douts: Sequence[Tensor | None]
+    create_graph: bool
+    allow_unused: bool
+    shows_none: bool = False  # Otherwise a missing gradient is an error, or becomes zeros.
 
 
 @dataclass
@@ -29,22 +42,15 @@ class InnerGradient:
     sources: list[int]  # Positions of the inputs that the differentiated tensors depend on.
     location: Location
 
-    def is_complete(self, args: Sequence[Any]) -> bool:
-        """Whether every path to a target lies inside the graph, for these arguments."""
-        for position in self.targets:
-            target = args[position]
-            if _compat.has_hooks(target) or target.retains_grad:
-                return False
-            if any(args[i] is target for i in self.sources if i != position):
-                return False
-        ends = {args[position].grad_fn for position in self.targets}
-        starts = [args[i].grad_fn for i in self.sources]
-        earlier = _compat.nodes_behind(
-            [child for node in starts if node for child, _ in node.next_functions]
-        )
-        return not any(
-            node in ends or any(getattr(node, "variable", None) is args[i] for i in self.targets)
-            for node in earlier
+    def outside_paths(self, args: Sequence[Any]) -> tuple[bool, ...]:
+        """For each target, whether part of its gradient's path lies outside the graph."""
+        sources = [args[i] for i in self.sources]
+        earlier = history.edges_behind(history.parents_of(sources))
+        return tuple(
+            history.edge_of(target) in earlier
+            or any(args[i] is target for i in self.sources if i != position)
+            or (position in self.sources and (_compat.has_hooks(target) or target.retains_grad))
+            for position, target in ((i, args[i]) for i in self.targets)
         )
 
 
@@ -60,7 +66,11 @@ class Gradients:
     def __init__(self, recorder: Recorder) -> None:
         # Says whether a gradient is there, where only a run can tell.
         self.is_present: Callable[[Value], bool] = lambda present: True
+        # A front end that can call PyTorch's engine takes over from here.
+        self.take: Callable[[Request], list[Tensor | None]] = self._take_in_graph
         self.recorder = recorder
+        # For each `grad` in the IR, the edges that its ys and its xs had at the time.
+        self.taken: dict[Value, tuple[Request, list[history.Edge], list[history.Edge]]] = {}
         self.with_respect_to_inputs: list[InnerGradient] = []
         self._levels: list[_Level] = []
         self._ended: list[_Level] = []
@@ -75,7 +85,8 @@ class Gradients:
         douts = [None] * len(ys) if douts is None else _compat.tree_leaves(douts)
         create_graph, zeros = given.get("create_graph", False), given.get("materialize_grads")
         allow_unused = bool(given.get("allow_unused") or zeros)
-        found = self._grad(ys, xs, douts, create_graph, allow_unused, allow_unused and not zeros)
+        shows_none = allow_unused and not zeros
+        found = self._grad(Request(ys, xs, douts, create_graph, allow_unused, shows_none))
         if not zeros:
             return tuple(found)
         return tuple(
@@ -83,26 +94,47 @@ class Gradients:
             for g, x in zip(found, xs)
         )
 
-    def _grad(
-        self,
-        ys: Sequence[Tensor],
-        xs: Sequence[Tensor],
-        douts: Sequence[Any],
-        create_graph: bool,
-        allow_unused: bool,
-        shows_none: bool = False,
-    ) -> list[Tensor | None]:
+    def _grad(self, request: Request) -> list[Tensor | None]:
         recorder = self.recorder
-        if any(map(_compat.has_hooks, xs)):
+        if any(map(_compat.has_hooks, request.xs)):
             # Whether eager's answer has passed the hook depends on what else is asked for.
             raise Unsupported("autograd.grad for a tensor that has a hook")
-        self._guard_outside_history(ys, xs)
-        may_vary = recorder.note_gradient(ys, xs) and shows_none
-        with recorder.paused():
-            fakes = torch.autograd.grad(ys, xs, douts, True, create_graph, True, allow_unused)
+        if recorder.trace is not recorder.root and not recorder.trace.is_body:
+            if not set(map(recorder.operand, request.xs)) <= set(recorder.trace.calls):
+                raise Unsupported("autograd.grad in a backward, through a graph of its forward")
+            return self.in_graph(request)
+        return self.take(request)
+
+    def _take_in_graph(self, request: Request) -> list[Tensor | None]:
+        if (gradient := self.for_inputs(request)).targets:
+            self.with_respect_to_inputs.append(gradient)
+        return self.in_graph(request)
+
+    def for_inputs(self, request: Request) -> InnerGradient:
+        recorder = self.recorder
+        wanted = set(map(id, request.xs))
+        targets = [i for i, given in enumerate(recorder.inputs) if id(given) in wanted]
+        leaves = history.leaves_behind(request.ys) if targets else {}
+        sources = sorted(recorder.leaves[leaf] for leaf in leaves if leaf in recorder.leaves)
+        return InnerGradient(targets, sources, recorder.location)
+
+    def emit(self, request: Request) -> Value:
+        """The IR's `grad`, whose results are yet to be read."""
         with torch.enable_grad():
-            douts = [None if d is None else d.to(y.dtype) for d, y in zip(douts, ys)]
-        grads = recorder.emit("grad", map_operands(recorder.operand, [ys, xs, douts]))
+            douts = [d if d is None else d.to(y.dtype) for d, y in zip(request.douts, request.ys)]
+        operands = map_operands(self.recorder.operand, [request.ys, request.xs, douts])
+        return self.recorder.emit("grad", operands)
+
+    def in_graph(self, request: Request) -> list[Tensor | None]:
+        """The part of a gradient whose path lies inside the graph."""
+        recorder, ys, xs = self.recorder, request.ys, request.xs
+        may_vary = recorder.note_gradient(ys, xs) and request.shows_none
+        with recorder.paused():
+            fakes = torch.autograd.grad(
+                ys, xs, request.douts, True, request.create_graph, True, request.allow_unused
+            )
+        grads = self.emit(request)
+        self.taken[grads] = request, history.edges_of(ys), history.edges_of(xs)
         results: list[Tensor | None] = []
         for index, fake in enumerate(fakes):
             if fake is None or (
@@ -111,7 +143,7 @@ class Gradients:
                 results.append(None)
                 continue
             value = recorder.emit("getitem", [grads, index])
-            if not (has_history := create_graph and fake.requires_grad):
+            if not (has_history := request.create_graph and fake.requires_grad):
                 value = recorder.emit("detach", [value])
             with recorder.paused(), torch.set_grad_enabled(has_history):
                 result = fake.clone(memory_format=torch.contiguous_format)
@@ -120,21 +152,6 @@ class Gradients:
             recorder.bind(result, copy)
             results.append(result)
         return results
-
-    def _guard_outside_history(self, ys: Sequence[Tensor], xs: Sequence[Tensor]) -> None:
-        recorder = self.recorder
-        if recorder.trace is not recorder.root and not recorder.trace.is_body:
-            if not set(map(recorder.operand, xs)) <= set(recorder.trace.calls):
-                raise Unsupported("autograd.grad in a backward, through a graph of its forward")
-            return
-        targets = [i for i, given in enumerate(recorder.inputs) if any(given is x for x in xs)]
-        if targets:
-            sources = [
-                recorder.leaves[leaf]
-                for leaf in _compat.leaves_behind(ys)
-                if leaf in recorder.leaves
-            ]
-            self.with_respect_to_inputs.append(InnerGradient(targets, sources, recorder.location))
 
     # torch.func, as plain autograd on fresh aliases whose own history ends with the transform
 
@@ -176,15 +193,13 @@ class Gradients:
         live = [(y, d) for y, d in zip(ys, douts or [None] * len(ys)) if y.requires_grad]
         found: Sequence[Tensor | None] = [None] * len(xs)
         if live:
-            found = self._grad([y for y, _ in live], xs, [d for _, d in live], create_graph, True)
+            ys, douts = zip(*live)
+            found = self._grad(Request(ys, xs, douts, create_graph, allow_unused=True))
         return tuple(
             torch.zeros_like(x) if g is None else self._without_ended_history(g, self._ended)
             for g, x in zip(found, xs)
         )
 
     def _without_ended_history(self, tensor: Tensor, levels: list[_Level]) -> Tensor:
-        if tensor.requires_grad and not _compat.leaves_behind([tensor]).difference(
-            *(e.leaves for e in levels)
-        ):
-            return tensor.detach()
-        return tensor
+        lasting = set(history.leaves_behind([tensor])).difference(*(e.leaves for e in levels))
+        return tensor.detach() if tensor.requires_grad and not lasting else tensor

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch_anf import _C
+from torch_anf import _C, _compat
 from torch_anf._capture.fallback import Location
 from torch_anf._capture.operators import operator_named
 
 ZERO = ...  # As an operand: an absent tensor, or the empty list.
 CONTROL = ("invoke", "branch", "loop")
-_OWN = ("size", "getitem", "grad", "with_rule", "stop", "present", *CONTROL)
+_OWN = ("size", "getitem", "grad", "with_rule", "stop", "present", "step", *CONTROL)
 
 
 @dataclass(eq=False, slots=True)
@@ -26,6 +26,9 @@ class Value:
     type: "_C.TypeSpec" = None
     location: Location | None = None
     recompute: bool = False
+    # What Python does in this call's place, between two compiled pieces. See pieces.py.
+    step: Callable[..., Sequence[Any]] | None = None
+    time: int = field(default_factory=_compat.autograd_time)
 
 
 @dataclass(eq=False)
@@ -41,9 +44,10 @@ class Trace:
         return self.parameters[-1]
 
     def free_values(self) -> list[Value]:
-        """What the trace reads from enclosing traces, in the order of first use."""
-        own = {*self.parameters, *self.calls}
-        used = values_in([*(call.args for call in self.calls), self.results])
+        """What the trace and its bodies read from enclosing traces, in the order of first use."""
+        traces = self.all_traces()
+        own = {value for trace in traces for value in (*trace.parameters, *trace.calls)}
+        used = values_in([[*(call.args for call in t.calls), t.results] for t in traces])
         return [value for value in dict.fromkeys(used) if value not in own]
 
     def all_traces(self) -> list["Trace"]:
@@ -88,6 +92,8 @@ class _Builder:
         return item.build(self._program) if isinstance(item, Trace) else item
 
     def _call(self, graph: _C.Graph, call: Value) -> _C.Node:
+        if call.op == "step":  # It changes only the histories of its first operands.
+            return graph.call("tuple", map_operands(self._operand, call.args[0]))
         if call.op not in CONTROL:
             return graph.call(call.op, map_operands(self._operand, call.args), call.type)
         bodies = [item for item in call.args if isinstance(item, Trace)]

@@ -1,33 +1,31 @@
 """Autograd's graph and its switches."""
 
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 set_grad_enabled = torch._C._set_grad_enabled
+# How many autograd nodes this thread has made.
+autograd_time = torch._C._autograd._get_sequence_nr
+
+
+def time_of(node: Any) -> int:
+    """What `autograd_time` gave just before the node was made."""
+    return int(node._sequence_nr())
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    if not tensor.is_inference():
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
 def is_under_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
-
-
-def nodes_behind(start: Sequence[Any]) -> Iterator[Any]:
-    """The autograd nodes that these lead to, themselves included."""
-    seen, todo = set(), list(start)
-    while todo:
-        if (node := todo.pop()) is not None and node not in seen:
-            seen.add(node)
-            todo += [child for child, _ in node.next_functions]
-            yield node
-
-
-def leaves_behind(tensors: Sequence[Tensor]) -> set[int]:
-    """The ids of the leaves that these tensors' gradients would reach."""
-    nodes = nodes_behind([tensor.grad_fn for tensor in tensors])
-    found = {id(node.variable) for node in nodes if hasattr(node, "variable")}
-    return found | {id(tensor) for tensor in tensors if tensor.requires_grad and tensor.is_leaf}
 
 
 def has_hooks(tensor: Tensor) -> bool:

@@ -1,20 +1,23 @@
 """Turns a finished recording into what each later call runs."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from torch_anf import _C, _compat
-from torch_anf._capture.boundary import requires_grad_of
 from torch_anf._capture.fallback import Location, Reporter, Unsupported
 from torch_anf._capture.gradients import InnerGradient
 from torch_anf._capture.host import Host, no_rule
 from torch_anf._capture.operators import operator_named
-from torch_anf._capture.trace import Value, is_own, values_in
+from torch_anf._capture.pieces import Pieces
+from torch_anf._capture.trace import Trace, Value, is_own
+from torch_anf._frontends.source import cuts
+from torch_anf._frontends.source.engine import Engine
 from torch_anf._frontends.source.guards import Input
 from torch_anf._frontends.source.machine import Exit, Machine
 from torch_anf._frontends.source.results import Maker, Template
@@ -33,33 +36,51 @@ def _refuse(*args: Any) -> Any:
     raise Refused
 
 
+def _give_up(reporter: Reporter, default: Location, reason: str, at: Location | None) -> NoReturn:
+    reporter.report(reason, at or default)
+    raise Refused
+
+
+class _Snapshot:
+    """An argument as it was, since a run that leaves early must have written nothing."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._values = tensor, tensor.detach().clone()
+        self._version = _compat.version_of(tensor)
+
+    def restore(self) -> None:
+        self._tensor.detach().copy_(self._values)
+        _compat.set_version(self._tensor, self._version)
+
+
 @dataclass
 class Variant:
     """The program for the calls that its reader accepts. Without a function, they fall back."""
 
     reader: _C.Reader
     causes: Callable[[int], str]
-    function: _C.Function | None = None
+    function: _C.Function | Pieces | None = None
     refusal: tuple[str, Location] | None = None
     is_plain: bool = False  # Its one result is the program's, and it needs none of what follows.
     inputs: int = 0  # The reader gives the function's arguments, and then other objects.
     make: Maker | None = None
     exits: Sequence[Exit] = ()
     fits: Callable[[Sequence[Any]], bool] | None = None  # Tests the sizes that are symbols.
-    gradients: Sequence[tuple[InnerGradient, list[int]]] = ()
+    # Each gradient for inputs, by their places among the others, and its paths outside the call.
+    gradients: Sequence[tuple[InnerGradient, tuple[bool, ...]]] = ()
     gaining_grad: Sequence[int] = ()
+    written_early: Sequence[int] = ()  # The arguments that a piece before the last writes to.
     may_rerun_draws: bool = False
     handler: Location | None = None
 
     def run(self, fetched: Sequence[Any], reporter: Reporter) -> Any:
         assert self.function and self.make
         others = fetched[self.inputs :]
-        for gradient, positions in self.gradients:
-            if not gradient.is_complete([others[i] for i in positions]):
-                reason = "autograd.grad for an input that has a hook or that another depends on"
-                reporter.report(reason, gradient.location)
-                raise Refused
+        for gradient, paths in self.gradients:
+            if gradient.outside_paths(others) != paths:
+                raise WrongAssumption
         state = _compat.random_state(fetched) if self.may_rerun_draws else None
+        before = [_Snapshot(fetched[i]) for i in self.written_early]
         self._set_flags(others, True)
         try:
             results = self.function(*fetched[: self.inputs])
@@ -68,6 +89,8 @@ class Variant:
             is_wrong = way is not None and way.error is None
             if is_wrong or self.handler or isinstance(error, Refused):
                 self._set_flags(others, False)
+                for snapshot in before:
+                    snapshot.restore()
                 if state:
                     _compat.restore_random_state(state)
             if is_wrong:
@@ -90,12 +113,17 @@ class Variant:
     def explain(self, root: tuple[Any, ...]) -> dict[str, Any] | None:
         fetched: Any = self.reader.read(root)
         arguments, others = fetched[: self.inputs], fetched[self.inputs :]
+        before = [_Snapshot(fetched[i]) for i in self.written_early]
+        state = _compat.random_state(fetched)
         self._set_flags(others, True)
         try:
             return self.function.explain(*arguments) if self.function else None
         except Refused:
             return None
         finally:
+            for snapshot in before:
+                snapshot.restore()
+            _compat.restore_random_state(state)
             self._set_flags(others, False)
 
     def _set_flags(self, others: Sequence[Any], flag: bool) -> None:
@@ -103,19 +131,29 @@ class Variant:
             others[position].requires_grad_(flag)
 
 
-def _function(
-    m: Machine, host: Host, results: Sequence[Any], **options: Any
-) -> tuple[_C.Function, list[Input]]:
-    recorder, outside = m.recorder, m.outside
-    root = dataclasses.replace(recorder.root, results=results)
-    known: dict[Value, Any] = {
+def _known(m: Machine) -> dict[Value, Any]:
+    """The numbers from outside that are taken to be constants."""
+    return {
         x.value: x.real
-        for x in outside.inputs
-        if x in outside.pins and isinstance(x.stand_in, Number)
+        for x in m.outside.inputs
+        if x in m.outside.pins and isinstance(x.stand_in, Number)
     }
-    used = {v for t in root.all_traces() for v in values_in([[c.args for c in t.calls], t.results])}
-    inputs = [x for x in outside.inputs if x.value in used and x.value not in known]
-    root.parameters = [x.value for x in inputs] + root.parameters
+
+
+def _inputs_of(m: Machine, trace: Trace) -> list[Input]:
+    used = set(trace.free_values()).difference(_known(m))
+    return [x for x in m.outside.inputs if x.value in used]
+
+
+def _function(
+    m: Machine, host: Host, trace: Trace, **options: Any
+) -> tuple[_C.Function, list[Value]]:
+    """Compiles the root or a piece of it. It takes inputs, then what earlier pieces give."""
+    recorder, outside = m.recorder, m.outside
+    known, inputs = _known(m), _inputs_of(m, trace)
+    earlier = set(recorder.root.calls)
+    taken = [x.value for x in inputs] + [x for x in trace.free_values() if x in earlier]
+    root = dataclasses.replace(trace, parameters=taken + recorder.root.parameters)
     tensors = [(i, x) for i, x in enumerate(inputs) if isinstance(x.real, Tensor)]
     function = _C.Function(
         root.build(_C.Program(), known),
@@ -129,15 +167,18 @@ def _function(
         loose=[(i, dim) for i, x in tensors for dim in outside.guards.loose_dims(x)],
         **options,
     )
-    return function, inputs
+    return function, taken
 
 
 def probe(m: Machine, value: Value) -> Any:
     """Runs what has been recorded so far, with no lasting effect, to learn a number."""
+    if Engine.of(m).exits_before is not None:
+        raise Unsupported(cuts.ASSUMPTION_AFTER_ENGINE)
     m.recorder.emit("exit", [False, -1, [value]])
-    function, inputs = _function(m, Host(_refuse, Reporter(strict=True), m.recorder.location), [])
+    root, host = m.recorder.root, Host(_refuse, Reporter(strict=True), m.recorder.location)
+    function, _ = _function(m, host, root)
+    arguments = [x.real for x in _inputs_of(m, root)]
     m.recorder.trace.calls.pop()
-    arguments = [x.real for x in inputs]
     with _compat.without_modes(), torch.no_grad():
         state = _compat.random_state(arguments)
         try:
@@ -166,9 +207,13 @@ def finish(m: Machine, result: Any) -> tuple[Template, list[bool | None]]:
         raise Unsupported("a context variable that is left set")
     template = Template(m, (result, [*m.outside.writes(), *m.effects]))
     m.recorder.finish([])
-    m.check_joins([x for x in template.values if x is not None and x.requires_grad])
-    flags = [requires_grad_of(m.recorder, x) for x in template.values]
+    results = [x for x in template.values if x is not None and x.requires_grad]
+    m.check_joins(results)
+    if any(map(_compat.has_hooks, results)):  # The caller's own hooks would come before it.
+        raise Unsupported("a hook on a tensor that leaves the graph")
+    cuts.cut(m, results)
     # After a join, the fakes need a gradient if they may.
+    flags = [None if x is None else x.requires_grad for x in template.values]
     return template, [None if flag and m.recorder.joins else flag for flag in flags]
 
 
@@ -184,20 +229,26 @@ def link(
     for op, place in recorder.without_rule:
         reporter.report(no_rule(op), place)
     host = Host(_refuse, reporter, location)
-    function, inputs = _function(m, host, template.operands, requires_grad=flags)
+    root = dataclasses.replace(recorder.root, results=template.operands)
+    inputs = _inputs_of(m, root)
+    function: _C.Function | Pieces
+    if is_cut := any(call.step for call in root.calls):
+        root.parameters = [x.value for x in inputs]
+        refuse = functools.partial(_give_up, reporter, location)
+        function = Pieces(root, functools.partial(_function, m, host), refuse, _known(m))
+    else:
+        function, _ = _function(m, host, root, requires_grad=flags)
+    written_early = cuts.written_early(m)
 
     def want(given: Input) -> int:
         m.wanted_slots.append(given.slot)
         return len(m.wanted_slots) - 1
 
-    gradients = []
-    for gradient in m.runner.gradients.with_respect_to_inputs:
-        fakes = sorted({*gradient.targets, *gradient.sources})
-        renumbered = [
-            [fakes.index(i) for i in group] for group in (gradient.targets, gradient.sources)
-        ]
-        positions = [want(outside.input_for(recorder.inputs[i])) for i in fakes]  # type: ignore[arg-type]
-        gradients.append((InnerGradient(*renumbered, gradient.location), positions))  # type: ignore[call-arg,arg-type]
+    engine, gradients = Engine.of(m), []
+    for gradient, paths in engine.assumed:
+        places = {i: want(engine.input_at(i)) for i in {*gradient.targets, *gradient.sources}}
+        targets, sources = ([places[i] for i in x] for x in (gradient.targets, gradient.sources))
+        gradients.append((InnerGradient(targets, sources, gradient.location), paths))
     gaining_grad = [want(x) for x in outside.inputs if x.gains_grad]
     fits = outside.guards.size_test(lambda given: len(inputs) + want(given))
     operators = {c.op for t in recorder.root.all_traces() for c in t.calls if not is_own(c.op)}
@@ -208,13 +259,14 @@ def link(
         function,
         is_plain=isinstance(result, Tensor)
         and len(template.operands) == 1
-        and not (m.wanted_slots or m.exits or m.handlers or m.effects),
+        and not (is_cut or m.wanted_slots or m.exits or m.handlers or m.effects),
         inputs=len(inputs),
         make=template.make,
         exits=m.exits,
         fits=fits,
         gradients=gradients,
         gaining_grad=gaining_grad,
-        may_rerun_draws=draws and bool(m.decisions or m.handlers),
+        written_early=[i for i, x in enumerate(inputs) if x in written_early],
+        may_rerun_draws=draws and bool(is_cut or m.decisions or m.handlers),
         handler=next(iter(m.handlers), None),
     )

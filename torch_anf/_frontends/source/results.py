@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torch_anf._capture.fallback import Unsupported
-from torch_anf._frontends.source import lists, numbers
+from torch_anf._frontends.source import cuts, lists, numbers
 from torch_anf._frontends.source.heap import refill, snapshot
 from torch_anf._frontends.source.values import Indexed, Text, has_run, like_tuple
 
@@ -80,6 +80,7 @@ class _Describer:
         if not isinstance(run.sample, Tensor):
             head = self._result(None, run.value)
             return lambda *given: (head(*given) or []) + tail(*given)
+        cuts.keep_leaves_out_of_joins(self._m, run.sample)
         # Autograd knows no lists, so its items leave as one tensor.
         if (rows := lists.rows(self._m, run)) is None:
             return tail

@@ -13,6 +13,7 @@ from torch_anf import _compat, _functional, _generic
 from torch_anf._capture import rules
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source import objects
+from torch_anf._frontends.source.engine import Engine
 from torch_anf._frontends.source.intrinsics import intrinsic
 from torch_anf._frontends.source.values import Intrinsic
 
@@ -41,6 +42,7 @@ def _autograd_grad(m: "Machine", *args: Any, **kwargs: Any) -> Any:
     given = m.convert(
         ([*map(listed, args)], {k: listed(x) for k, x in kwargs.items()}), m.for_torch
     )
+    Engine.of(m)
     try:
         return m.record(m.runner.gradients.grad, given[0], given[1], is_step=False)
     except Unsupported:
@@ -51,6 +53,7 @@ def _autograd_grad(m: "Machine", *args: Any, **kwargs: Any) -> Any:
 @intrinsic(_functional.pull_back)
 def _pull_back(m: "Machine", function: Any, primals: Any, has_aux: Any, weights: Any = ()) -> Any:
     gradients = m.runner.gradients
+    Engine.of(m)
     level = gradients.enter_transform()
     flat, layout = _compat.tree_flatten(_tree(m, primals))
     _functional.check_primals(flat)

@@ -1,0 +1,155 @@
+"""Finds where a finished recording must be cut into pieces, for autograd's sake.
+
+A leaf that the program makes is only a name in the IR. It must be a real tensor if the caller gets
+hold of it, or of a tensor that has no other history, so the program is cut after it. A gradient
+whose path then crosses a cut becomes a call of the engine, which may need more leaves to be real.
+"""
+
+import ast
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from torch import Tensor, nn
+
+from torch_anf import _compat
+from torch_anf._capture import history
+from torch_anf._capture.fallback import Unsupported
+from torch_anf._capture.pieces import passes_a_list, written_by
+from torch_anf._capture.trace import Trace, Value
+from torch_anf._frontends.source.engine import Engine, call_engine
+from torch_anf._frontends.source.guards import Input
+
+if TYPE_CHECKING:
+    from torch_anf._frontends.source.machine import Machine
+
+
+def _new_leaf(values: Sequence[Tensor]) -> list[Tensor]:
+    return [values[0].detach().requires_grad_()]
+
+
+def _new_parameter(values: Sequence[Tensor]) -> list[Tensor]:
+    return [nn.Parameter(values[0].detach())]
+
+
+def cut(m: "Machine", results: Sequence[Tensor]) -> None:
+    """Turns calls of the root into steps."""
+    engine, cutter = Engine.of(m), _Cutter(m)
+    engine.adopt_earlier()
+    for result in results:
+        keep_leaves_out_of_joins(m, result)
+    cutter.give_history([*history.edges_of(results), *engine.needs_history])
+    while cutter.convert_a_gradient():
+        pass
+    if passes_a_list(m.recorder.root):
+        raise Unsupported("a list that a loop fills before autograd runs, and that is read after")
+    is_rerun = any(way.error is None for way in m.exits[engine.exits_before :])
+    if engine.exits_before is not None and is_rerun:
+        raise Unsupported(ASSUMPTION_AFTER_ENGINE)
+    if any(_has_new_history(given) for given in written_early(m)):
+        raise Unsupported("a write that changes an argument's history, before autograd runs")
+
+
+def written_early(m: "Machine") -> list[Input]:
+    """The inputs that a piece before the last writes to. Leaving early must undo that."""
+    root = m.recorder.root
+    last_cut = max((i for i, call in enumerate(root.calls) if call.step), default=0)
+    written = written_by(root, root.calls[:last_cut])
+    return [given for given in m.outside.inputs if given.value in written]
+
+
+def _has_new_history(given: Input) -> bool:
+    node = given.stand_in.grad_fn
+    return node is not None and not _compat.is_user_function(node)
+
+
+# A wrong assumption runs the call again, and with it any hook in the caller's graph.
+ASSUMPTION_AFTER_ENGINE = (
+    "code whose form depends on a run-time value, after autograd.grad has gone through work from "
+    "before the call"
+)
+
+
+def keep_leaves_out_of_joins(m: "Machine", result: Tensor) -> None:
+    """The result of a staged branch or loop is never a leaf, though eager's may be a new one."""
+    recorder, lessons = m.recorder, m.lessons
+    todo, seen = [result], {id(result)}
+    while todo:
+        tensor = todo.pop()
+        if tensor.requires_grad and tensor.is_leaf and tensor is not result:
+            if not recorder.is_input(tensor):
+                site = recorder.joins[result.grad_fn].site
+                is_counted = isinstance(site, ast.For)
+                table = lessons.last_peeled if is_counted else lessons.unstaged
+                raise lessons.learn(table, site, site)
+        elif join := recorder.joins.get(tensor.grad_fn):
+            index = next(i for i, output in enumerate(join.outputs) if output is tensor)
+            sources = [path[index] for path in join.paths]
+            todo += [x for x in sources if x is not None and id(x) not in seen]
+            seen.update(map(id, sources))
+
+
+class _Cutter:
+    def __init__(self, m: "Machine") -> None:
+        self._m = m
+        self._calls = m.recorder.root.calls
+        self._real = set(m.recorder.leaves)  # The ids of the leaves that autograd will see.
+
+    def give_history(self, edges: Iterable[history.Edge]) -> None:
+        """Sees to it that the real tensors with these edges require a gradient."""
+        edges = list(edges)
+        for leaf in history.leaves_among(edges).values():
+            self._make_real(leaf, edges)
+        for edge in edges if self._has_own_leaves(edges) else ():
+            leaves = history.leaves_among(history.edges_behind([edge]))
+            if self._real.isdisjoint(leaves):
+                for leaf in leaves.values():
+                    if leaf.requires_grad and self._m.recorder.is_bound(id(leaf)):
+                        self._make_real(leaf, edges)
+
+    def _has_own_leaves(self, edges: list[history.Edge]) -> bool:
+        return not self._real.issuperset(history.leaves_among(history.edges_behind(edges)))
+
+    def _make_real(self, leaf: Tensor, held: list[history.Edge]) -> None:
+        if id(leaf) in self._real:
+            return
+        value = self._m.recorder.operand(leaf)
+        users = history.edges_behind(held)[history.edge_of(leaf)]
+        if not leaf.requires_grad or any(_compat.time_of(node) < value.time for node in users):
+            raise Unsupported("a new leaf whose requires_grad changes after it has been used")
+        self._real.add(id(leaf))
+        # The value keeps its identity, so that whatever reads it now reads the leaf.
+        plain = dataclasses.replace(value)
+        make = _new_parameter if isinstance(leaf, nn.Parameter) else _new_leaf
+        step = Value("step", [[plain]], location=value.location, step=make, time=value.time)
+        value.op, value.args = "getitem", [step, 0]
+        position = self._calls.index(value)
+        self._calls[position:position] = [plain, step]
+
+    def convert_a_gradient(self) -> bool:
+        """Hands one gradient whose path crosses a cut to the engine, if there is one."""
+        taken, last_cut = self._m.runner.gradients.taken, None
+        for call in self._calls:
+            if call.step:
+                last_cut = call.time
+                continue
+            if last_cut is None:
+                continue
+            traces = Trace("", calls=[call]).all_traces()
+            for grads in (inner for trace in traces for inner in trace.calls if inner in taken):
+                request, ys, xs = taken[grads]
+                if all(_compat.time_of(node) >= last_cut for node in history.nodes_between(ys, xs)):
+                    continue
+                if site := Engine.of(self._m).sites.get(grads):
+                    raise self._m.lessons.unstage(site)
+                if grads is not call or any(
+                    x.op == "present" and x.args[0] is grads for x in self._calls
+                ):
+                    raise Unsupported("autograd.grad through both a loop and a leaf that escapes")
+                call.step = functools.partial(
+                    call_engine, create_graph=request.create_graph, allow_unused=True
+                )
+                self.give_history([*ys, *xs])
+                return True
+        return False

@@ -1,0 +1,228 @@
+"""The gradients that are calls of PyTorch's engine, since part of their path is not in the graph.
+
+If `u` was computed from `x` before the call, the graph for `autograd.grad(u, x)` is the caller's.
+The engine runs that part, and reaches the part inside the call through our own nodes.
+"""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torch_anf import _compat
+from torch_anf._capture import history
+from torch_anf._capture.fallback import Unsupported
+from torch_anf._capture.gradients import InnerGradient, Request
+from torch_anf._capture.operators import type_of
+from torch_anf._capture.pieces import BadStep
+from torch_anf._capture.trace import Value
+from torch_anf._frontends.source import patterns
+from torch_anf._frontends.source.guards import Input
+from torch_anf._frontends.source.values import Site
+
+if TYPE_CHECKING:
+    from torch_anf._frontends.source.machine import Machine
+
+
+def call_engine(
+    ys: Sequence[Tensor],
+    xs: Sequence[Tensor],
+    douts: Sequence[Tensor | None],
+    *,
+    create_graph: bool,
+    allow_unused: bool,
+    must_exist: Sequence[int] = (),
+    must_have_history: Sequence[int] = (),
+) -> list[Tensor]:
+    """The graph is always kept, since one of our nodes stands for many of eager's."""
+    found = torch.autograd.grad(ys, xs, douts, True, create_graph, allow_unused=allow_unused)
+    if any(found[i] is None for i in must_exist):
+        raise BadStep("autograd.grad that gives None for a tensor which its outputs depend on")
+    if any(found[i] is None or not found[i].requires_grad for i in must_have_history):
+        raise BadStep("a test of requires_grad on a gradient that turned out to be constant")
+    dense = [torch.zeros_like(x) if g is None else g for g, x in zip(found, xs)]
+    # Later views are recorded for one layout.
+    return [(g if create_graph else g.detach()).contiguous() for g in dense]
+
+
+# A staged loop cannot be cut. There the engine is an operator, which serves for a gradient that
+# needs no history of its own. An operator's arguments have lost theirs, so it takes handles.
+
+_held: dict[int, Tensor] = {}
+_keys = itertools.count()
+
+
+def _handle_for(tensor: Tensor) -> Tensor:
+    """A number by which the operator finds a tensor, for as long as the number's memory lives."""
+    with _compat.without_modes():
+        handle = torch.tensor(key := next(_keys), device="cpu")
+    _held[key] = tensor
+    weakref.finalize(handle.untyped_storage(), _held.pop, key)
+    return handle
+
+
+def _engine_operator(
+    ys: list[Tensor], xs: list[Tensor], douts: list[Tensor], likes: list[Tensor], may_lack: bool
+) -> list[Tensor]:
+    ys, xs = ([_held[int(handle)] for handle in handles] for handles in (ys, xs))
+    with _compat.autograd_dispatch(has_grad=False):
+        found = call_engine(ys, xs, douts, create_graph=False, allow_unused=may_lack)
+        return [gradient.clone(memory_format=torch.contiguous_format) for gradient in found]
+
+
+_library = torch.library.Library("torch_anf", "FRAGMENT")
+_library.define(
+    "engine(Tensor[] ys, Tensor[] xs, Tensor[] douts, Tensor[] likes, bool may_lack) -> Tensor[]"
+)
+_library.impl("engine", _engine_operator, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "torch_anf::engine",
+    lambda ys, xs, douts, likes, may_lack: [like.new_empty(like.shape) for like in likes],
+    lib=_library,
+)
+
+
+class Engine:
+    """Decides, for one recording, which gradients the engine takes."""
+
+    def __init__(self, m: "Machine") -> None:
+        self._m = m
+        # Each gradient for inputs, with which of them had a path outside. A guard checks that.
+        self.assumed: list[tuple[InnerGradient, tuple[bool, ...]]] = []
+        self.opaque: set[Any] = set()  # The fakes' nodes that only the engine can go through.
+        self.unseen: dict[history.Edge, str] = {}  # Backwards that wait for the call to end.
+        self.needs_history: list[history.Edge] = []  # Of the tensors that steps take.
+        self.sites: dict[Value, Site] = {}  # The outermost branch or loop around each `grad`.
+        self.exits_before: int | None = None  # Counted when the caller's graph first runs.
+
+    @staticmethod
+    def of(m: "Machine") -> "Engine":
+        gradients = m.runner.gradients
+        if not isinstance(gradients.take, Engine):
+            gradients.take = Engine(m)
+        return gradients.take
+
+    def input_at(self, position: int) -> Input:
+        given = self._m.outside.input_for(self._m.recorder.inputs[position])
+        assert given
+        return given
+
+    def _assume_paths(self, gradient: InnerGradient) -> tuple[bool, ...]:
+        reals: Any = {i: self.input_at(i).real for i in (*gradient.targets, *gradient.sources)}
+        paths = gradient.outside_paths(reals)
+        # In a loop that is unrolled, the same question comes again and again.
+        asked = ((old.targets, old.sources) for old, _ in self.assumed)
+        if gradient.targets and (gradient.targets, gradient.sources) not in asked:
+            self.assumed.append((gradient, paths))
+        return paths
+
+    def adopt_earlier(self) -> None:
+        """Guards the gradients that an FX graph took before this object was made."""
+        for gradient in self._m.runner.gradients.with_respect_to_inputs:
+            if any(self._assume_paths(gradient)):
+                raise Unsupported("autograd.grad in an FX graph, through work from before the call")
+
+    def __call__(self, request: Request) -> list[Tensor | None]:
+        m = self._m
+        gradient = m.runner.gradients.for_inputs(request)
+        paths = self._assume_paths(gradient)
+        outside = [m.recorder.inputs[i] for i, leaves in zip(gradient.targets, paths) if leaves]
+        is_opaque = self._passes_opaque(request, has_outside_path=bool(outside))
+        if not outside and not is_opaque:
+            return self._in_graph(request)
+        if self.exits_before is None:
+            self.exits_before = len(m.exits)
+        if not m.regions:
+            return self._between_pieces(request, outside)
+        sources = [m.recorder.inputs[i] for i in gradient.sources]
+        is_written = any(m.recorder.writes_to(m.recorder.operand(x)) for x in sources)
+        if request.create_graph or is_opaque or is_written:
+            raise m.lessons.unstage(m.regions[-1])
+        return self._as_operator(request, sources, outside)
+
+    def _in_graph(self, request: Request) -> list[Tensor | None]:
+        m, gradients = self._m, self._m.runner.gradients
+        results = gradients.in_graph(request)
+        if m.regions:
+            self.sites[next(reversed(gradients.taken))] = m.regions[0]
+        return results
+
+    def _passes_opaque(self, request: Request, has_outside_path: bool) -> bool:
+        if not self.opaque and not self.unseen:
+            return False
+        ys, ends = history.edges_of(request.ys), history.edges_of(request.xs)
+        behind = history.edges_behind(ys)
+        if has_outside_path:
+            ends += history.edges_of(history.leaves_among(behind).values())
+        between = history.nodes_between(ys, ends)
+        for edge, what in self.unseen.items():
+            if edge in behind and (edge[0] in between or edge in ends):
+                raise Unsupported(f"autograd.grad through {what}")
+        return not between.isdisjoint(self.opaque)
+
+    def _between_pieces(self, request: Request, outside: list[Tensor]) -> list[Tensor | None]:
+        m, gradients = self._m, self._m.runner.gradients
+        m.recorder.note_gradient(request.ys, request.xs)
+        reached = {*history.edges_behind(history.edges_of(request.ys)), *history.edges_of(outside)}
+        present = [
+            i
+            for i, x in enumerate(request.xs)
+            if history.edge_of(x) in reached or not request.allow_unused
+        ]
+        # Only a run can tell whether a gradient has a history. It is taken to have one, and a
+        # program that looks is recorded again, with a check.
+        site = "autograd.grad", m.recorder.location
+        is_checked = request.create_graph and site in m.lessons.unstaged
+        leaves = [
+            patterns.TensorLeaf(x.dtype, x.device, list(x.shape), request.create_graph)
+            for x in (request.xs[i] for i in present)
+        ]
+        with m.recorder.paused():
+            m.recorder.use(constant := torch.empty(()))
+        paths: list[Any] = [] if is_checked else [[constant] * len(present)]
+        sources = [*request.ys, *request.xs, *request.douts]
+        fakes = patterns.make_join(m, site, leaves, paths, also=sources).outputs
+        self.opaque.update(fake.grad_fn for fake in fakes if fake.requires_grad)
+        self.needs_history += history.edges_of([*request.ys, *request.xs])
+        grads = gradients.emit(request)
+        grads.step = functools.partial(
+            call_engine,
+            create_graph=request.create_graph,
+            allow_unused=request.allow_unused,
+            must_exist=present if request.shows_none else (),
+            must_have_history=present if is_checked else (),
+        )
+        results: list[Tensor | None] = [None] * len(request.xs)
+        for index, fake in zip(present, fakes):
+            m.recorder.bind(fake, m.recorder.emit("getitem", [grads, index], type_of(fake)))
+            results[index] = fake
+        return results
+
+    def _as_operator(
+        self, request: Request, sources: list[Tensor], outside: list[Tensor]
+    ) -> list[Tensor | None]:
+        m, count = self._m, len(request.xs)
+        if request.shows_none:  # The operator could not give None where the engine does.
+            raise m.lessons.unstage(m.regions[-1])
+        for source in sources:
+            m.outside.pin_sizes(source)
+        inside = replace(request, xs=[*request.xs, *sources], allow_unused=True)
+        found = self._in_graph(inside)
+        ys, douts = zip(*((x, g) for x, g in zip(sources, found[count:]) if g is not None))
+
+        def handles(tensors: Sequence[Tensor]) -> list[Tensor]:
+            slots = [given.slot for given in map(m.outside.input_for, tensors) if given]
+            return [m.outside.result_of_slot(_handle_for, slot) for slot in slots]
+
+        operands = handles(ys), handles(outside), list(douts), outside, request.allow_unused
+        with torch.no_grad():
+            totals = dict(zip(map(id, outside), m.run_torch(torch.ops.torch_anf.engine, *operands)))
+        results = [totals.get(id(x), part) for x, part in zip(request.xs, found)]
+        if not request.allow_unused and any(result is None for result in results):
+            raise Unsupported("autograd.grad for a tensor that its outputs do not depend on")
+        return results
