@@ -75,6 +75,11 @@ def new_fake(like: FakeTensor, sizes: Sequence[int]) -> Tensor:
         return FakeTensor(like.fake_mode, blank, like.fake_device)
 
 
+def stop_caching_results(fake: Any) -> None:
+    """With symbolic sizes, PyTorch's cache of fake results costs more to fill than it saves."""
+    fake.fake_mode.cache_enabled = False
+
+
 def device_of(tensor: Tensor) -> torch.device:
     """A fake's `device` is a call through every dispatch mode."""
     return tensor.fake_device if type(tensor) is FakeTensor else tensor.device

@@ -130,6 +130,8 @@ class JoiningRecorder(Recorder):
         """An input may be found at any time, but it has been there all along."""
         with self.at_root():
             fake = self.fake_input(value, real, sizes)
+        if any(isinstance(size, torch.SymInt) for size in sizes):
+            _compat.stop_caching_results(fake)
         memory = self.memory(fake)
         memory.birth, memory.last_use = 0, float("inf")
         return fake
