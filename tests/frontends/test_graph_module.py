@@ -154,7 +154,7 @@ def test_wrapped_function_runs_on_every_call(monkeypatch):
     assert_close(compiled(x), x * 3)
 
 
-def test_generator_argument_falls_back():
+def test_generator_argument():
     module = fx.symbolic_trace(lambda x, g: torch.bernoulli(x, generator=g))
     x, found = torch.full((9,), 0.5), []
 
@@ -162,7 +162,7 @@ def test_generator_argument_falls_back():
         for f in (module, torch_anf.compile(module)):
             found.append(f(x, torch.Generator().manual_seed(0)))
 
-    assert "Generator" in fallbacks(run)[0]
+    assert not fallbacks(run)
     assert_close(*found)
 
 

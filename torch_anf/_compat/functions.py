@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
 
 
 def is_tensor_function(target: Any) -> bool:
@@ -53,3 +54,21 @@ def operator_of_node(node: Any) -> OpOverload | None:
 def is_endless(trips: Any) -> bool:
     """Whether a TorchScript loop's bound is the one that `while` gets."""
     return bool(trips.toIValue() == 2**63 - 1)
+
+
+def dtype_code(dtype: torch.dtype) -> int:
+    """In TorchScript, a dtype is an int."""
+    with _disable_current_modes():
+        return int(torch.ops.prim.dtype(torch.empty(0, dtype=dtype, device="meta")))
+
+
+def dtype_of(code: Any) -> torch.dtype | None:
+    if code is None:
+        return None
+    with _disable_current_modes():
+        found: torch.dtype = torch.ops.aten.empty([0], dtype=code, device="meta").dtype
+    return found
+
+
+def is_scripted_no_grad(value: Any) -> bool:
+    return bool(value.type().qualified_name() == "__torch__.torch.autograd.grad_mode.no_grad")

@@ -24,3 +24,13 @@ def call_with_hooks(module: Any, args: Any, kwargs: Any) -> Any:
         if (changed := hook(module, *given, result)) is not None:
             result = changed
     return result
+
+
+def mark_as_parameter(fake: Any) -> Any:
+    """As nn.Parameter does to a tensor whose class it cannot change."""
+    fake._is_param = True
+    return fake
+
+
+def is_new_parameter(fake: torch.Tensor) -> bool:
+    return "_is_param" in vars(fake)

@@ -43,6 +43,11 @@ def random_state(values: Sequence[Any]) -> list[tuple[torch.Generator, Tensor]]:
     return [(generator, generator.get_state()) for generator in generators]
 
 
+def generator_id(generator: Any) -> int:
+    """A dispatch mode is handed a new Python object for the same generator."""
+    return int(generator._cdata)
+
+
 def restore_random_state(states: list[tuple[torch.Generator, Tensor]]) -> None:
     for generator, state in states:
         generator.set_state(state)

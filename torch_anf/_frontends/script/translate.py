@@ -12,6 +12,7 @@ import torch
 from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source import scopes
+from torch_anf._frontends.source.registry import intrinsic
 from torch_anf._frontends.source.scopes import Closure
 from torch_anf._frontends.source.syntax import Definition, define
 from torch_anf._frontends.source.values import MISSING, Intrinsic
@@ -40,6 +41,7 @@ _ON_VALUES = {
     ("__derive_index", 3): "{1} + {0} * {2}",
     ("slice", 4): "{0}[{1}:{2}:{3}]",
     ("list", 1): "list({0})",
+    **{(name, 1): f"{name}({{0}})" for name in ("min", "max", "sum", "any", "all")},
 }
 # For those that mean the same whether or not they are given tensors.
 _ON_ANYTHING = {
@@ -47,10 +49,15 @@ _ON_ANYTHING = {
     **{(name, 1): "{0}.item()" for name in ("item", "ScalarImplicit")},
     **{(name, 1): "int({0})" for name in ("Int", "IntImplicit")},
     **{(name, 1): "float({0})" for name in ("Float", "FloatImplicit")},
-    **{
-        (name, 1): f"{{0}}.{name}"
-        for name in ("dtype", "device", "data", "requires_grad", "is_cuda")
-    },
+    **{(name, 1): f"{{0}}.{name}" for name in ("device", "data", "requires_grad", "is_cuda")},
+    ("dtype", 1): "dtype_code({0}.dtype)",
+    ("get", 2): "{0}.get({1})",
+    ("get", 3): "{0}.get({1}, {2})",
+    ("requires_grad_", 2): "{0}.requires_grad_({1})",
+    ("Enter", 1): "{0}.__enter__()",
+    ("Exit", 1): "{0}.__exit__(None, None, None)",
+    ("set_grad_enabled", 1): "torch.set_grad_enabled({0})",
+    ("is_grad_enabled", 0): "torch.is_grad_enabled()",
     **{(name, 1): f"list({{0}}.{name}())" for name in ("keys", "values", "items", "size")},
     **{(name, 2): "{0}[{1}]" for name in ("__getitem__", "TupleIndex")},
     ("Bool", 1): "bool({0})",
@@ -77,6 +84,10 @@ _ON_ANYTHING = {
 _DISPLAYS = {"ListConstruct": "[{}]", "TupleConstruct": "({})", "Print": "print({})"}
 
 
+for _function in (_compat.dtype_code, _compat.dtype_of):
+    intrinsic(_function)(lambda m, x, function=_function: function(m.fixed(x)))
+
+
 def _name(value: Any) -> str:
     return f"v{value.unique()}"
 
@@ -93,6 +104,8 @@ class _Writer:
             "torch": torch,
             "math": math,
             "operator": operator,
+            "dtype_code": _compat.dtype_code,
+            "dtype_of": _compat.dtype_of,
         }
 
     def constant(self, value: Any) -> str:
@@ -161,17 +174,40 @@ class _Writer:
             return _DISPLAYS[name].format(_names(inputs))
         if name == "DictConstruct":
             return f"dict(zip([{_names(inputs[::2])}], [{_names(inputs[1::2])}]))"
+        if name == "CreateObject" and _compat.is_scripted_no_grad(node.output()):
+            return "torch.no_grad()"
+        if name == "tensor" and len(inputs) == 4:
+            data, dtype, device, flag = operands
+            where = f"dtype=dtype_of({dtype}), device={device}"
+            return f"torch.tensor({data}, {where}, requires_grad={flag})"
         if name == "format":
             return f"{operands[0]}.format({_names(inputs[1:])})"
         has_tensor = any(value.type().kind() == "TensorType" for value in inputs)
         key = name, len(inputs)
         if form := _ON_ANYTHING.get(key) or (None if has_tensor else _ON_VALUES.get(key)):
-            return form.format(*operands)
+            is_float = name in _BINARY and node.output().type().kind() == "FloatType"
+            # Unlike Python, it gives a float for a power of ints.
+            return form.format(*(f"float({x})" if is_float else x for x in operands))
         if (op := _compat.operator_of_node(node)) is None:
             raise Unsupported(f"TorchScript's {node.kind()}")
         arguments = zip(_compat.schema(op).arguments, operands)
         listed = ", ".join(f"{a.name}={x}" if a.kwarg_only else x for a, x in arguments)
         return f"{self.constant(op)}({listed})"
+
+
+def _converted(given: str, declared: Any) -> str:
+    """An argument as TorchScript takes it: an int becomes a float if one is declared."""
+    if declared.kind() == "FloatType":
+        return f"float({given})"
+    if declared.kind() in ("OptionalType", "ListType"):
+        inner = _converted("x", declared.getElementType())
+        if inner != "x" and declared.kind() == "ListType":
+            return f"[{inner} for x in {given}]"
+        if inner != "x":
+            return f"[None if x is None else {inner} for x in [{given}]][0]"
+    if declared.kind() == "IntType":
+        return f"(dtype_code({given}) if isinstance({given}, torch.dtype) else {given})"
+    return given
 
 
 @functools.lru_cache(maxsize=64)
@@ -184,7 +220,8 @@ def _translate(owner: Any, name: str) -> tuple[Definition, types.FunctionType]:
             f"={writer.constant(argument.default_value)}" if argument.has_default_value() else ""
         )
         parameters.append(argument.name.replace(".", "_") + default)
-        writer.lines.append(f" {_name(value)} = {parameters[-1].partition('=')[0]}")
+        given = parameters[-1].partition("=")[0]
+        writer.lines.append(f" {_name(value)} = {_converted(given, value.type())}")
     writer.block(graph, " ", "result,")
     text = "\n".join([f"def scripted({', '.join(parameters)}):", *writer.lines, " return result"])
     tree: Any = ast.parse(text).body[0]

@@ -18,12 +18,14 @@ from torch_anf._capture.operators import type_of
 from torch_anf._frontends.script import translate
 from torch_anf._frontends.source import (
     containers,
+    copying,  # noqa: F401 (It registers intrinsics.)
     instances,  # noqa: F401 (It registers intrinsics.)
-    intrinsics,
+    intrinsics,  # noqa: F401 (It registers intrinsics.)
     modules,
     numbers,
     objects,
     recurrent,  # noqa: F401 (It registers intrinsics.)
+    registry,
     scopes,
     staging,
     tensors,
@@ -95,7 +97,7 @@ def call(m: "Machine", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _interpret(m, function, function.definition, args, kwargs)
     if isinstance(function, Intrinsic):
         return function.function(*args, **kwargs)
-    intrinsic = intrinsics.find(function)
+    intrinsic = registry.find(function)
     if intrinsic and (result := intrinsic(m, *args, **kwargs)) is not MISSING:
         return result
     if isinstance(function, types.BuiltinFunctionType) and numbers.can_apply(function, args):
@@ -220,6 +222,8 @@ def _call_function(m: "Machine", function: types.FunctionType, args: Any, kwargs
     is_generated = function.__code__.co_filename == "<string>"
     if is_generated and function.__name__ == "__init__" and dataclasses.is_dataclass(args[0]):
         return containers.initialize_dataclass(m, function, args, kwargs)
+    if is_generated and function.__name__ == "__eq__" and dataclasses.is_dataclass(args[0]):
+        return containers.compare_dataclasses(m, function, *args)
     if args and isinstance(args[0], fx.GraphModule) and function is type(args[0]).forward:
         return modules.run_graph(m, args[0], args[1:], kwargs)
     if home == "torch_anf._frontends.source.function":

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 import inspect
 from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
@@ -67,12 +68,15 @@ def call_method(m: "Machine", method: Any, receiver: Any, args: Any, kwargs: Any
     return m.run_python(method, target, *args, **kwargs)
 
 
-def _search(m: "Machine", name: str, receiver: Any, items: list[Any], wanted: Any) -> Any:
-    def matches(item: Any) -> bool:
-        return item is wanted or m.static(
-            operators.truth(m, operators.binary(m, ast.Eq, item, wanted))
-        )
+def _are_equal(m: "Machine", first: Any, second: Any) -> Any:
+    """As containers compare their items."""
+    return first is second or m.static(
+        operators.truth(m, operators.binary(m, ast.Eq, first, second))
+    )
 
+
+def _search(m: "Machine", name: str, receiver: Any, items: list[Any], wanted: Any) -> Any:
+    matches = functools.partial(_are_equal, m, second=wanted)
     if name in ("count", "__contains__"):
         return (sum if name == "count" else any)(map(matches, items))
     position = next((i for i, item in enumerate(items) if matches(item)), None)
@@ -131,3 +135,13 @@ def initialize_dataclass(m: "Machine", function: Any, args: Any, kwargs: Any) ->
         )
     if hasattr(kind, "__post_init__"):
         m.call(m.attribute(made, "__post_init__"))
+
+
+def compare_dataclasses(m: "Machine", function: Any, first: Any, second: Any) -> Any:
+    """Their generated __eq__."""
+    if objects.class_of(m, second) is not type(first):
+        return NotImplemented
+    kind = next(c for c in type(first).__mro__ if vars(c).get("__eq__") is function)
+    names = [field.name for field in dataclasses.fields(kind) if field.compare]
+    pairs = [(m.attribute(first, name), m.attribute(second, name)) for name in names]
+    return all(_are_equal(m, a, b) for a, b in pairs)

@@ -5,7 +5,7 @@ new tensor while another path leads to the old one. The site that made the join 
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -96,6 +96,12 @@ class JoiningRecorder(Recorder):
         self.written: list[tuple[Tensor, int, list[int]]] = []
         self.gradients: list[_Gradient] = []
         self._memory: dict[int, _Memory] = {}
+        self.draw: Callable[[Operator, Sequence[Any]], Any] | None = None  # From a generator.
+
+    def call(self, op: Operator, args: Sequence[Any]) -> Any:
+        if self.draw and op.is_random and any(isinstance(x, torch.Generator) for x in args):
+            return self.draw(op, args)
+        return super().call(op, args)
 
     def memory(self, tensor: Tensor) -> _Memory:
         key = _compat.storage_id(tensor)

@@ -4,7 +4,7 @@ import functools
 from typing import TYPE_CHECKING, Any
 
 from torch_anf._frontends.source import objects
-from torch_anf._frontends.source.intrinsics import intrinsic
+from torch_anf._frontends.source.registry import intrinsic
 from torch_anf._frontends.source.values import MISSING
 
 if TYPE_CHECKING:

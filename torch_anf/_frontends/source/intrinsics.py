@@ -1,4 +1,4 @@
-"""The functions that the front end carries out itself. One that gives MISSING has declined."""
+"""The intrinsics for Python's builtins and its standard library."""
 
 import ast
 import bisect
@@ -10,41 +10,19 @@ import functools
 import itertools
 import math
 import operator
-import types
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source import containers, numbers, objects, operators, staging, text
-from torch_anf._frontends.source.values import MISSING, Intrinsic, Raised, Text
+from torch_anf._frontends.source.registry import Implementation
+from torch_anf._frontends.source.registry import intrinsic as intrinsic
+from torch_anf._frontends.source.values import MISSING, Address, Intrinsic, Raised, Text
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
-
-Implementation = Callable[..., Any]
-
-# By the id of a function that lives as long as the process, or by its module and qualified name.
-_TABLE: dict[int | str, Implementation] = {}
-
-
-def intrinsic(*functions: Any) -> Callable[[Implementation], Implementation]:
-    def register(implementation: Implementation) -> Implementation:
-        _TABLE.update({f if isinstance(f, str) else id(f): implementation for f in functions})
-        return implementation
-
-    return register
-
-
-def find(function: Any) -> Implementation | None:
-    if isinstance(function, types.FunctionType) and id(function) not in _TABLE:
-        return _TABLE.get(f"{function.__globals__.get('__name__')}.{function.__code__.co_qualname}")
-    if id(function) not in _TABLE and type(function).__module__.startswith(("numpy", "torch._h")):
-        return _TABLE.get(f"{type(function).__module__.partition('.')[0]}.{function.__name__}")
-    return _TABLE.get(id(function))
-
 
 # Attributes and classes
 
@@ -58,6 +36,9 @@ intrinsic(setattr)(
     lambda m, thing, name, value: objects.set_attribute(m, thing, m.fixed(name), value)
 )
 intrinsic(object.__setattr__)(objects.set_plain_attribute)
+intrinsic(delattr)(lambda m, thing, name: objects.delete_attribute(m, thing, m.fixed(name)))
+intrinsic(object.__delattr__)(objects.delete_plain_attribute)
+intrinsic(id)(lambda m, thing: m.identities.address(thing))
 intrinsic(vars)(objects.fields)
 intrinsic(super)(lambda m, after, instance: objects.Super(after, instance))
 intrinsic(type)(lambda m, thing, *rest: MISSING if rest else objects.class_of(m, thing))
@@ -78,16 +59,9 @@ def _isinstance(m: "Machine", thing: Any, classes: Any) -> Any:
         return True
     if isinstance(thing, Tensor) and classes is nn.Buffer:  # Any tensor that carries this mark.
         return bool(objects.attribute(m, thing, "_is_buffer", False))
-    if isinstance(thing, Tensor) or numbers.is_dynamic(thing) or m.is_stand_in(thing):
+    if isinstance(thing, Tensor | Address) or numbers.is_dynamic(thing) or m.is_stand_in(thing):
         return m.run_python(issubclass, objects.class_of(m, thing), m.fixed(classes))
     return m.run_python(isinstance, thing, m.fixed(classes))
-
-
-@intrinsic(id)
-def _id(m: "Machine", thing: Any) -> int:
-    if isinstance(thing, Tensor) or not m.outside.owns(thing):
-        raise Unsupported("id() of an object that the program makes")
-    return id(m.fixed(thing))
 
 
 # Numbers

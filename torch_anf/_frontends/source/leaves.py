@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.operators import type_of
 from torch_anf._capture.trace import values_in
@@ -21,7 +22,7 @@ def attribute(m: "Machine", tensor: Tensor, name: str) -> Any:
     if name == "grad_fn" and tensor.is_leaf:
         return None
     # No backward has run since a parameter was made.
-    return None if name == "grad" and id(tensor) in m.parameters else MISSING
+    return None if name == "grad" and _compat.is_new_parameter(tensor) else MISSING
 
 
 def set_data(m: "Machine", tensor: Tensor, value: Any) -> None:
@@ -30,7 +31,7 @@ def set_data(m: "Machine", tensor: Tensor, value: Any) -> None:
         return
     recorder = m.recorder
     uses = (call.args for call in recorder.trace.calls if call.op != "detach")
-    is_new = id(tensor) in m.parameters and not m.regions and not recorder.joins
+    is_new = _compat.is_new_parameter(tensor) and not m.regions and not recorder.joins
     if not is_new or recorder.operand(tensor) in values_in(list(uses)):
         raise Unsupported("setting the data of a tensor that is in use")
     detached = m.run_torch(Tensor.detach, value)

@@ -18,13 +18,15 @@ from torch_anf._capture.compiler import RecordingError
 from torch_anf._capture.fallback import Location, Unsupported
 from torch_anf._capture.interpreter import Runner
 from torch_anf._capture.trace import Value
-from torch_anf._frontends.source import calls, constants, numbers, objects, text
+from torch_anf._frontends.source import calls, constants, draws, numbers, objects, text
+from torch_anf._frontends.source.addresses import Identities
 from torch_anf._frontends.source.heap import CONTAINERS, Heap, snapshot
 from torch_anf._frontends.source.identity import JoiningRecorder
 from torch_anf._frontends.source.outside import Outside
 from torch_anf._frontends.source.results import Maker, Template
 from torch_anf._frontends.source.scopes import Closure
 from torch_anf._frontends.source.values import (
+    Address,
     Diverges,
     Indexed,
     Intrinsic,
@@ -71,6 +73,8 @@ class Machine:
         self.runner = Runner(self.recorder, trusts_functions=False)
         self.runner.gradients.is_present = lambda value: self.static(Number(value, bool))
         self.outside = Outside(self, root, history)
+        self.recorder.draw = functools.partial(draws.draw, self)
+        self.identities = Identities(self)
         self.regions: list[Site] = []
         self.activations: list[calls.Activation] = []
         self.exits: list[Exit] = []
@@ -79,7 +83,7 @@ class Machine:
         self.context: dict[Any, Any] = self.heap.born({})  # What context variables were set to.
         self.handling: list[BaseException] = []
         self.handlers: list[Location] = []  # The `try` statements that operators ran inside.
-        self.parameters: dict[int, Tensor] = {}  # The fakes that the program made nn.Parameters.
+        self.generators: dict[int, torch.Generator] = {}  # Those that torch has been given.
         self.folded: list[Value] = []  # Tensors whose values the recording relies on.
         self.decisions = 0
         self.torch_calls = 0
@@ -90,8 +94,8 @@ class Machine:
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return calls.call(self, function, args, kwargs)
 
-    def attribute(self, thing: Any, name: str) -> Any:
-        return objects.attribute(self, thing, name)
+    def attribute(self, thing: Any, name: str, *default: Any) -> Any:
+        return objects.attribute(self, thing, name, *default)
 
     def iterate(self, thing: Any) -> Iterator[Any]:
         return objects.iterate(self, thing)
@@ -181,7 +185,7 @@ class Machine:
     def check_joins(self, results: Sequence[Tensor] = ()) -> None:
         """Restarts if the program could tell that a join has made a new tensor."""
         lessons, recorder = self.lessons, self.recorder
-        if any(id(result) in self.parameters for result in results):
+        if any(_compat.is_new_parameter(result) for result in results):
             raise Unsupported("a new nn.Parameter that outlives the call")
         if not constants.are_unwritten(self, self.folded):
             lessons.folds_constants = False
@@ -228,6 +232,10 @@ class Machine:
                 return item
             if isinstance(item, Indexed):
                 return objects.fixed_range(self, item)
+            if isinstance(item, Address):
+                return self.identities.fixed(item)
+            if self.outside.is_array(item):
+                return self.outside.array_values(item)
             self.outside.pin(item)
             return self.static(item)
 
@@ -241,7 +249,13 @@ class Machine:
 
     def key(self, value: Any) -> Any:
         """As `fixed`, for a dict or a set, where a tensor counts by its identity."""
-        return self.convert(value, lambda x: x if isinstance(x, Tensor) else self.fixed(x))
+
+        def leaf(item: Any) -> Any:
+            if isinstance(item, Tensor):
+                self.identities.note(item)
+            return item if isinstance(item, Tensor | Address) else self.fixed(item)
+
+        return self.convert(value, leaf)
 
     # The boundaries
 
@@ -275,7 +289,9 @@ class Machine:
         elif isinstance(item, Indexed):
             return objects.fixed_range(self, item)
         elif type(item).__module__ == "numpy":
-            return float(item) if isinstance(item, float) else item.copy()
+            return float(item) if isinstance(item, float) else self.fixed(item).copy()
+        elif isinstance(item, torch.Generator):
+            return draws.for_torch(self, item)
         return item
 
     def run_torch(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source import lists, numbers, objects, operators, tensors
-from torch_anf._frontends.source.intrinsics import intrinsic
+from torch_anf._frontends.source.registry import intrinsic
 from torch_anf._frontends.source.values import MISSING, has_run, with_items
 
 if TYPE_CHECKING:
@@ -55,8 +55,7 @@ def _set_member(m: "Machine", module: nn.Module, name: str, value: Any) -> Any:
 def _parameter(m: "Machine", data: Any = None, requires_grad: Any = True) -> Any:
     data = m.run_torch(torch.empty, 0) if data is None else data
     made = m.run_torch(Tensor.requires_grad_, m.run_torch(Tensor.detach, data), requires_grad)
-    m.parameters[id(made)] = made
-    return made
+    return _compat.mark_as_parameter(made)
 
 
 def call_module(m: "Machine", module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -170,10 +169,26 @@ intrinsic(*_compat.MAP)(_compiled_as(_map))
 
 # Torch functions
 
+
+def _from_data(function: Any) -> Callable[..., Any]:
+    def implementation(m: "Machine", data: Any, *args: Any, **options: Any) -> Any:
+        shared = m.outside.array_as_tensor(data) if m.outside.is_array(data) else MISSING
+        if shared is MISSING:
+            return tensors.from_data(m, function, data, *args, **options)
+        if function is not torch.tensor:
+            return m.run_torch(torch.as_tensor, shared, *args, **options)
+        requires_grad = options.pop("requires_grad", False)
+        made = m.run_torch(Tensor.clone, m.run_torch(torch.as_tensor, shared, *args, **options))
+        return m.run_torch(Tensor.requires_grad_, made, requires_grad)
+
+    return implementation
+
+
 for _function in (torch.tensor, torch.as_tensor):
-    intrinsic(_function)(
-        lambda m, *a, function=_function, **k: tensors.from_data(m, function, *a, **k)
-    )
+    intrinsic(_function)(_from_data(_function))
+intrinsic(torch.from_numpy)(
+    lambda m, array: m.outside.array_as_tensor(array) if m.outside.is_array(array) else MISSING
+)
 
 intrinsic(torch.is_tensor)(lambda m, obj: isinstance(obj, Tensor))
 intrinsic(torch.Size)(lambda m, sizes=(): m.run_python(torch.Size, m.sizes(m.iterate(sizes))))

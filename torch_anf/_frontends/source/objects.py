@@ -17,7 +17,15 @@ from torch_anf._frontends.source import leaves, lists, numbers, tensors
 from torch_anf._frontends.source.heap import CONTAINERS, snapshot
 from torch_anf._frontends.source.outside import is_library
 from torch_anf._frontends.source.scopes import Closure
-from torch_anf._frontends.source.values import MISSING, Indexed, Intrinsic, Raised, Text, has_run
+from torch_anf._frontends.source.values import (
+    MISSING,
+    Address,
+    Indexed,
+    Intrinsic,
+    Raised,
+    Text,
+    has_run,
+)
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
@@ -45,12 +53,13 @@ def class_of(m: "Machine", thing: Any) -> Any:
     if isinstance(thing, Tensor):
         if given := m.outside.input_for(thing):
             return m.outside.result_of_slot(type, given.slot)
-        return torch.nn.Parameter if id(thing) in m.parameters else Tensor
+        return torch.nn.Parameter if _compat.is_new_parameter(thing) else Tensor
     stand_ins = {
         Closure: types.FunctionType,
         Intrinsic: types.FunctionType,
         Text: str,
         Range: range,
+        Address: int,
     }
     return (
         numbers.kind_of(thing)
@@ -73,7 +82,7 @@ def inherited(m: "Machine", kind: type, name: str) -> Any:
 
 def special(m: "Machine", thing: Any, name: str) -> Any:
     """A special method that is written in Python, bound, or None."""
-    if isinstance(thing, _compat.Symbolic):  # It stands for a plain number, which has none.
+    if isinstance(thing, _compat.Symbolic | Address):  # A plain number has none.
         return None
     if isinstance(_find(type(thing).__mro__, name)[1], types.FunctionType):
         return types.MethodType(inherited(m, type(thing), name), thing)
@@ -171,7 +180,8 @@ def _look_up(m: "Machine", thing: Any, name: str) -> Any:
         thing, _compat.OpOverloadPacket | _compat.OpOverload | Closure | types.MethodType
     ):
         return getattr(thing, name, MISSING)
-    if numbers.is_dynamic(thing) or isinstance(thing, Text | Range):
+    is_array = m.outside.is_array(thing) and name not in ("shape", "ndim", "size", "dtype")
+    if is_array or numbers.is_dynamic(thing) or isinstance(thing, Text | Range | Address):
         if not hasattr(class_of(m, thing), name):
             return MISSING
         thing = m.fixed(thing)
@@ -234,6 +244,24 @@ def set_attribute(m: "Machine", thing: Any, name: str, value: Any) -> None:
         m.call(custom, name, value)
     else:
         set_plain_attribute(m, thing, name, value)
+
+
+def delete_plain_attribute(m: "Machine", thing: Any, name: str) -> None:
+    found = inherited(m, type(thing), name)
+    if hasattr(type(found), "__delete__"):
+        raise Unsupported(f"deleting the attribute {name} of a {type(thing).__name__}")
+    if entry(m, table := fields(m, thing), name) is MISSING:
+        raise no_attribute(m, thing, name)
+    m.call(dict.__delitem__, table, name)
+
+
+def delete_attribute(m: "Machine", thing: Any, name: str) -> None:
+    if isinstance(thing, Tensor | type | types.ModuleType | torch.jit.ScriptModule):
+        raise Unsupported(f"deleting the attribute {name} of a {class_of(m, thing).__name__}")
+    if custom := special(m, thing, "__delattr__"):
+        m.call(custom, name)
+    else:
+        delete_plain_attribute(m, thing, name)
 
 
 # Iteration
@@ -328,6 +356,8 @@ def iterate(m: "Machine", thing: Any) -> Iterator[Any]:
         thing = m.outside.contents(thing)
         if has_run(thing):
             raise m.lessons.unstage(thing[0].site)
+    elif m.outside.is_array(thing):
+        thing = m.fixed(thing)
     elif m.outside.owns(thing):
         raise Unsupported(f"iterating over a {type(thing).__name__} from outside")
     elif isinstance(thing, Iterator) and m.heap.is_from_outer_region(thing):

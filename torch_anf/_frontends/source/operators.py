@@ -14,6 +14,7 @@ from torch_anf._frontends.source.heap import CONTAINERS
 from torch_anf._frontends.source.objects import special
 from torch_anf._frontends.source.values import (
     MISSING,
+    Address,
     Indexed,
     Intrinsic,
     Number,
@@ -57,7 +58,7 @@ def truth(m: "Machine", value: Any) -> Any:
         return truth(m, m.call(method))
     if isinstance(value, (*CONTAINERS, Indexed)) or special(m, value, "__len__"):
         return truth(m, length(m, value))
-    return m.run_python(bool, value)
+    return m.run_python(bool, m.fixed(value) if m.outside.is_array(value) else value)
 
 
 def length(m: "Machine", thing: Any) -> Any:
@@ -67,7 +68,7 @@ def length(m: "Machine", thing: Any) -> Any:
         return numbers.apply(m, max, thing.length, 0)
     if method := special(m, thing, "__len__"):
         return m.call(method)
-    if m.outside.is_untouched(thing):
+    if m.outside.is_untouched(thing) or (m.outside.is_array(thing) and thing.ndim):
         return m.outside.result_of(len, thing)
     items = m.outside.contents(thing) if isinstance(thing, CONTAINERS) else thing
     return lists.length(m, items) if has_run(items) else m.run_python(len, items)
@@ -92,6 +93,8 @@ def binary(m: "Machine", op: type, left: Any, right: Any) -> Any:
     function, mirrored = _function(name), f"__{_MIRRORS.get(name, 'r' + name)}__"
     if numbers.can_apply(function, (left, right)):
         return numbers.apply(m, function, left, right)
+    if name in ("eq", "ne") and isinstance(left, Address) and isinstance(right, Address):
+        return function(left, right)
     for owner, other, method_name in ((left, right, f"__{name}__"), (right, left, mirrored)):
         method = _is_users(owner) and special(m, owner, method_name)
         if method and (result := m.call(method, other)) is not NotImplemented:

@@ -12,7 +12,7 @@ import operator
 import sys
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,12 +23,14 @@ from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.trace import Value
 from torch_anf._frontends.source.guards import Guards, Input
 from torch_anf._frontends.source.heap import refill, snapshot
-from torch_anf._frontends.source.values import MISSING, Number, Run, with_items
+from torch_anf._frontends.source.values import MISSING, Address, Number, Run, items_of, with_items
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
 
 MAX_ITEMS = 100_000  # Of a container that is read whole.
+
+_LOWEST_ADDRESS = 2**22  # No object lies below this.
 
 _BY_VALUE = (bool, str, bytes, complex, range, frozenset, torch.Size, torch.device)
 _BY_IDENTITY = (
@@ -71,6 +73,9 @@ class Outside:
         self._cells: dict[tuple[int, Any], tuple[Any, str, list[Any]]] = {}
         self._lists: dict[int, Run] = {}
         self._appended: set[int] = set()
+        self._arrays: dict[int, Any] = {}  # Copies of the NumPy arrays whose values were read.
+        self._shared: list[Input] = []  # The tensors that are views of arrays.
+        self._has_read_address = False
 
     # Steps
 
@@ -127,6 +132,11 @@ class Outside:
         """The program depends on which object this is."""
         if self.owns(thing):
             self._check("is", self._slots[id(thing)], thing)
+        elif given := self.input_for(thing):
+            self._check("is", given.slot, given.real)
+
+    def real_of(self, thing: Any) -> Any:
+        return given.real if (given := self.input_for(thing)) else thing
 
     def keep_apart(self, a: Any, b: Any) -> None:
         """The program depends on these being two objects."""
@@ -169,8 +179,20 @@ class Outside:
             return dict.get(self._mirrors[id(table)][1], key, MISSING)
         if (id(table), key) in self._cells:
             return self._cells[id(table), key][2][0]
+        if type(key) is not str and (parts := _identities_in(key)):
+            # The reader cannot look for such a key. No dict holds one that this call has made.
+            is_new = not all(self.owns(x) or self.input_for(x) for x in parts)
+            return MISSING if is_new else dict.get(self.contents(table), key, MISSING)
         real = dict.get(table, key, MISSING)
         return self.read(self._fetch("item", self.slot_of(table), key, real))
+
+    def state(self, generator: torch.Generator, key: None = None) -> Any:
+        """The tensor that a torch.Generator's next draw starts from. MISSING for a default one."""
+        if (id(generator), key) in self._cells:
+            return self._cells[id(generator), key][2][0]
+        with _compat.without_modes():
+            slot = self._fetch("call", self.slot_of(generator), _state_of, _state_of(generator))
+        return self.read(slot)
 
     # Values
 
@@ -181,6 +203,8 @@ class Outside:
 
     def _stand_in(self, slot: int, real: Any) -> Any:
         kind = type(real)
+        if kind is int or kind is frozenset:
+            self._has_read_address |= _may_hold_address(real)
         if issubclass(kind, Tensor):
             return self._tensor(slot, real)
         if kind is float or (kind is int and abs(real) < 2**63):
@@ -196,10 +220,6 @@ class Outside:
             self._check("equals", slot, real)
             return real
         self._check("type", slot, kind)
-        if numpy and kind is numpy.ndarray:
-            self._check("equals", self._fetch("call", slot, _array_facts, None), _array_facts(real))
-            (copy := real.copy()).flags.writeable = False
-            return copy
         if issubclass(kind, tuple):
             return self._tuple(slot, real)
         if self._slots.setdefault(id(real), slot) != slot:
@@ -260,6 +280,30 @@ class Outside:
         if given := self.input_for(tensor):
             self.pins.add(given)
 
+    # NumPy arrays
+
+    def is_array(self, thing: Any) -> bool:
+        numpy = sys.modules.get("numpy")
+        return numpy is not None and isinstance(thing, numpy.ndarray) and self.owns(thing)
+
+    def array_values(self, array: Any) -> Any:
+        """A copy to compute with. The array must then hold the same on every call."""
+        if id(array) not in self._arrays:
+            facts = self._fetch("call", self.slot_of(array), _array_facts, None)
+            self._check("equals", facts, _array_facts(array))
+            (copy := array.copy(order="K")).flags.writeable = False
+            self._arrays[id(array)] = copy
+        return self._arrays[id(array)]
+
+    def array_as_tensor(self, array: Any) -> Any:
+        """A new input in the array's own memory, whatever that holds. MISSING if none can be."""
+        share = _sharer(len(self._shared))
+        with _compat.without_modes():
+            slot = self._fetch("call", self.slot_of(array), share, share(array))
+        if given := self.input_for(tensor := self.read(slot)):
+            self._shared.append(given)
+        return tensor
+
     # Containers
 
     def contents(self, container: Any) -> Any:
@@ -279,20 +323,26 @@ class Outside:
             return self._items(slot, real)
         if isinstance(real, set | deque):
             items = self.result_of(tuple, real)
-            return set(self._m.fixed(items)) if isinstance(real, set) else deque(items, real.maxlen)
+            return set(self._m.key(items)) if isinstance(real, set) else deque(items, real.maxlen)
         keys = list(snapshot(real))
-        self._check(*(("keys", slot, tuple(keys)) if keys else ("length", slot, 0)))
+        self._has_read_address |= _may_hold_address(tuple(keys))
+        if _identities_in(tuple(keys)):
+            pairs = [(self._m.key(key), x) for key, x in self.result_of(_pairs, real)]
+        else:
+            self._check(*(("keys", slot, tuple(keys)) if keys else ("length", slot, 0)))
+            pairs = [
+                (self.adopt(key) if _is_by_identity(key) else key, self.entry(real, key))
+                for key in keys
+            ]
         written = [key for owner, key in self._cells if owner == id(real)]
         if written and self._m.regions:
             raise Unsupported("a dict from outside that is both written and read whole")
         mirror: Any = OrderedDict() if isinstance(real, OrderedDict) else {}
         if isinstance(real, defaultdict):
             mirror = defaultdict(self._m.callable(self.attribute(real, "default_factory")))
-        for key in keys + written:
-            mirror[self.adopt(key) if _is_by_identity(key) else key] = self.entry(real, key)
+        mirror.update(pairs)
         for key in written:
-            self._m.heap.touch(mirror)
-            del self._cells[id(real), key]
+            self._m.heap.touch(mirror)[key] = self._cells.pop((id(real), key))[2][0]
         return mirror
 
     def is_unread(self, container: Any) -> bool:
@@ -317,32 +367,36 @@ class Outside:
         return self._lists[id(items)]
 
     def write(self, action: str, owner: Any, key: Any, value: Any) -> None:
-        """Sets a dict's "item" or an object's "attribute"."""
+        """Sets a dict's "item", an object's "attribute" or a generator's "state"."""
+        if _identities_in(key):
+            self.contents(owner)
         if id(owner) in self._mirrors:
             self._m.heap.touch(self._mirrors[id(owner)][1])[key] = value
             return
         if (id(owner), key) not in self._cells:
             # Only a path that doesn't write needs what was there.
-            old = self._m.regions and (self.entry if action == "item" else self.attribute)(
-                owner, key
-            )
+            read = {"item": self.entry, "attribute": self.attribute, "state": self.state}[action]
+            old = self._m.regions and read(owner, key)
             self._cells[id(owner), key] = owner, action, self._m.heap.born([old], is_old=True)
         self._m.heap.touch(self._cells[id(owner), key][2])[0] = value
 
     @contextlib.contextmanager
     def overlaid(self, places: list[tuple[Any, Any, Any]]) -> Iterator[None]:
         """Each (dict, key, value) is read for a while, and never written."""
-        before = dict(self._cells)
+        before = []
         for table, key, value in places:
-            if not self.is_unread(table):
-                raise Unsupported("functional_call on a module whose parameters have been listed")
-            self._cells[id(table), key] = table, "item", [value]
+            if key not in (mirror := self.contents(table)):
+                raise Unsupported("functional_call on a module whose members have changed")
+            before.append(mirror[key])
+            mirror[key] = value
         try:
             yield
         finally:
-            for table, key, _ in places:
-                self._cells.pop((id(table), key), None)
-            self._cells.update(before)
+            is_intact = all(self.contents(table).get(key) is x for table, key, x in places)
+            for (table, key, _), old in zip(places, before):
+                self.contents(table)[key] = old
+        if not is_intact:
+            raise Unsupported("functional_call on a module that replaces its own members")
 
     def append(self, items: list[Any], item: Any) -> None:
         """A list that is only appended to, such as a log, is not read, and so may keep growing."""
@@ -354,14 +408,69 @@ class Outside:
 
     def writes(self) -> list[tuple[Any, ...]]:
         """Each as a function and its arguments."""
+        m = self._m
+        if self._arrays and any(m.recorder.is_written(x.value) for x in self._shared):
+            raise Unsupported("a write to an array's memory, in code that reads arrays with NumPy")
+        for address in m.identities.given if self._has_read_address else ():
+            m.fixed(address)  # It may have been compared with an id() from an earlier call.
+
+        def lasting(key: Any) -> Any:
+            return m.convert(key, lambda x: m.fixed(x) if isinstance(x, Address) else x)
+
         found: list[tuple[Any, ...]] = []
         for (_, key), (owner, action, cell) in self._cells.items():
-            setter = operator.setitem if action == "item" else object.__setattr__
-            found.append((setter, owner, key, cell[0]))
-        for real, mirror in self._mirrors.values():
-            if self._m.heap.has_changed(mirror):
-                found.append((refill, real, snapshot(mirror)))
+            found.append((_SETTERS[action], owner, key, cell[0]))
+        for real, mirror in list(self._mirrors.values()):
+            if m.heap.has_changed(mirror):
+                contents = snapshot(mirror)
+                if isinstance(mirror, dict):
+                    contents = {lasting(key): x for key, x in contents.items()}
+                elif isinstance(mirror, set):
+                    contents = [*map(lasting, contents)]
+                found.append((refill, real, contents))
         return found
+
+
+def _set_state(generator: torch.Generator, _: None, state: Tensor) -> None:
+    generator.set_state(state)
+
+
+_SETTERS = {"item": operator.setitem, "attribute": object.__setattr__, "state": _set_state}
+
+
+def _state_of(generator: torch.Generator) -> Any:
+    defaults = torch.default_generator, *torch.cuda.default_generators
+    return MISSING if generator in defaults else generator.get_state()
+
+
+def _identities_in(key: Any) -> list[Any]:
+    """The objects that a key holds by identity, and that may be others on the next call."""
+    if isinstance(key, tuple):
+        return [thing for part in items_of(key) for thing in _identities_in(part)]
+    return [key.thing] if isinstance(key, Address) else [key] if isinstance(key, Tensor) else []
+
+
+def _may_hold_address(value: Any) -> bool:
+    if type(value) in (tuple, frozenset):
+        return any(map(_may_hold_address, value))
+    return type(value) is int and value >= _LOWEST_ADDRESS
+
+
+def _pairs(table: dict[Any, Any]) -> tuple[Any, ...]:
+    return tuple(snapshot(table).items())
+
+
+@functools.cache
+def _sharer(count: int) -> Callable[[Any], Any]:
+    """The reader calls a function only once for an array, and each use needs its own tensor."""
+
+    def share(array: Any) -> Any:
+        try:
+            return torch.from_numpy(array) if array.flags.writeable else MISSING
+        except (TypeError, ValueError):
+            return MISSING
+
+    return share
 
 
 def _is_by_identity(key: Any) -> bool:

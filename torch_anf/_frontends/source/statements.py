@@ -367,10 +367,8 @@ class Executor(Evaluator):
                 self.m.call(self.m.attribute(owner, "__delitem__"), self.value(target.slice))
             elif isinstance(target, ast.Name) and target.id in self._variables:
                 del self.m.heap.touch(self._variables)[target.id]
-            elif isinstance(target, ast.Attribute) and self.m.is_instance(
-                owner := self.value(target.value)
-            ):
-                self.m.call(dict.__delitem__, vars(owner), target.attr)
+            elif isinstance(target, ast.Attribute):
+                objects.delete_attribute(self.m, self.value(target.value), target.attr)
             else:
                 raise Unsupported("this del statement")
 

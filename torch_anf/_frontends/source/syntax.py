@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from types import CodeType
 
 from torch_anf._capture.fallback import Unsupported
+from torch_anf._frontends.source import matching
 
 FunctionNode = ast.FunctionDef | ast.Lambda
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
@@ -58,6 +59,7 @@ def _find(code: CodeType, text: str) -> FunctionNode | None:
     if not candidates:
         return None
     node, owner = candidates[-1]  # The innermost.
+    matching.as_branches(node)
     _mangle(node, owner)
     return node
 

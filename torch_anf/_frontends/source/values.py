@@ -82,6 +82,21 @@ class Text:
 
 
 @dataclass(eq=False)
+class Address:
+    """What id() gives for an object that is another on every call. It serves only as a key."""
+
+    thing: Any
+    value: int  # In this call.
+
+    def __eq__(self, other: object) -> bool:
+        number = other.value if isinstance(other, Address) else other
+        return type(number) is int and number == self.value
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+
+@dataclass(eq=False)
 class Intrinsic:
     """A callable that works on stand-ins as they are."""
 

@@ -1,0 +1,96 @@
+"""Objects that a program tells apart by identity: through id(), or as the keys of a dict or set.
+
+The recording relies on which of them are one object. Two paths that reach one object are always
+checked to do so again. This adds the other half: two objects are checked to be two again.
+"""
+
+import enum
+import types
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torch_anf._capture.fallback import Unsupported
+from torch_anf._frontends.source.values import Address
+
+if TYPE_CHECKING:
+    from torch_anf._frontends.source.machine import Machine
+
+# Of the objects of one class, this many are compared in pairs. The rest must stay the very same.
+MAX_COMPARED = 64
+
+_LASTING = (type, enum.Enum, types.NoneType, types.ModuleType, types.FunctionType)
+
+
+class Identities:
+    def __init__(self, m: "Machine") -> None:
+        self._m = m
+        self._noted: dict[int, Any] = {}
+        self._compared: dict[Hashable, list[Any]] = defaultdict(list)
+        self._pinned: dict[Hashable, list[Any]] = defaultdict(list)
+        self._joined: list[Tensor] = []
+        self.given: list[Address] = []  # Those of objects from outside.
+
+    def address(self, thing: Any) -> Address | int:
+        """id(thing)."""
+        outside = self._m.outside
+        if outside.owns(thing) and not outside.is_argument(outside.slot_of(thing)):
+            self.note(thing, pins=True)
+            return id(thing)
+        if outside.owns(thing) or outside.input_for(thing):
+            self.note(thing)
+            self.given.append(Address(thing, id(outside.real_of(thing))))
+            return self.given[-1]
+        if isinstance(thing, _LASTING):
+            return id(thing)
+        if not isinstance(thing, Tensor) and not self._m.heap.birth(thing):
+            raise Unsupported("id() of a number, a string, a tuple or another plain value")
+        self.note(thing)
+        return Address(thing, id(thing))
+
+    def fixed(self, address: Address) -> int:
+        """The int itself, which only an object from outside can have again."""
+        if not any(address is given for given in self.given):
+            raise Unsupported("the value of id() for an object that the program makes")
+        self._m.outside.pin(address.thing)
+        return address.value
+
+    def note(self, thing: Any, pins: bool = False) -> None:
+        """From now on, the program may depend on this being none of the others."""
+        outside = self._m.outside
+        if id(thing) in self._noted:
+            return
+        if isinstance(thing, Tensor):
+            self._refuse_joins(thing)
+        self._noted[id(thing)] = thing
+        if not outside.owns(thing) and not outside.input_for(thing):
+            return
+        kind: Any = (thing.dtype, thing.dim()) if isinstance(thing, Tensor) else type(thing)
+        compared, pinned = self._compared[kind], self._pinned[kind]
+        if pins := pins or len(compared) >= MAX_COMPARED:
+            outside.pin(thing)
+        for other in compared if pins else compared + pinned:
+            if not self._differ_in_size(thing, other):
+                outside.keep_apart(thing, other)
+        (pinned if pins else compared).append(thing)
+
+    def _refuse_joins(self, tensor: Tensor) -> None:
+        """After a staged branch, only a run knows which of the older tensors this is."""
+        recorder = self._m.recorder
+        is_joined = recorder.memory(tensor).join is not None
+        for other in self._noted.values() if is_joined else self._joined:
+            if isinstance(other, Tensor) and (site := recorder.join_between(tensor, other)):
+                raise self._m.lessons.unstage(site)
+        if is_joined:
+            self._joined.append(tensor)
+
+    def _differ_in_size(self, a: Any, b: Any) -> bool:
+        """Then the checks of their sizes keep them apart."""
+        if not isinstance(a, Tensor) or any(isinstance(n, torch.SymInt) for n in a.shape + b.shape):
+            return False
+        self._m.outside.pin_sizes(a)
+        self._m.outside.pin_sizes(b)
+        return bool(a.shape != b.shape)

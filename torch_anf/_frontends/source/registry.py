@@ -1,0 +1,30 @@
+"""The table of intrinsics: the functions that the front end carries out itself.
+
+`@intrinsic(f)` registers `implementation(m, *args, **kwargs)`, which is then called in the place of
+`f` with the `Machine` and the program's arguments. It declines a call by giving MISSING.
+"""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+Implementation = Callable[..., Any]
+
+# By the id of a function that lives as long as the process, or by its module and qualified name.
+_TABLE: dict[int | str, Implementation] = {}
+
+
+def intrinsic(*functions: Any) -> Callable[[Implementation], Implementation]:
+    def register(implementation: Implementation) -> Implementation:
+        _TABLE.update({f if isinstance(f, str) else id(f): implementation for f in functions})
+        return implementation
+
+    return register
+
+
+def find(function: Any) -> Implementation | None:
+    if isinstance(function, types.FunctionType) and id(function) not in _TABLE:
+        return _TABLE.get(f"{function.__globals__.get('__name__')}.{function.__code__.co_qualname}")
+    if id(function) not in _TABLE and type(function).__module__.startswith(("numpy", "torch._h")):
+        return _TABLE.get(f"{type(function).__module__.partition('.')[0]}.{function.__name__}")
+    return _TABLE.get(id(function))
