@@ -229,7 +229,7 @@ def recomputed(f: Function, *args: Any) -> Any:
     return checkpoint(f, *args, use_reentrant=False)
 
 
-class _Ruled(torch.autograd.Function):
+class Ruled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, f: Function, rule: Function, *args: Any) -> Any:
         out = f(*args)
@@ -244,8 +244,9 @@ class _Ruled(torch.autograd.Function):
         values = [other if x is None else x for x, other in zip(ctx.saved_tensors, ctx.others)]
         args, outs = values[: ctx.count], tuple(values[ctx.count :])
         found = ctx.rule(*args, *((outs, douts) if ctx.is_tuple else (outs[0], douts[0])))
-        return None, None, *checked_gradients(describe(ctx.rule)[0], found, args)
+        name = getattr(ctx.rule, "__name__", type(ctx.rule).__name__)
+        return None, None, *checked_gradients(name, found, args)
 
 
 def with_rule(f: Function, rule: Function, *args: Any) -> Any:
-    return _Ruled.apply(f, rule, *args)
+    return Ruled.apply(f, rule, *args)

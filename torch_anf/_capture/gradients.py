@@ -4,6 +4,7 @@ Native autograd runs on the fakes only to say which gradients are None and which
 The values come from the IR's `grad`.
 """
 
+import enum
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -34,6 +35,12 @@ class Request:
     shows_none: bool = False  # Otherwise a missing gradient is an error, or becomes zeros.
 
 
+class Path(enum.IntEnum):
+    NONE = 0
+    PLAIN = 1
+    THROUGH_PYTHON = 2  # It may pass a hook or a Function of the user's.
+
+
 @dataclass
 class InnerGradient:
     """A gradient with respect to inputs, whose callers may have connected or hooked them."""
@@ -42,16 +49,26 @@ class InnerGradient:
     sources: list[int]  # Positions of the inputs that the differentiated tensors depend on.
     location: Location
 
-    def outside_paths(self, args: Sequence[Any]) -> tuple[bool, ...]:
-        """For each target, whether part of its gradient's path lies outside the graph."""
+    def outside_paths(self, args: Sequence[Any]) -> tuple[Path, ...]:
+        """For each target, how its gradient goes on outside the graph."""
         sources = [args[i] for i in self.sources]
         earlier = history.edges_behind(history.parents_of(sources))
-        return tuple(
-            history.edge_of(target) in earlier
-            or any(args[i] is target for i in self.sources if i != position)
-            or (position in self.sources and (_compat.has_hooks(target) or target.retains_grad))
-            for position, target in ((i, args[i]) for i in self.targets)
-        )
+        paths = []
+        for position in self.targets:
+            target = args[position]
+            is_watched = _compat.has_hooks(target) or target.retains_grad
+            if (
+                history.edge_of(target) in earlier
+                or any(args[i] is target for i in self.sources if i != position)
+                or (is_watched and position in self.sources)
+            ):
+                nodes = [*(x.grad_fn for x in sources), *(node for node, _ in earlier)]
+                is_hooked = any(map(_compat.has_hooks, [target, *sources]))
+                runs_python = is_hooked or any(map(_compat.is_user_function, nodes))
+                paths.append(Path.THROUGH_PYTHON if runs_python else Path.PLAIN)
+            else:
+                paths.append(Path.NONE)
+        return tuple(paths)
 
 
 @dataclass

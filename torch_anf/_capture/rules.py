@@ -1,7 +1,5 @@
 """The user's own gradient code, autograd.Function and tensor hooks, as the IR's `with_rule`."""
 
-import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,7 +24,7 @@ class _Joined(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, outputs: Callable[[], Any], backward: Run, *inputs: Tensor) -> Any:
         ctx.run_backward = backward
-        return tuple(output.detach() for output in outputs())
+        return tuple(outputs())
 
     @staticmethod
     def backward(ctx: Any, *douts: Tensor) -> Any:
@@ -108,6 +106,126 @@ def _forbid_second_derivative(
         recorder.bind(gradient, recorder.emit("getitem", [guarded, index], type_of(gradient)))
 
 
+class FunctionCall:
+    """A call of an autograd.Function, from the end of its forward."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        args: Sequence[Any],
+        results: Sequence[Any],
+        saved: Sequence[Any],
+        *,
+        start: int,
+        constant: Sequence[int] = (),
+        dirty: Sequence[int] = (),
+        fills_in: bool = True,
+    ) -> None:
+        """Forward's calls begin at `start` in the trace. `constant` and `dirty` index results."""
+        self._recorder = recorder
+        self.fills_in = fills_in  # Backward is given zeros for a result that has no dout.
+        self.args, self.results, self.saved = list(args), list(results), list(saved)
+        has_grad = torch.is_grad_enabled()
+        self.wanted = [i for i, x in enumerate(args) if has_grad and _requires_grad(x)]
+        self.live = [
+            i
+            for i, result in enumerate(results)
+            if self.wanted and isinstance(result, Tensor) and is_inexact(result)
+            if i not in constant
+        ]
+        if any(_requires_grad(results[i]) for i in dirty if self.wanted and i not in self.live):
+            raise Unsupported("a tensor that is marked both dirty and non-differentiable")
+        self._dirty = {i: results[i] for i in dirty}
+        made = set(recorder.trace.calls[start:])
+        for i, result in enumerate(results):
+            if not isinstance(result, Tensor):
+                continue
+            if i in dirty and i in self.live:
+                self._stand_in_for_dirty(i)
+            elif i not in dirty and (i in self.live or result.requires_grad):
+                is_new = recorder.operand(recorder.faked(result)) in made
+                # An older tensor keeps its own history, and a view of it gets the Function's.
+                if result.requires_grad or not is_new:
+                    self._replace(i, result.detach(), also_saved=is_new)
+
+    def _replace(self, index: int, new: Tensor, also_saved: bool) -> None:
+        old, self.results[index] = self.results[index], new
+        if also_saved:
+            self.saved = [new if item is old else item for item in self.saved]
+
+    def _stand_in_for_dirty(self, index: int) -> None:
+        """The Function is applied to a copy, and `finish` writes its result back."""
+        written = self.results[index]
+        copy = written.clone()
+        self.args = [copy if item is written else item for item in self.args]
+        self._replace(index, copy.detach(), also_saved=True)
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [self.args[i] for i in self.wanted]
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [self.results[i] for i in self.live]
+
+    def join(self, backward: Run) -> None:
+        """Gives the outputs' fakes a history. `backward` takes and gives what `gradients` does."""
+        with self._recorder.paused():
+            _Joined.apply(lambda: self.outputs, backward, *self.inputs)
+
+    def gradients(self, backward: Run, douts: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """Of the inputs, given those of the outputs. `backward` takes one for every result."""
+        given = dict(zip(self.live, douts))
+        every = [
+            torch.zeros_like(result)
+            if given.get(i) is None and self.fills_in and isinstance(result, Tensor)
+            else given.get(i)
+            for i, result in enumerate(self.results)
+        ]
+        found = backward(*every)
+        return [_conform(found[i], self.args[i]) for i in self.wanted]
+
+    def inline(self, recorded: Run, plain: Run, is_once: bool) -> None:
+        """Makes the backward a rule. `plain` is the same as `recorded`, but for fakes alone."""
+        recorder = self._recorder
+
+        def fakes(*douts: Tensor) -> list[Tensor | None]:
+            found = self.gradients(plain, douts)
+            return _depending_on(found, douts) if is_once else found
+
+        def rule(*douts: Tensor) -> list[Tensor | None]:
+            found = self.gradients(recorded, douts)
+            if is_once:
+                found = [None if gradient is None else gradient.detach() for gradient in found]
+                _forbid_second_derivative(recorder, found, douts)
+            return found
+
+        operands = map_operands(recorder.operand, [self.outputs, self.inputs])
+        self.join(fakes)
+        name = "the backward of an autograd.Function"
+        trace, captured = _record_rule(recorder, name, self.outputs, rule)
+        joined = recorder.emit("with_rule", [trace, *operands, captured])
+        for index, output in enumerate(self.outputs):
+            recorder.bind(output, recorder.emit("getitem", [joined, index], type_of(output)))
+
+    def finish(self) -> tuple[Any, ...]:
+        """What `apply` returns."""
+        for i, written in self._dirty.items():
+            if i in self.live:
+                written.copy_(self.results[i])
+        return tuple(self._dirty.get(i, result) for i, result in enumerate(self.results))
+
+
+def _requires_grad(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.requires_grad
+
+
+def _depending_on(gradients: Sequence[Tensor | None], douts: Sequence[Tensor]) -> list[Any]:
+    """Fakes with a history just if the douts have one, as once_differentiable gives."""
+    link = sum(dout.sum().abs() for dout in douts)
+    return [None if g is None else (g.detach() + link).to(g.dtype) for g in gradients]
+
+
 def apply_function(
     recorder: Recorder,
     run: Run,
@@ -119,76 +237,56 @@ def apply_function(
     **_: Any,
 ) -> tuple[Any, ...]:
     """Dynamo's form of an autograd.Function. `forward` returns its results and what it saves."""
-    if dirty_idx:
-        raise Unsupported("an autograd.Function that calls mark_dirty")
-    has_grad, location = torch.is_grad_enabled(), recorder.location
+    location, start = recorder.location, len(recorder.trace.calls)
     with torch.no_grad():
         results, saved = run(forward, *args)
     recorder.location = location
-    wanted = [i for i, a in enumerate(args) if has_grad and getattr(a, "requires_grad", False)]
-    live = [
-        i
-        for i, result in enumerate(results)
-        if wanted and isinstance(result, Tensor) and is_inexact(result)
-        if i not in non_differentiable_idx
-    ]
-    finals = [r.detach() if getattr(r, "requires_grad", False) else r for r in results]
-    if not live:
-        return tuple(finals)
+    call = FunctionCall(
+        recorder,
+        args,
+        results,
+        saved,
+        start=start,
+        constant=non_differentiable_idx,
+        dirty=dirty_idx,
+    )
+    if call.live:
+        call.inline(
+            lambda *douts: run(backward, *douts, *call.saved),
+            lambda *douts: backward(*douts, *call.saved),
+            is_once_differentiable(backward),
+        )
+    return call.finish()
 
-    def gradients(run: Run, *douts: Tensor) -> list[Tensor | None]:
-        given = dict(zip(live, douts))
-        every = [
-            given.get(i) if i in given or not isinstance(r, Tensor) else torch.zeros_like(r)
-            for i, r in enumerate(finals)
-        ]
-        # A saved result has the Function's own history.
-        history = {id(results[i]): finals[i] for i in live}
-        found = run(backward, *every, *(history.get(id(item), item) for item in saved))
-        return [_conform(found[i], args[i]) for i in wanted]
 
-    def recorded_gradients(*douts: Tensor) -> list[Tensor | None]:
-        found = gradients(run, *douts)
-        if is_once_differentiable(backward):
-            found = [None if gradient is None else gradient.detach() for gradient in found]
-            _forbid_second_derivative(recorder, found, douts)
-        return found
+class RuledCall(FunctionCall):
+    """function(*args), with the gradients that a `rule(*args, out, dout)` gives."""
 
-    values, inputs = [finals[i] for i in live], [args[i] for i in wanted]
-    with recorder.paused():
-        unrecorded = functools.partial(gradients, lambda graph, *given: graph(*given))
-        outputs = _Joined.apply(lambda: values, unrecorded, *inputs)
-    for i, output in zip(live, outputs):
-        finals[i] = output
-    name = "the backward of an autograd.Function"
-    rule, captured = _record_rule(recorder, name, outputs, recorded_gradients)
-    operands = [list(map(recorder.operand, values)), list(map(recorder.operand, inputs))]
-    joined = recorder.emit("with_rule", [rule, *operands, captured])
-    for index, output in enumerate(outputs):
-        recorder.bind(output, recorder.emit("getitem", [joined, index], type_of(output)))
-    return tuple(finals)
+    def __init__(self, recorder: Recorder, function: Run, name: str, args: Sequence[Any]) -> None:
+        location, start = recorder.location, len(recorder.trace.calls)
+        with torch.no_grad():
+            out = function(*args)
+        recorder.location = location
+        self._name, self._is_tuple = name, isinstance(out, tuple)
+        super().__init__(recorder, args, out if self._is_tuple else [out], (), start=start)
+
+    def inline_rule(self, rule: Run) -> None:
+        def backward(*douts: Any) -> Any:
+            outs = tuple(self.results)
+            found = rule(*self.args, *((outs, douts) if self._is_tuple else (outs[0], douts[0])))
+            return checked_gradients(self._name, found, self.args)
+
+        self.inline(backward, backward, is_once=False)
+
+    def result(self) -> Any:
+        return self.finish() if self._is_tuple else self.finish()[0]
 
 
 def apply_rule(recorder: Recorder, function: Run, rule: Run, name: str, args: Sequence[Any]) -> Any:
-    """function(*args), with the gradients that rule(*args, out, dout) gives."""
-    is_tuple = False
-
-    def forward(*given: Any) -> tuple[Any, Any]:
-        nonlocal is_tuple
-        is_tuple = isinstance(out := function(*given), tuple)
-        # Fresh identities: a result that is an argument must not give that argument its history.
-        results = [y.detach() if isinstance(y, Tensor) else y for y in (out if is_tuple else [out])]
-        return results, results
-
-    def backward(*given: Any) -> Any:
-        douts, outs = given[: len(given) // 2], given[len(given) // 2 :]
-        found = rule(*args, *((outs, douts) if is_tuple else (outs[0], douts[0])))
-        return checked_gradients(name, found, args)
-
-    finals = apply_function(
-        recorder, operator.call, forward, backward, *args, non_differentiable_idx=()
-    )
-    return finals if is_tuple else finals[0]
+    call = RuledCall(recorder, function, name, args)
+    if call.live:
+        call.inline_rule(rule)
+    return call.result()
 
 
 def register_hook(

@@ -28,6 +28,14 @@ def is_under_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+_ONCE = torch.autograd.function.once_differentiable(lambda ctx: None).__code__
+
+
+def is_once_differentiable(backward: Any) -> bool:
+    """Whether it is the wrapper that the decorator of that name puts round a backward."""
+    return getattr(backward, "__code__", None) is _ONCE
+
+
 def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 

@@ -11,7 +11,7 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from torch_anf import _compat
 from torch_anf._capture import history
@@ -29,10 +29,6 @@ def _new_leaf(values: Sequence[Tensor]) -> list[Tensor]:
     return [values[0].detach().requires_grad_()]
 
 
-def _new_parameter(values: Sequence[Tensor]) -> list[Tensor]:
-    return [nn.Parameter(values[0].detach())]
-
-
 def cut(m: "Machine", results: Sequence[Tensor]) -> None:
     """Turns calls of the root into steps."""
     engine, cutter = Engine.of(m), _Cutter(m)
@@ -43,6 +39,7 @@ def cut(m: "Machine", results: Sequence[Tensor]) -> None:
     while cutter.convert_a_gradient():
         pass
     if passes_a_list(m.recorder.root):
+        engine.rules.keep_inline(*engine.rules.late)
         raise Unsupported("a list that a loop fills before autograd runs, and that is read after")
     is_rerun = any(way.error is None for way in m.exits[engine.exits_before :])
     if engine.exits_before is not None and is_rerun:
@@ -121,8 +118,7 @@ class _Cutter:
         self._real.add(id(leaf))
         # The value keeps its identity, so that whatever reads it now reads the leaf.
         plain = dataclasses.replace(value)
-        make = _new_parameter if isinstance(leaf, nn.Parameter) else _new_leaf
-        step = Value("step", [[plain]], location=value.location, step=make, time=value.time)
+        step = Value("step", [[plain]], location=value.location, step=_new_leaf, time=value.time)
         value.op, value.args = "getitem", [step, 0]
         position = self._calls.index(value)
         self._calls[position:position] = [plain, step]

@@ -17,12 +17,13 @@ from torch import Tensor
 from torch_anf import _compat
 from torch_anf._capture import history
 from torch_anf._capture.fallback import Unsupported
-from torch_anf._capture.gradients import InnerGradient, Request
+from torch_anf._capture.gradients import InnerGradient, Path, Request
 from torch_anf._capture.operators import type_of
 from torch_anf._capture.pieces import BadStep
 from torch_anf._capture.trace import Value
 from torch_anf._frontends.source import patterns
 from torch_anf._frontends.source.guards import Input
+from torch_anf._frontends.source.rule_book import Rules
 from torch_anf._frontends.source.values import Site
 
 if TYPE_CHECKING:
@@ -93,9 +94,9 @@ class Engine:
     def __init__(self, m: "Machine") -> None:
         self._m = m
         # Each gradient for inputs, with which of them had a path outside. A guard checks that.
-        self.assumed: list[tuple[InnerGradient, tuple[bool, ...]]] = []
+        self.assumed: list[tuple[InnerGradient, tuple[Path, ...]]] = []
         self.opaque: set[Any] = set()  # The fakes' nodes that only the engine can go through.
-        self.unseen: dict[history.Edge, str] = {}  # Backwards that wait for the call to end.
+        self.rules = Rules(m)
         self.needs_history: list[history.Edge] = []  # Of the tensors that steps take.
         self.sites: dict[Value, Site] = {}  # The outermost branch or loop around each `grad`.
         self.exits_before: int | None = None  # Counted when the caller's graph first runs.
@@ -112,7 +113,7 @@ class Engine:
         assert given
         return given
 
-    def _assume_paths(self, gradient: InnerGradient) -> tuple[bool, ...]:
+    def _assume_paths(self, gradient: InnerGradient) -> tuple[Path, ...]:
         reals: Any = {i: self.input_at(i).real for i in (*gradient.targets, *gradient.sources)}
         paths = gradient.outside_paths(reals)
         # In a loop that is unrolled, the same question comes again and again.
@@ -128,17 +129,40 @@ class Engine:
                 raise Unsupported("autograd.grad in an FX graph, through work from before the call")
 
     def __call__(self, request: Request) -> list[Tensor | None]:
+        has_deferred = self.rules.waiting or self.rules.hooks
+        ends = self._ends(request, self._outside_targets(request)) if has_deferred else []
+        return self.rules.differentiate(request, ends, self._take)
+
+    def _outside_targets(self, request: Request) -> list[Tensor]:
+        """The inputs whose gradients go on through the caller's graph."""
         m = self._m
         gradient = m.runner.gradients.for_inputs(request)
         paths = self._assume_paths(gradient)
-        outside = [m.recorder.inputs[i] for i, leaves in zip(gradient.targets, paths) if leaves]
-        is_opaque = self._passes_opaque(request, has_outside_path=bool(outside))
+        if Path.THROUGH_PYTHON in paths and m.outside.writes():
+            # Those writes wait for the call to end, so the user's code would not see them.
+            raise Unsupported(
+                "autograd.grad through a hook or Function from before the call, after a write to "
+                "Python's state"
+            )
+        return [m.recorder.inputs[i] for i, path in zip(gradient.targets, paths) if path]
+
+    def _ends(self, request: Request, outside: Sequence[Tensor]) -> list[history.Edge]:
+        """The edges at which a gradient leaves the fakes' graph."""
+        leaves = history.leaves_behind(request.ys).values() if outside else ()
+        return history.edges_of([*request.xs, *leaves])
+
+    def _take(self, request: Request) -> list[Tensor | None]:
+        m, outside = self._m, self._outside_targets(request)
+        is_opaque = bool(self.opaque) and not self.opaque.isdisjoint(
+            history.nodes_between(history.edges_of(request.ys), self._ends(request, outside))
+        )
         if not outside and not is_opaque:
             return self._in_graph(request)
         if self.exits_before is None:
             self.exits_before = len(m.exits)
         if not m.regions:
             return self._between_pieces(request, outside)
+        gradient = m.runner.gradients.for_inputs(request)
         sources = [m.recorder.inputs[i] for i in gradient.sources]
         is_written = any(m.recorder.writes_to(m.recorder.operand(x)) for x in sources)
         if request.create_graph or is_opaque or is_written:
@@ -151,19 +175,6 @@ class Engine:
         if m.regions:
             self.sites[next(reversed(gradients.taken))] = m.regions[0]
         return results
-
-    def _passes_opaque(self, request: Request, has_outside_path: bool) -> bool:
-        if not self.opaque and not self.unseen:
-            return False
-        ys, ends = history.edges_of(request.ys), history.edges_of(request.xs)
-        behind = history.edges_behind(ys)
-        if has_outside_path:
-            ends += history.edges_of(history.leaves_among(behind).values())
-        between = history.nodes_between(ys, ends)
-        for edge, what in self.unseen.items():
-            if edge in behind and (edge[0] in between or edge in ends):
-                raise Unsupported(f"autograd.grad through {what}")
-        return not between.isdisjoint(self.opaque)
 
     def _between_pieces(self, request: Request, outside: list[Tensor]) -> list[Tensor | None]:
         m, gradients = self._m, self._m.runner.gradients

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torch_anf import _C, _compat
 from torch_anf._capture.fallback import Location, Reporter, Unsupported
-from torch_anf._capture.gradients import InnerGradient
+from torch_anf._capture.gradients import InnerGradient, Path
 from torch_anf._capture.host import Host, no_rule
 from torch_anf._capture.operators import operator_named
 from torch_anf._capture.pieces import Pieces
@@ -67,7 +67,7 @@ class Variant:
     exits: Sequence[Exit] = ()
     fits: Callable[[Sequence[Any]], bool] | None = None  # Tests the sizes that are symbols.
     # Each gradient for inputs, by their places among the others, and its paths outside the call.
-    gradients: Sequence[tuple[InnerGradient, tuple[bool, ...]]] = ()
+    gradients: Sequence[tuple[InnerGradient, tuple[Path, ...]]] = ()
     gaining_grad: Sequence[int] = ()
     written_early: Sequence[int] = ()  # The arguments that a piece before the last writes to.
     may_rerun_draws: bool = False
@@ -205,12 +205,23 @@ def finish(m: Machine, result: Any) -> tuple[Template, list[bool | None]]:
     """The part that still needs the fakes."""
     if m.context:
         raise Unsupported("a context variable that is left set")
-    template = Template(m, (result, [*m.outside.writes(), *m.effects]))
-    m.recorder.finish([])
+    rules = Engine.of(m).rules
+    rules.check_state()
+    rules.check_hooks()
+    template = Template(m, (result, (*m.outside.writes(), *m.effects)))
+    try:
+        m.recorder.finish([])
+    except Unsupported as refusal:  # A write to a tensor that a rule reads.
+        rules.defer_rule_at(refusal.location)
+        raise
     results = [x for x in template.values if x is not None and x.requires_grad]
     m.check_joins(results)
-    if any(map(_compat.has_hooks, results)):  # The caller's own hooks would come before it.
+    rules.defer_hooks_on(results)  # The caller's own hooks would come before an inlined one.
+    if any(map(_compat.has_hooks, results)):
         raise Unsupported("a hook on a tensor that leaves the graph")
+    if checks := rules.late_checks(results):
+        m.effects += checks
+        template = Template(m, (result, (*m.outside.writes(), *m.effects)))
     cuts.cut(m, results)
     # After a join, the fakes need a gradient if they may.
     flags = [None if x is None else x.requires_grad for x in template.values]
@@ -245,6 +256,7 @@ def link(
         return len(m.wanted_slots) - 1
 
     engine, gradients = Engine.of(m), []
+    engine.rules.later.reporter = reporter
     for gradient, paths in engine.assumed:
         places = {i: want(engine.input_at(i)) for i in {*gradient.targets, *gradient.sources}}
         targets, sources = ([places[i] for i in x] for x in (gradient.targets, gradient.sources))

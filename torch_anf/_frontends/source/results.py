@@ -2,18 +2,29 @@
 
 import copy
 import enum
+import functools
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from torch_anf._capture.fallback import Unsupported
-from torch_anf._frontends.source import cuts, lists, numbers
+from torch_anf._capture.trace import Value
+from torch_anf._frontends.source import closures, cuts, lists, numbers
 from torch_anf._frontends.source.heap import refill, snapshot
-from torch_anf._frontends.source.values import Indexed, Text, has_run, like_tuple
+from torch_anf._frontends.source.scopes import Closure
+from torch_anf._frontends.source.values import (
+    MISSING,
+    Indexed,
+    Text,
+    builtin_base,
+    has_run,
+    like_tuple,
+)
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
@@ -35,27 +46,65 @@ _CONSTANTS = (
 CONVERSIONS: dict[int, Callable[[Any], Any]] = {-1: lambda x: x, 115: str, 114: repr, 97: ascii}
 
 
+@dataclass(eq=False)
+class FromStep:
+    """An object that a step between two pieces gives."""
+
+    value: Value
+
+
+class MadeByCall:
+    """A stand-in for what a function returns, which is called once, after each run."""
+
+    def recipe(self) -> tuple[Any, ...]:
+        """The function and its arguments."""
+        raise NotImplementedError
+
+
+class _Run:
+    """One run's results, and the objects that have been built from them so far."""
+
+    __slots__ = ("fetched", "made", "results", "unfilled")
+
+    def __init__(self, results: Sequence[Any], fetched: Sequence[Any]) -> None:
+        self.results, self.fetched = results, fetched
+        self.made: dict[int, Any] = {}  # An object that is held in two places is made once.
+        self.unfilled: list[tuple[types.CellType, _Part]] = []
+
+
+_Part = Callable[[_Run], Any]
+
+
 class Template:
     def __init__(self, m: "Machine", value: Any) -> None:
         self.operands: list[Any] = []  # What the run must give.
         self.values: list[Any] = []  # The fake or the number for each.
-        self.make = _Describer(m, self).maker(value)
+        self.make: Maker = functools.partial(_make, _Describer(m, self).part(value))
+
+
+def _make(whole: _Part, results: Sequence[Any], fetched: Sequence[Any]) -> Any:
+    made = whole(run := _Run(results, fetched))
+    # Cells are filled last, since a closure often refers to what holds it.
+    for cell, contents in run.unfilled:
+        cell.cell_contents = contents(run)
+    return made
 
 
 class _Describer:
-    """Its makers outlive the recording, so they hold on to nothing of it."""
+    """Its parts outlive the recording, so they hold on to nothing of it."""
 
     def __init__(self, m: "Machine", template: Template) -> None:
         self._m = m
         self._template = template
+        self._shared: dict[Any, tuple[Any, _Part]] = {}  # Each holds its object, to keep its id.
 
-    def _result(self, value: Any, operand: Any) -> Maker:
+    def _result(self, value: Any, operand: Any) -> _Part:
         position = len(self._template.operands)
         self._template.operands.append(operand)
         self._template.values.append(value)
-        return lambda results, _: results[position]
+        return lambda run: run.results[position]
 
-    def maker(self, value: Any) -> Maker:
+    def part(self, value: Any) -> _Part:
         m = self._m
         if isinstance(value, Tensor):
             return self._result(value, m.recorder.operand(m.recorder.faked(value)))
@@ -64,79 +113,142 @@ class _Describer:
         if m.outside.owns(value):
             position = len(m.wanted_slots)
             m.wanted_slots.append(m.outside.slot_of(value))
-            return lambda _, fetched: fetched[position]
+            return lambda run: run.fetched[position]
         if isinstance(value, _CONSTANTS):
-            return lambda *_: value
-        if type(value).__module__ == "numpy":
-            return lambda *_: copy.copy(value)
-        if has_run(value):
-            return self._list(value)
+            return lambda _: value
         if isinstance(value, Indexed):
-            return self.maker(m.fixed(value))
-        return self._composite(value)
+            return self.part(m.fixed(value))
+        if isinstance(value, FromStep):
+            return self._result(None, value.value)
+        if isinstance(value, tuple | slice | Text | types.MethodType):
+            return self._immutable(value)
+        return self._once(id(value), value, self._mutable)
 
-    def _list(self, items: list[Any]) -> Maker:
-        run, tail = items[0], self.maker(items[1:])
-        if not isinstance(run.sample, Tensor):
-            head = self._result(None, run.value)
-            return lambda *given: (head(*given) or []) + tail(*given)
-        cuts.keep_leaves_out_of_joins(self._m, run.sample)
-        # Autograd knows no lists, so its items leave as one tensor.
-        if (rows := lists.rows(self._m, run)) is None:
-            return tail
-        stacked = self.maker(rows)
-        return lambda *given: [row.clone() for row in stacked(*given).unbind()] + tail(*given)
+    def _once(self, key: Any, value: Any, describe: Callable[[Any, int], _Part]) -> _Part:
+        """The part that `describe` gives must put its object in `made`, under the given number."""
+        if key not in self._shared:
+            number = len(self._shared)
 
-    def _composite(self, value: Any) -> Maker:
-        kind: Any = type(value)
-        keys: list[Any] | None = None
-        fields: dict[str, Any] = {}
-        items: Any = ()
-        join: Callable[[list[Any]], Any]
+            def shared(run: _Run) -> Any:
+                return run.made[number] if number in run.made else first(run)
+
+            self._shared[key] = value, shared
+            first = describe(value, number)
+        return self._shared[key][1]
+
+    def _call(self, function: Callable[..., Any], arguments: Sequence[Any]) -> _Part:
+        parts = [self.part(argument) for argument in arguments]
+        return lambda run: function(*[part(run) for part in parts])
+
+    def _immutable(self, value: Any) -> _Part:
+        if isinstance(value, types.MethodType):
+            if isinstance(value.__func__, types.MethodDescriptorType | types.WrapperDescriptorType):
+                return self._call(value.__func__.__get__, [value.__self__])
+            return self._call(types.MethodType, [value.__func__, value.__self__])
+        if isinstance(value, slice):
+            return self._call(slice, [value.start, value.stop, value.step])
         if isinstance(value, Text):
-            parts = [(part, -1, "") if isinstance(part, str) else part for part in value.parts]
-            items, formats = [part[0] for part in parts], [part[1:] for part in parts]
-            join = lambda made: "".join(  # noqa: E731
-                format(CONVERSIONS[how](x), spec) for x, (how, spec) in zip(made, formats)
-            )
-        elif isinstance(value, tuple):
-            model = like_tuple(value, [0] * len(value))
-            items, join = value, lambda made: like_tuple(model, made)
-        elif isinstance(value, BaseException):
-            items, fields, join = value.args, vars(value), lambda made: _exception(kind, made)
-        elif kind is slice:
-            items, join = (value.start, value.stop, value.step), lambda made: slice(*made)
-        elif kind in (list, set):
-            items, join = value, kind
-        elif kind in (dict, OrderedDict) or self._m.is_instance(value):
-            fields = vars(value) if kind is not dict else {}
-            items = snapshot(value) if isinstance(value, list | dict) else ()
-            if isinstance(items, dict):
-                keys, items = list(items), [*items.values(), *items]
-            count = None if keys is None else len(keys)
-            join = lambda made: _instance(kind, made, count)  # noqa: E731
-        else:
-            raise Unsupported(f"a result of type {getattr(kind, '__name__', kind)}")
-        makers = [self.maker(item) for item in items]
-        field_makers = {name: self.maker(field) for name, field in fields.items()}
+            pieces = [(x, -1, "") if isinstance(x, str) else x for x in value.parts]
+            formats = [piece[1:] for piece in pieces]
+            return self._call(functools.partial(_text, formats), [piece[0] for piece in pieces])
+        if type(value) is tuple:
+            parts = [self.part(item) for item in value]
+            return lambda run: tuple([part(run) for part in parts])
+        model = like_tuple(value, [0] * len(value))
+        return self._call(lambda *items: like_tuple(model, list(items)), value)
 
-        def make(*given: Sequence[Any]) -> Any:
-            made = join([maker(*given) for maker in makers])
-            for name, maker in field_makers.items():
-                vars(made)[name] = maker(*given)
+    def _mutable(self, value: Any, number: int) -> _Part:
+        """The object is made empty and then filled, so that it may hold itself."""
+        kind: Any = type(value)
+        items: Any = None
+        fields: Any = vars(value) if hasattr(value, "__dict__") else {}
+        if kind.__module__ == "numpy":
+            new: _Part = lambda _: copy.copy(value)  # noqa: E731
+        elif has_run(value):
+            new = self._list(value)
+        elif isinstance(value, Closure):
+            new, fields = self._function(value), {}
+            items = closures.attributes_of(value)
+        elif isinstance(value, MadeByCall):
+            function, *arguments = value.recipe()
+            new, fields = self._call(function, arguments), {}
+        elif isinstance(value, BaseException):
+            new = self._call(kind.__new__, [kind, *value.args])
+        elif isinstance(value, functools.partial):
+            given = [kind, value.func, value.args, value.keywords]
+            new = self._call(lambda k, f, args, named: k.__new__(k, f, *args, **named), given)
+        elif kind in (list, set, dict, OrderedDict) or self._m.is_instance(value):
+            base = builtin_base(kind)
+            new = lambda _: base.__new__(kind)  # noqa: E731
+            items = None if base is object else snapshot(value)
+        else:
+            raise Unsupported(f"a result of type {kind.__name__}")
+        fill = _set_attributes if isinstance(value, Closure) else refill
+        contents = self._contents(items) if items else None
+        attributes = [(name, self.part(field)) for name, field in fields.items()]
+
+        def make(run: _Run) -> Any:
+            made: Any = new(run)
+            run.made[number] = made
+            if contents:
+                fill(made, contents(run))
+            for name, part in attributes:
+                vars(made)[name] = part(run)
             return made
 
         return make
 
+    def _contents(self, items: Any) -> _Part:
+        if not isinstance(items, dict):
+            return self._immutable(tuple(items))
+        pairs = [(self.part(key), self.part(item)) for key, item in items.items()]
+        return lambda run: {key(run): item(run) for key, item in pairs}
 
-def _exception(kind: Any, arguments: list[Any]) -> Any:
-    return kind.__new__(kind, *arguments)
+    def _list(self, items: list[Any]) -> _Part:
+        first, tail = items[0], self.part(items[1:])
+        if not isinstance(first.sample, Tensor):
+            head = self._result(None, first.value)
+            return lambda run: (head(run) or []) + tail(run)
+        cuts.keep_leaves_out_of_joins(self._m, first.sample)
+        # Autograd knows no lists, so its items leave as one tensor.
+        if (rows := lists.rows(self._m, first)) is None:
+            return tail
+        stacked = self.part(rows)
+        return lambda run: [row.clone() for row in stacked(run).unbind()] + tail(run)
+
+    def _function(self, closure: Closure) -> _Part:
+        m, outer = self._m, closure.scope.function
+        code = closures.code_of(closure)
+        names = self.part(m.outside.attribute(outer, "__globals__"))
+        defaults = self.part(closure.defaults or None)
+        cells = []
+        for name in code.co_freevars:
+            if (variables := closures.variables_with(closure, name)) is None:
+                index = outer.__code__.co_freevars.index(name)
+                cells.append(self.part(m.outside.attribute(outer, "__closure__")[index]))
+            else:
+                contents = closures.final_value(m, variables, name)
+                cells.append(self._once((id(variables), name), contents, self._cell))
+        return lambda run: types.FunctionType(
+            code, names(run), None, defaults(run), tuple([cell(run) for cell in cells])
+        )
+
+    def _cell(self, value: Any, number: int) -> _Part:
+        contents = None if value is MISSING else self.part(value)
+
+        def make(run: _Run) -> types.CellType:
+            cell = run.made[number] = types.CellType()
+            if contents:
+                run.unfilled.append((cell, contents))
+            return cell
+
+        return make
 
 
-def _instance(kind: Any, items: list[Any], keys: int | None) -> Any:
-    """A dict's values are followed by its keys."""
-    base: Any = next(b for b in (OrderedDict, dict, list, object) if issubclass(kind, b))
-    made = base.__new__(kind)
-    if base is not object:
-        refill(made, items if keys is None else dict(zip(items[keys:], items[:keys])))
-    return made
+def _text(formats: list[Any], *values: Any) -> str:
+    return "".join(format(CONVERSIONS[how](x), spec) for x, (how, spec) in zip(values, formats))
+
+
+def _set_attributes(function: Any, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        setattr(function, name, value)

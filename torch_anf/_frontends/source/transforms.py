@@ -1,8 +1,7 @@
-"""Gradients inside a program, and the user's own rules."""
+"""Gradients and other transforms inside a program."""
 
 import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,11 +9,11 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from torch_anf import _compat, _functional, _generic
-from torch_anf._capture import rules
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source import objects
 from torch_anf._frontends.source.engine import Engine
 from torch_anf._frontends.source.intrinsics import intrinsic
+from torch_anf._frontends.source.user_rules import with_rule as with_rule
 from torch_anf._frontends.source.values import Intrinsic
 
 if TYPE_CHECKING:
@@ -129,92 +128,6 @@ def _functional_call(
     with m.outside.overlaid(list(places.values())):
         given_args = args if isinstance(args, tuple) else (args,)
         return m.call(module, *given_args, **dict(objects.pairs(m, kwargs or {})))
-
-
-# Rules
-
-
-def call_in_backward(m: "Machine", function: Any, *args: Any) -> Any:
-    """It is recorded now but runs later, or never, so it may change nothing."""
-    effects = len(m.effects)
-    m.heap.begin()
-    try:
-        result = m.convert(m.call(function, *args), lambda x: x)
-    finally:
-        changes = m.heap.undo()
-    if changes or len(m.effects) > effects:
-        raise Unsupported("a gradient rule or hook that changes Python's state")
-    return result
-
-
-@intrinsic(_functional.with_rule)
-def with_rule(m: "Machine", function: Any, rule: Any, *args: Any) -> Any:
-    backward = functools.partial(call_in_backward, m, rule)
-    forward = functools.partial(m.call, function)
-    name = getattr(rule, "__name__", type(rule).__name__)
-    return rules.apply_rule(m.recorder, forward, backward, name, _tree(m, args))
-
-
-@intrinsic(Tensor.register_hook)
-def _register_hook(m: "Machine", tensor: Tensor, hook: Any) -> None:
-    if m.regions:
-        raise m.lessons.unstage(m.regions[-1])
-    backward: Any = functools.partial(call_in_backward, m, hook)
-    rules.register_hook(m.recorder, operator.call, tensor, backward)
-
-
-class Context:
-    """What an autograd.Function gets as `ctx`. Its methods are compiled like the user's."""
-
-    saved_tensors: Sequence[Any] = ()
-    constants: Sequence[Tensor] = ()
-
-    def save_for_backward(self, *tensors: Any) -> None:
-        self.saved_tensors = tensors
-
-    def mark_non_differentiable(self, *tensors: Tensor) -> None:
-        self.constants = tensors
-
-
-@intrinsic("torch.autograd.function.Function.apply")
-def _apply(m: "Machine", kind: Any, *args: Any) -> Any:
-    args = _tree(m, args)
-    context = m.new_instance(Context)
-    has_grad = torch.is_grad_enabled()
-    context.needs_input_grad = tuple(
-        has_grad and isinstance(x, Tensor) and x.requires_grad for x in args
-    )
-    writes = len(m.recorder.written)
-    with torch.no_grad():
-        if kind.setup_context is torch.autograd.Function.setup_context:
-            result = m.call(m.attribute(kind, "forward"), context, *args)
-        else:
-            result = m.call(m.attribute(kind, "forward"), *args)
-            m.call(m.attribute(kind, "setup_context"), context, args, result)
-    results = result if isinstance(result, tuple) else (result,)
-    for argument in (x for x in args if isinstance(x, Tensor)):
-        if any(
-            m.recorder.memory(x) is m.recorder.memory(argument)
-            for x, *_ in m.recorder.written[writes:]
-        ):
-            raise Unsupported("an autograd.Function that writes to its argument")
-    constants = [i for i, y in enumerate(results) if any(y is x for x in context.constants)]
-    saved = context.saved_tensors
-
-    def backward(*given: Any) -> Any:
-        context.saved_tensors = given[len(results) :]
-        found = call_in_backward(m, m.attribute(kind, "backward"), context, *given[: len(results)])
-        return found if isinstance(found, tuple | list) else (found,)
-
-    finals = rules.apply_function(
-        m.recorder,
-        operator.call,
-        lambda *_: (results, saved),
-        backward,
-        *args,
-        non_differentiable_idx=constants,
-    )
-    return finals if isinstance(result, tuple) else finals[0]
 
 
 # Generic functions

@@ -1,0 +1,342 @@
+"""The user's own gradient code: autograd.Function, tensor hooks and `with_bprop`."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from torch_anf import _compat, _functional
+from torch_anf._capture import history, rules
+from torch_anf._capture.fallback import Unsupported
+from torch_anf._capture.operators import type_of
+from torch_anf._capture.rules import FunctionCall
+from torch_anf._capture.trace import map_operands
+from torch_anf._frontends.source import deferred, late_reads, objects
+from torch_anf._frontends.source.engine import Engine
+from torch_anf._frontends.source.identity import Join
+from torch_anf._frontends.source.intrinsics import intrinsic
+from torch_anf._frontends.source.results import FromStep, MadeByCall
+from torch_anf._frontends.source.rule_book import Inlined, RuleSite, Waiting
+from torch_anf._frontends.source.values import Raised
+
+if TYPE_CHECKING:
+    from torch_anf._frontends.source.machine import Machine
+
+
+def _pinned(m: "Machine", values: Sequence[Any]) -> Sequence[Any]:
+    for value in values:
+        if isinstance(value, Tensor):
+            m.outside.pin_sizes(value)
+    return values
+
+
+# Inlining
+
+
+@contextlib.contextmanager
+def _inlining(m: "Machine", site: RuleSite, held: Sequence[Any]) -> Iterator[Inlined]:
+    """Surrounds the making of a rule. Whatever the IR cannot hold has the site deferred."""
+    rule = Inlined(site, m.recorder.location, late_reads.Reads(), [])
+    try:
+        yield rule
+        rule.reads.note_reachable(m, held)
+    except (Unsupported, Raised):
+        raise m.lessons.unstage(site) from None
+    Engine.of(m).rules.add_inlined(rule)
+
+
+def _call_in_rule(m: "Machine", rule: Inlined, function: Any, *args: Any) -> Any:
+    """It is recorded now but runs later, or never, so it may change nothing."""
+    effects, recorder = len(m.effects), m.recorder
+    # Whether a dout requires a gradient is not known yet, as if a branch had chosen it.
+    douts = [x for x in args if isinstance(x, Tensor) and x.grad_fn]
+    unknown = {x.grad_fn for x in douts if recorder.is_bound(id(x))}.difference(recorder.joins)
+    with recorder.paused():
+        constant = torch.empty(())
+    recorder.joins.update(dict.fromkeys(unknown, Join(rule.site, [], [True], [[constant]])))
+    m.regions.append(rule.site)
+    m.heap.begin()
+    try:
+        with late_reads.listening(m, rule.reads):
+            result = m.call(function, *args)
+            result = m.convert(result, lambda x: x)
+    finally:
+        changes = m.heap.undo()
+        m.regions.remove(rule.site)
+        for node in unknown:
+            del recorder.joins[node]
+    if changes or len(m.effects) > effects:
+        raise m.lessons.unstage(rule.site)
+    return result
+
+
+@intrinsic(torch.is_grad_enabled)
+def _is_grad_enabled(m: "Machine") -> bool:
+    """A rule serves with and without create_graph, so only `no_grad` and its like may ask."""
+    sites = [site for site in m.regions if isinstance(site, RuleSite)]
+    if sites and torch.is_grad_enabled():
+        asker = getattr(m.activations[-1].function, "__module__", None) if m.activations else None
+        if asker != torch.no_grad.__module__:
+            raise m.lessons.unstage(sites[-1])
+    return torch.is_grad_enabled()
+
+
+@intrinsic(_functional.with_rule)
+def with_rule(m: "Machine", function: Any, rule: Any, *args: Any) -> Any:
+    site = RuleSite(m.recorder.location)
+    if Engine.of(m).rules.must_defer(site):
+        return m.call(m.attribute(_functional.Ruled, "apply"), function, rule, *args)
+    forward = functools.partial(m.call, function)
+    name = getattr(rule, "__name__", type(rule).__name__)
+    call = rules.RuledCall(m.recorder, forward, name, _pinned(m, args))
+    if call.live:
+        with _inlining(m, site, [rule]) as inlined:
+            call.inline_rule(functools.partial(_call_in_rule, m, inlined, rule))
+            inlined.edges = history.edges_of(call.outputs)
+    return call.result()
+
+
+# Hooks
+
+
+class HookHandle(MadeByCall):
+    """What `register_hook` returns. Its methods are compiled like the user's."""
+
+    is_removed = False
+    _recipe: Any
+
+    def remove(self) -> None:
+        self.is_removed = True
+
+    def __enter__(self) -> "HookHandle":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
+    def recipe(self) -> tuple[Any, ...]:
+        return *self._recipe(), self.is_removed
+
+
+def _nothing(*_: Any) -> None:
+    """An effect that only has its arguments made."""
+
+
+@intrinsic(Tensor.register_hook)
+def _register_hook(m: "Machine", tensor: Tensor, hook: Any) -> HookHandle:
+    if m.regions:
+        raise m.lessons.unstage(m.regions[-1])
+    if not tensor.requires_grad:
+        raise Raised(RuntimeError("a hook needs a tensor that requires a gradient"))
+    book, site = Engine.of(m).rules, RuleSite(m.recorder.location)
+    earlier = book.handles.get(id(tensor))
+    handle: HookHandle = m.new_instance(HookHandle)
+    book.handles[id(tensor)] = handle
+    m.outside.pin_sizes(tensor)
+    if book.must_defer(site):
+        if _compat.has_hooks(tensor):  # An inlined hook would run after this one.
+            book.defer_hooks_on([tensor])
+        recipe = deferred.registrar(book.later, site), earlier, tensor, hook
+        handle._recipe = lambda: recipe
+        book.hooks.append((site, tensor, history.edge_of(tensor)))
+        m.effects.append((_nothing, handle))
+        return handle
+
+    def escapes() -> None:
+        raise m.lessons.unstage(site)
+
+    handle._recipe = escapes
+    with _inlining(m, site, [hook, handle]) as rule:
+        if earlier:
+            raise Unsupported("a second hook on one tensor")
+        run = functools.partial(_call_in_rule, m, rule, hook)
+        rules.register_hook(m.recorder, operator.call, tensor, run)
+        rule.edges, rule.hooked = history.edges_of([tensor]), tensor
+    return handle
+
+
+# Functions
+
+
+class Context:
+    """What an autograd.Function gets as `ctx`. Its methods are compiled like the user's."""
+
+    saved_tensors: Sequence[Any] = ()
+    needs_input_grad: Sequence[bool] = ()
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.to_save = tensors
+
+    def save_for_forward(self, *tensors: Any) -> None:
+        """Only forward mode reads these."""
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        self.dirty_tensors = tensors
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        self.non_differentiable = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self.materialize_grads = value
+
+
+def _in_order(m: "Machine", forward: Any, args: Any, kwargs: Any, takes_ctx: bool) -> Sequence[Any]:
+    """The arguments by position. A Function with `setup_context` is also given its defaults."""
+    if takes_ctx and not kwargs:
+        return _pinned(m, args)
+    code = m.attribute(forward, "__code__")
+    m.outside.pin(code)
+    names = code.co_varnames[takes_ctx : code.co_argcount]
+    defaults = m.attribute(forward, "__defaults__") or ()
+    given, values = dict(zip(reversed(names), reversed(defaults))) | kwargs, list(args)
+    unplaced = set(kwargs)
+    for name in names[len(args) :]:
+        if name in given and (unplaced or not takes_ctx):
+            values.append(given[name])
+            unplaced.discard(name)
+        else:
+            break
+    if unplaced:
+        raise Unsupported(f"the keyword {min(unplaced)} of an autograd.Function")
+    return _pinned(m, values)
+
+
+def _positions(results: Sequence[Any], marked: Sequence[Any]) -> list[int]:
+    return [i for i, y in enumerate(results) if any(y is x for x in marked)]
+
+
+@intrinsic("torch.autograd.function.Function.apply")
+def _apply(m: "Machine", kind: Any, /, *given: Any, **kwargs: Any) -> Any:
+    forward, setup = m.attribute(kind, "forward"), m.attribute(kind, "setup_context")
+    takes_ctx = setup is Function.setup_context
+    args = tuple(_in_order(m, forward, given, kwargs, takes_ctx))
+    context = m.new_instance(Context)
+    context.needs_input_grad = tuple(isinstance(x, Tensor) and x.requires_grad for x in args)
+    location, start = m.recorder.location, len(m.recorder.trace.calls)
+    with torch.no_grad():
+        result = m.call(forward, context, *args) if takes_ctx else m.call(forward, *args)
+        if not takes_ctx:
+            m.call(setup, context, args, result)
+    m.recorder.location = location
+    results = _pinned(m, result if isinstance(result, tuple) else (result,))
+
+    marks = vars(context)
+    saved, dirty = _pinned(m, marks.pop("to_save", ())), marks.pop("dirty_tensors", ())
+    if not all(x is None or isinstance(x, Tensor) for x in saved):
+        raise Raised(TypeError("save_for_backward can only save tensors"))
+    if not all(_positions(results, [x]) and _positions(args, [x]) for x in dirty):
+        raise Unsupported("mark_dirty for a tensor that is not both an argument and a result")
+    call = FunctionCall(
+        m.recorder,
+        args,
+        results,
+        saved,
+        start=start,
+        constant=_positions(results, marks.pop("non_differentiable", ())),
+        dirty=_positions(results, dirty),
+        fills_in=bool(m.fixed(marks.pop("materialize_grads", True))),
+    )
+    if call.live:
+        backward = _Backward(m, kind, context, call)
+        site = RuleSite(kind)
+        (backward.defer if Engine.of(m).rules.must_defer(site) else backward.inline)(site)
+    finals = call.finish()
+    return finals if isinstance(result, tuple) else finals[0]
+
+
+class _Backward:
+    """Of one call of a Function."""
+
+    def __init__(self, m: "Machine", kind: Any, context: Context, call: FunctionCall) -> None:
+        self._m, self._name, self._context, self._call = m, kind.__name__, context, call
+        self._function = m.attribute(kind, "backward")
+        if (vjp := m.attribute(kind, "vjp")) is not Function.vjp:
+            if self._function is not Function.backward:
+                raise Unsupported("an autograd.Function that has both backward and vjp")
+            self._function = vjp
+        if m.fixed(objects.attribute(m, kind, "boxed_grads_call", False)):
+            raise Unsupported("an autograd.Function that takes its gradients as a list")
+        self._is_once = _compat.is_once_differentiable(self._function)
+        self._body = m.attribute(self._function, "__wrapped__") if self._is_once else self._function
+
+    def _run(self, call: Any, *douts: Tensor | None) -> Sequence[Any]:
+        m, args = self._m, self._call.args
+        self._context.saved_tensors = tuple(self._call.saved)
+        try:
+            with torch.no_grad() if self._is_once else contextlib.nullcontext():
+                returned = call(self._body, self._context, *douts)
+        finally:
+            del self._context.saved_tensors
+        found: Sequence[Any] = m.run_python(deferred.gradients_of, self._name, returned, len(args))
+        for x, gradient in zip(args, _pinned(m, found)):
+            if gradient is not None and not (
+                isinstance(x, Tensor) and isinstance(gradient, Tensor)
+            ):
+                raise Unsupported(
+                    "a gradient that is no tensor, or is for an argument that is none"
+                )
+        return found
+
+    def inline(self, site: RuleSite) -> None:
+        m, call = self._m, self._call
+        with _inlining(m, site, [self._context]) as rule:
+            if not call.fills_in and len(call.live) > 1:
+                raise Unsupported("a backward that may be given None")
+            run = functools.partial(self._run, functools.partial(_call_in_rule, m, rule))
+            call.inline(run, run, self._is_once)
+            rule.edges = history.edges_of(call.outputs)
+
+    def defer(self, site: RuleSite) -> None:
+        m, call, recorder = self._m, self._call, self._m.recorder
+        engine = Engine.of(m)
+        tensors = [i for i, y in enumerate(call.results) if isinstance(y, Tensor)]
+        # A result that has no history is also given to backward, but it stays as it is.
+        values = [call.results[i] for i in tensors]
+        places = {id(call.results[i]): tensors.index(i) for i in call.live}
+        saved_outputs = {i: places[id(x)] for i, x in enumerate(call.saved) if id(x) in places}
+        args = [x if isinstance(x, Tensor) else None for x in call.args]
+        operands = map_operands(recorder.operand, [[*values, 0], args, call.saved])
+        held = [x for x in call.saved if x is not None]
+        engine.needs_history += history.edges_of([*call.inputs, *held])
+        call.join(lambda *_: [None] * len(call.wanted))
+
+        step = recorder.emit("step", operands)
+        constant = [n for n, i in enumerate(tensors) if i not in call.live]
+        step.step = deferred.Application(
+            self._name, tensors, len(call.results), constant, saved_outputs, call.fills_in
+        )
+        for output in call.outputs:
+            read = recorder.emit("getitem", [step, places[id(output)]], type_of(output))
+            recorder.bind(output, read)
+        node = FromStep(recorder.emit("getitem", [step, len(values)]))
+        install = deferred.installer(engine.rules.later, site)
+        m.effects.append((install, node, self._function, self._context))
+
+        record = functools.partial(self._record_now, self._facts())
+        waiting = Waiting(call.outputs, call.inputs, not call.fills_in, record)
+        engine.rules.waiting[call.outputs[0].grad_fn] = waiting
+
+    def _facts(self) -> list[Any]:
+        """What a write to one of the Function's tensors would change."""
+        call = self._call
+        versions = [_compat.version_of(x) for x in call.saved if x is not None]
+        return [*history.edges_of([*call.inputs, *call.outputs]), *versions]
+
+    def _record_now(
+        self, facts: list[Any], douts: Sequence[Tensor | None], create_graph: bool
+    ) -> Sequence[Tensor | None]:
+        m = self._m
+        if facts != self._facts():
+            raise Unsupported("autograd.grad through a Function whose tensors have been written")
+        if self._is_once and create_graph:
+            raise Unsupported("create_graph through a once_differentiable backward")
+        location = m.recorder.location
+        with torch.set_grad_enabled(create_graph):
+            found = self._call.gradients(functools.partial(self._run, m.call), douts)
+        m.recorder.location = location
+        return found
