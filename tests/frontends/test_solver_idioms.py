@@ -181,3 +181,16 @@ def test_sizes_stay_symbols(caplog):
 
     makers = [lambda n=n: (leaf(n, 2), torch.arange(n) // 2) for n in range(3, 8)]
     assert recordings(caplog, lambda: assert_parity(f, *makers, build=source)) == 2
+
+
+def test_no_grad_inside_a_loop_leaves_it_staged():
+    @torch.no_grad()
+    def scale(x):
+        return x.abs().max()
+
+    def f(x, n):
+        for _ in range(n):
+            x = (x / scale(x)).sin()
+        return x
+
+    assert_parity(f, lambda: (leaf(3), 3000), build=source)

@@ -145,10 +145,10 @@ def _call_builtin(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
     home = getattr(function, "__module__", None) or getattr(
         owner, "__module__", type(function).__module__
     )
-    if _compat.is_recordable(function):
-        return m.run_torch(function, *args, **kwargs)
     if name == "__new__":
         return _allocate(m, args[0], args[1:], kwargs)
+    if _compat.is_recordable(function):
+        return m.run_torch(function, *args, **kwargs)
     if isinstance(owner, type) and name == "fromkeys":
         return m.run_python(function, map(m.key, m.iterate(args[0])), *args[1:])
     if home == "math" and any(isinstance(x, Tensor) for x in args):
