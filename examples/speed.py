@@ -2,16 +2,22 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 
 def compare(eager: Callable[..., Tensor], compiled: Callable[..., Tensor], *args: Any) -> None:
+    compare_on(eager, compiled, [args] * 15)
+
+
+def compare_on(
+    eager: Callable[..., Tensor], compiled: Callable[..., Tensor], batches: Sequence[Sequence[Any]]
+) -> None:
     """Prints the median time of a loss and its backward. The two take turns, so noise hits both."""
     times: tuple[list[float], list[float]] = [], []
-    for _ in range(15):
+    for args in batches:
         for loss, seconds in zip((eager, compiled), times):
             start = time.perf_counter()
             loss(*args).backward()

@@ -1,5 +1,6 @@
 """The examples that need no download, run briefly as a user runs them."""
 
+import importlib.util
 import os
 import re
 import runpy
@@ -24,23 +25,46 @@ def run(*arguments):
 def example(monkeypatch, capsys, tmp_path):
     """Runs one in this process, which has done the imports already."""
 
-    def run_here(name, steps):
+    def run_here(name, steps, *options):
         monkeypatch.chdir(tmp_path)
         monkeypatch.syspath_prepend(EXAMPLES)
-        monkeypatch.setattr(sys, "argv", [name, "--steps", str(steps)])
+        monkeypatch.setattr(sys, "argv", [name, "--steps", str(steps), *options])
         runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
         return capsys.readouterr().out
 
     return run_here
 
 
-@pytest.mark.parametrize("name", ["burgers_pinn", "potential", "neural_ode", "tree_network"])
-def test_example_learns_and_reports(name, example, tmp_path):
-    output = example(name, 200)
+def assert_learns(output):
     losses = [float(number) for number in re.findall(r"step +\d+ +\w+ (\S+)", output)]
     assert len(losses) == 10 and min(losses[5:]) < 0.7 * losses[0]
     assert "ms in eager" in output
+
+
+def needs(library):
+    return pytest.mark.skipif(not importlib.util.find_spec(library), reason=f"needs {library}")
+
+
+@pytest.mark.parametrize("name", ["burgers_pinn", "potential", "neural_ode", "tree_network"])
+def test_example_learns_and_reports(name, example, tmp_path):
+    assert_learns(example(name, 200))
     assert len(list(tmp_path.glob("*.png"))) == (name != "tree_network")
+
+
+@needs("torchdiffeq")
+@pytest.mark.parametrize("options", [[], pytest.param(["--adjoint"], marks=pytest.mark.slow)])
+def test_ode_is_learned_through_the_library(options, example):
+    assert_learns(example("torchdiffeq_ode", 100, *options))
+
+
+@pytest.mark.slow
+@needs("mace")
+def test_mace_learns_from_batches_of_different_sizes(tmp_path):
+    # In a process of its own, since importing mace changes global settings.
+    options = "--steps", 20, "--width", 4, "--plot", tmp_path / "forces.png"
+    output = run(EXAMPLES / "mace_forces.py", *options)
+    assert_learns(output)
+    assert len(set(re.findall(r"(\d+) atoms", output))) > 3
 
 
 def test_poisson_pinn_learns_as_in_eager(example):
