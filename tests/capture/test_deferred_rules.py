@@ -509,6 +509,14 @@ def before_a_loop(x, w):
     return y
 
 
+def on_what_a_loop_gives(x, w):
+    for _ in range(12):
+        x = (x * w).sin()
+        other = x.cos()
+    x.register_hook(lambda g: g * 2)
+    return x * other
+
+
 LIMITS = [0.2]
 
 
@@ -530,6 +538,7 @@ def reads_state_under_a_gradient(x, w):
         reads_a_later_write,
         after_a_gradient,
         before_a_loop,
+        on_what_a_loop_gives,
         reads_state_under_a_gradient,
     ],
 )

@@ -101,6 +101,13 @@ def listed_by_a_loop(x, w):
     return torch.stack(leaves).sum(0).sin() * w, leaves
 
 
+def history_only_from_a_loop(x, w):
+    total = torch.zeros((), dtype=x.dtype)
+    for i in range(12):
+        total = total + (x.detach() * i).requires_grad_().sin().sum()
+    return total, total
+
+
 def beside_a_list(x, w):
     items = []
     for _ in range(10):
@@ -152,6 +159,41 @@ def test_the_caller_sees_a_leaf(f):
 def test_a_wrong_assumption_undoes_the_writes_before_the_leaf():
     makers = [lambda: (leaf(3), leaf(3), data(2))] * 6
     assert_parity(with_an_assumption, *makers, build=source)
+
+
+def test_a_result_whose_leaves_are_in_a_loop_requires_a_gradient():
+    first, second = source(history_only_from_a_loop)(leaf(3), leaf(3))
+    assert first is second and first.requires_grad
+    first.backward()
+
+
+@pytest.mark.parametrize("requires_grad", [True, False])
+def test_a_parameter_that_the_call_makes_is_a_real_one(requires_grad):
+    net = torch.nn.Module()
+
+    @source
+    def f(x):
+        if not hasattr(net, "gain"):
+            net.gain = torch.nn.Parameter(torch.empty_like(x), requires_grad)
+            torch.nn.init.constant_(net.gain, 2.0)
+        return (x * net.gain).sum()
+
+    x = leaf(3)
+    (f(x) + f(x)).backward()
+    assert type(net.gain) is torch.nn.Parameter and net.gain.requires_grad == requires_grad
+    assert_close([x.grad, net.gain.grad], [torch.full_like(x, 4), 2 * x if requires_grad else None])
+
+
+def test_enable_grad_inside_the_callers_no_grad():
+    def f(x):
+        with torch.enable_grad():
+            return x.sin(), x
+
+    x = leaf(3)
+    with torch.no_grad():
+        y, same = source(f)(x)
+    assert same is x
+    assert_close(grad(y.sum(), x)[0], x.cos())
 
 
 def test_a_list_across_a_leaf_falls_back():

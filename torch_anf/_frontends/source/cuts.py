@@ -8,10 +8,11 @@ whose path then crosses a cut becomes a call of the engine, which may need more 
 import ast
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from torch_anf import _compat
 from torch_anf._capture import history
@@ -23,19 +24,47 @@ from torch_anf._frontends.source.guards import Input
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
+    from torch_anf._frontends.source.results import Template
 
 
 def _new_leaf(values: Sequence[Tensor]) -> list[Tensor]:
     return [values[0].detach().requires_grad_()]
 
 
-def cut(m: "Machine", results: Sequence[Tensor]) -> None:
+def _new_parameter(requires_grad: bool, values: Sequence[Tensor]) -> list[Tensor]:
+    return [nn.Parameter(values[0].detach(), requires_grad)]
+
+
+class _HiddenLeaves(torch.autograd.Function):
+    """Stands for a history that leads only to leaves inside a loop, which nobody can name."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, leaf: Tensor) -> Tensor:
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[None, None]:
+        return None, None
+
+
+def _with_hidden_leaves(values: Sequence[Tensor]) -> list[Tensor]:
+    return [_HiddenLeaves.apply(values[0], torch.empty(0, requires_grad=True))]
+
+
+def cut(m: "Machine", template: "Template") -> None:
     """Turns calls of the root into steps."""
     engine, cutter = Engine.of(m), _Cutter(m)
     engine.adopt_earlier()
+    results = [x for x in template.values if x is not None]
     for result in results:
         keep_leaves_out_of_joins(m, result)
-    cutter.give_history([*history.edges_of(results), *engine.needs_history])
+        if _compat.is_new_parameter(result):
+            cutter.make_real(result, history.edges_of(results))
+    orphans = cutter.give_history([*history.edges_of(results), *engine.needs_history])
+    for result in results if orphans else ():
+        if orphans.intersection(history.edges_of([result])):
+            orphans.remove(history.edge_of(result))
+            _give_hidden_history(m, template, result)
     while cutter.convert_a_gradient():
         pass
     if passes_a_list(m.recorder.root):
@@ -46,6 +75,14 @@ def cut(m: "Machine", results: Sequence[Tensor]) -> None:
         raise Unsupported(ASSUMPTION_AFTER_ENGINE)
     if any(_has_new_history(given) for given in written_early(m)):
         raise Unsupported("a write that changes an argument's history, before autograd runs")
+
+
+def _give_hidden_history(m: "Machine", template: "Template", result: Tensor) -> None:
+    plain = m.recorder.operand(result)
+    step = m.recorder.emit("step", [[plain]])
+    step.step = _with_hidden_leaves
+    read = m.recorder.emit("getitem", [step, 0])
+    template.operands[:] = [read if operand is plain else operand for operand in template.operands]
 
 
 def written_early(m: "Machine") -> list[Input]:
@@ -93,32 +130,37 @@ class _Cutter:
         self._calls = m.recorder.root.calls
         self._real = set(m.recorder.leaves)  # The ids of the leaves that autograd will see.
 
-    def give_history(self, edges: Iterable[history.Edge]) -> None:
-        """Sees to it that the real tensors with these edges require a gradient."""
-        edges = list(edges)
+    def give_history(self, edges: Sequence[history.Edge]) -> set[history.Edge]:
+        """Has the real tensors with these edges require a gradient. Gives those where it cannot."""
         for leaf in history.leaves_among(edges).values():
-            self._make_real(leaf, edges)
-        for edge in edges if self._has_own_leaves(edges) else ():
+            self.make_real(leaf, edges)
+        orphans: set[history.Edge] = set()
+        if self._real.issuperset(history.leaves_among(history.edges_behind(edges))):
+            return orphans
+        for edge in edges:
             leaves = history.leaves_among(history.edges_behind([edge]))
             if self._real.isdisjoint(leaves):
                 for leaf in leaves.values():
                     if leaf.requires_grad and self._m.recorder.is_bound(id(leaf)):
-                        self._make_real(leaf, edges)
+                        self.make_real(leaf, edges)
+            if self._real.isdisjoint(leaves):
+                orphans.add(edge)
+        return orphans
 
-    def _has_own_leaves(self, edges: list[history.Edge]) -> bool:
-        return not self._real.issuperset(history.leaves_among(history.edges_behind(edges)))
-
-    def _make_real(self, leaf: Tensor, held: list[history.Edge]) -> None:
+    def make_real(self, leaf: Tensor, held: Sequence[history.Edge]) -> None:
+        """`held` are the edges of the tensors that the caller or a step gets."""
         if id(leaf) in self._real:
             return
         value = self._m.recorder.operand(leaf)
-        users = history.edges_behind(held)[history.edge_of(leaf)]
-        if not leaf.requires_grad or any(_compat.time_of(node) < value.time for node in users):
+        users = history.edges_behind(held).get(history.edge_of(leaf), ())
+        if any(not leaf.requires_grad or _compat.time_of(node) < value.time for node in users):
             raise Unsupported("a new leaf whose requires_grad changes after it has been used")
         self._real.add(id(leaf))
         # The value keeps its identity, so that whatever reads it now reads the leaf.
         plain = dataclasses.replace(value)
         step = Value("step", [[plain]], location=value.location, step=_new_leaf, time=value.time)
+        if _compat.is_new_parameter(leaf):
+            step.step = functools.partial(_new_parameter, leaf.requires_grad)
         value.op, value.args = "getitem", [step, 0]
         position = self._calls.index(value)
         self._calls[position:position] = [plain, step]

@@ -168,6 +168,5 @@ def _changed(location: Location, key: Any) -> str:
     what = repr(key) if isinstance(key, str) and key != "cell_contents" else "a variable"
     return (
         f"{location.file}:{location.line}: a compiled backward or hook reads {what}, which has "
-        "changed since forward. Make the change before the call, or keep the value in a tensor "
-        "and apply the Function outside any loop"
+        "changed since forward. Make the change before the call, or leave this code uncompiled"
     )

@@ -118,7 +118,7 @@ class Variant:
         self._set_flags(others, True)
         try:
             return self.function.explain(*arguments) if self.function else None
-        except Refused:
+        except (Refused, _C.Exit):
             return None
         finally:
             for snapshot in before:
@@ -208,21 +208,23 @@ def finish(m: Machine, result: Any) -> tuple[Template, list[bool | None]]:
     rules = Engine.of(m).rules
     rules.check_state()
     rules.check_hooks()
-    template = Template(m, (result, (*m.outside.writes(), *m.effects)))
+    effects = *m.outside.writes(), *m.effects
+    template = Template(m, (result, effects))
     try:
         m.recorder.finish([])
     except Unsupported as refusal:  # A write to a tensor that a rule reads.
         rules.defer_rule_at(refusal.location)
         raise
     results = [x for x in template.values if x is not None and x.requires_grad]
-    m.check_joins(results)
+    rules.note_hooks(results)
+    m.check_joins([x for x in results if not _compat.is_new_parameter(x)])
     rules.defer_hooks_on(results)  # The caller's own hooks would come before an inlined one.
     if any(map(_compat.has_hooks, results)):
         raise Unsupported("a hook on a tensor that leaves the graph")
     if checks := rules.late_checks(results):
         m.effects += checks
-        template = Template(m, (result, (*m.outside.writes(), *m.effects)))
-    cuts.cut(m, results)
+        template = Template(m, (result, (*effects, *checks)))
+    cuts.cut(m, template)
     # After a join, the fakes need a gradient if they may.
     flags = [None if x is None else x.requires_grad for x in template.values]
     return template, [None if flag and m.recorder.joins else flag for flag in flags]
@@ -243,7 +245,11 @@ def link(
     root = dataclasses.replace(recorder.root, results=template.operands)
     inputs = _inputs_of(m, root)
     function: _C.Function | Pieces
-    if is_cut := any(call.step for call in root.calls):
+    # One compiled call makes no graph under no_grad, though the program may have enable_grad.
+    made = [x for x in template.values if x is not None and not recorder.is_input(x)]
+    overrides_mode = not torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+    overrides_mode = overrides_mode and any(x.grad_fn for x in made)
+    if is_cut := overrides_mode or any(call.step for call in root.calls):
         root.parameters = [x.value for x in inputs]
         refuse = functools.partial(_give_up, reporter, location)
         function = Pieces(root, functools.partial(_function, m, host), refuse, _known(m))

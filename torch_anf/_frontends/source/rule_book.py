@@ -115,6 +115,13 @@ class Rules:
                 # In eager the hook stays with the value from before the write.
                 raise Unsupported("a write to a tensor that has a hook")
 
+    def note_hooks(self, results: Sequence[Tensor]) -> None:
+        """An inlined hook must see its tensor's whole gradient, as `autograd.grad` for it would."""
+        if hooked := [rule.hooked for rule in self.inlined if rule.hooked is not None]:
+            taken = self._m.runner.gradients.taken.values()
+            inner = [y for request, _, _ in taken for y in request.ys]
+            self._m.recorder.note_gradient([*results, *inner], hooked)
+
     def late_checks(self, results: Sequence[Tensor]) -> list[tuple[Any, ...]]:
         """The effects that guard inlined rules against a change of the state that they read."""
         watched = [rule for rule in self.inlined if rule.reads.outside]
