@@ -571,10 +571,10 @@ def test_a_hook_may_remove_itself_and_differentiate_its_own_tensor():
             self.handle = image.register_hook(adjoint)
             return image
 
-    x, w = two_leaves()
-    found = []
-    fallbacks(lambda: found.append(grad(torch_anf.compile(Model())(x, w).sum(), w)))
-    assert_close(found[0], grad(Model()(x, w).sum(), w))
+    compiled = source(Model())
+    for _ in range(2):
+        x, w = two_leaves()
+        assert_close(grad(compiled(x, w).sum(), w), grad(Model()(x, w).sum(), w))
 
 
 def test_an_inner_gradient_through_a_deferred_hook_falls_back():

@@ -198,6 +198,26 @@ def test_a_call_that_is_given_up_has_written_nothing():
     assert len(fallbacks(lambda: assert_parity(f, make, build=torch_anf.compile))) == 1
 
 
+def test_a_loop_is_given_up_if_the_engine_gives_none():
+    class Blocks(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, g: None)
+
+    def f(x, u):
+        total = torch.rand_like(x)
+        for _ in range(12):
+            found = grad(u, x, total, retain_graph=True, allow_unused=True)[0]
+            total = total + 1 if found is None else found
+        return total
+
+    def make(function):
+        return lambda: (x := leaf(3), function(x))
+
+    assert_parity(f, make(torch.sin), build=source)
+    check = functools.partial(assert_parity, f, make(Blocks.apply), build=torch_anf.compile)
+    assert len(fallbacks(check)) == 1
+
+
 def test_an_assumption_does_not_run_the_callers_hooks_again():
     def f(x, u):
         found = slope(u, x)

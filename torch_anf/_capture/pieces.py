@@ -10,20 +10,17 @@ order, so the whole does.
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_anf import _C
-from torch_anf._capture.fallback import Location
 from torch_anf._capture.operators import operator_named
 from torch_anf._capture.trace import CONTROL, Trace, Value, is_own, values_in
 
 # Compiles a trace, and says which of its free values the function takes.
 Compile = Callable[[Trace], tuple[_C.Function, list[Value]]]
-# Gives the call up, for this reason.
-Refuse = Callable[[str, Location | None], NoReturn]
 
 
 class BadStep(Exception):
@@ -35,7 +32,6 @@ class _Stage:
     function: Callable[..., Sequence[Any]]
     operands: Sequence[Any]
     results: list[tuple[Value, int]]  # Each with its place in what the function returns.
-    location: Location | None
     untyped: Sequence[Value] = ()  # Operands of a piece that may turn out to be absent.
 
 
@@ -60,25 +56,23 @@ def _runs(calls: Sequence[Value]) -> list[list[Value]]:
 class Pieces:
     """Called as the `_C.Function` of the whole trace would be."""
 
-    def __init__(
-        self, root: Trace, compile: Compile, refuse: Refuse, constants: dict[Value, Any]
-    ) -> None:
+    def __init__(self, root: Trace, compile: Compile, constants: dict[Value, Any]) -> None:
         """`constants` has the values that are no parameters, but are known."""
         self._parameters, self._results = root.parameters, root.results
-        self._refuse, self._constants = refuse, constants
+        self._constants = constants
         self._stages: list[_Stage] = []
         needed = set(values_in(root.results))
         for calls in reversed(_runs(root.calls)):
             if calls and (step := calls[0].step):
                 reads = [x for x in root.calls if x.op == "getitem" and x.args[0] is calls[0]]
                 results = [(read, read.args[1]) for read in reads]
-                stage = _Stage(step, calls[0].args, results, calls[0].location)
+                stage = _Stage(step, calls[0].args, results)
             elif calls:
                 made = [call for call in calls if call in needed]
                 function, taken = compile(Trace(root.name, calls=calls, results=made))
                 untyped = [x for x in taken if x.type is None and x not in root.parameters]
                 places = [(value, i) for i, value in enumerate(made)]
-                stage = _Stage(function, taken, places, calls[0].location, untyped)
+                stage = _Stage(function, taken, places, untyped)
             else:
                 continue
             needed.update(values_in(stage.operands))
@@ -91,13 +85,10 @@ class Pieces:
         return _filled(self._results, known)
 
     def _run(self, stage: _Stage, known: dict[Value, Any]) -> None:
-        try:
-            if not all(isinstance(known[x], Tensor | int | float) for x in stage.untyped):
-                raise BadStep("a variable that only some paths bind, held while autograd runs")
-            with torch.enable_grad():  # The trace has its own grad modes written into it.
-                results = stage.function(*_filled(stage.operands, known))
-        except BadStep as problem:
-            self._refuse(str(problem), stage.location)
+        if not all(isinstance(known[x], Tensor | int | float) for x in stage.untyped):
+            raise BadStep("a variable that only some paths bind, held while autograd runs")
+        with torch.enable_grad():  # The trace has its own grad modes written into it.
+            results = stage.function(*_filled(stage.operands, known))
         for value, place in stage.results:
             known[value] = results[place]
 

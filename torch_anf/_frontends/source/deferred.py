@@ -80,17 +80,22 @@ class _Function(torch.autograd.Function):
         ctx.application, ctx.run = application, None
         ctx.save_for_backward(*saved)
         ctx.mark_non_differentiable(*(outputs[i] for i in application.constant))
-        ctx.set_materialize_grads(application.fills_in)
+        ctx.set_materialize_grads(False)
+        ctx.kinds = [(y.shape, y.dtype, y.device) for y in outputs]
         return tuple(outputs)
 
     @staticmethod
     @_compat.untraced
     def backward(ctx: Any, *douts: Tensor | None) -> Any:
         application, needs = ctx.application, ctx.needs_input_grad[:-1]
-        if ctx.run is None:
-            # A gradient that the call itself takes has this backward written into it.
+        # A gradient that the call itself takes, before `run` is set, has this backward written in.
+        # And one of our nodes may have an edge that eager's have not, along which nothing comes.
+        if ctx.run is None or all(dout is None for dout in douts):
             return (None,) * (len(needs) + 1)
         given = dict(zip(application.tensors, douts))
+        for i, (shape, dtype, device) in zip(application.tensors, ctx.kinds):
+            if given[i] is None and application.fills_in:
+                given[i] = torch.zeros(shape, dtype=dtype, device=device)
         ctx.state.saved_tensors, ctx.state.needs_input_grad = ctx.saved_tensors, needs
         try:
             found = ctx.run(ctx.state, *map(given.get, range(application.count)))
@@ -112,11 +117,22 @@ def installer(later: Later, site: Any) -> Callable[[Any, Any, Any], None]:
     return install
 
 
+_handles: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def is_ours(handle: Any) -> bool:
+    """Whether a compiled function has registered this hook. A module's has the same class."""
+    return handle in _handles
+
+
 def registrar(later: Later, site: Any) -> Callable[..., Any]:
     """The function that registers a hook after a run, and gives its handle."""
 
     def register(earlier: Any, tensor: Tensor, hook: Any, is_removed: bool) -> Any:
-        handle = tensor.register_hook(_compat.untraced(later.compiled(hook, site)))
+        run = _compat.untraced(later.compiled(hook, site))
+        # As for a Function, nothing may come along an edge that only our nodes have.
+        handle = tensor.register_hook(lambda dout: None if dout is None else run(dout))
+        _handles.add(handle)
         if is_removed:
             handle.remove()
         return handle

@@ -51,39 +51,59 @@ def call_engine(
     return [(g if create_graph else g.detach()).contiguous() for g in dense]
 
 
-# A staged loop cannot be cut. There the engine is an operator, which serves for a gradient that
-# needs no history of its own. An operator's arguments have lost theirs, so it takes handles.
+# A compiled program takes only tensors and numbers, and an operator's arguments have lost their
+# histories. So an outside object reaches a step or an operator by a ticket.
 
-_held: dict[int, Tensor] = {}
+_held: dict[int, Any] = {}
 _keys = itertools.count()
 
 
-def _handle_for(tensor: Tensor) -> Tensor:
-    """A number by which the operator finds a tensor, for as long as the number's memory lives."""
+def _new_ticket(thing: Any) -> Tensor:
+    """A number by which the object can be found, for as long as the number's memory lives."""
     with _compat.without_modes():
-        handle = torch.tensor(key := next(_keys), device="cpu")
-    _held[key] = tensor
-    weakref.finalize(handle.untyped_storage(), _held.pop, key)
-    return handle
+        ticket = torch.tensor(key := next(_keys), device="cpu")
+    _held[key] = thing
+    weakref.finalize(ticket.untyped_storage(), _held.pop, key)
+    return ticket
+
+
+def ticket_for(m: "Machine", thing: Any) -> Tensor:
+    """An input that stands, on each call, for an outside object or for another input."""
+    given = m.outside.input_for(thing)
+    slot = given.slot if given else m.outside.slot_of(thing)
+    ticket: Tensor = m.outside.result_of_slot(_new_ticket, slot)
+    return ticket
+
+
+def redeem(ticket: Tensor) -> Any:
+    return _held[int(ticket)]
+
+
+# A staged loop cannot be cut. There the engine is an operator, which serves for a gradient that
+# needs no history of its own.
 
 
 def _engine_operator(
-    ys: list[Tensor], xs: list[Tensor], douts: list[Tensor], likes: list[Tensor], may_lack: bool
+    ys: list[Tensor], xs: list[Tensor], douts: list[Tensor], likes: list[Tensor], absent: str
 ) -> list[Tensor]:
-    ys, xs = ([_held[int(handle)] for handle in handles] for handles in (ys, xs))
+    """`absent` says what the program makes of a missing gradient: "error", "none" or "zeros"."""
+    ys, xs = list(map(redeem, ys)), list(map(redeem, xs))
     with _compat.autograd_dispatch(has_grad=False):
-        found = call_engine(ys, xs, douts, create_graph=False, allow_unused=may_lack)
+        must_exist = range(len(xs) if absent == "none" else 0)
+        found = call_engine(
+            ys, xs, douts, create_graph=False, allow_unused=absent != "error", must_exist=must_exist
+        )
         return [gradient.clone(memory_format=torch.contiguous_format) for gradient in found]
 
 
 _library = torch.library.Library("torch_anf", "FRAGMENT")
 _library.define(
-    "engine(Tensor[] ys, Tensor[] xs, Tensor[] douts, Tensor[] likes, bool may_lack) -> Tensor[]"
+    "engine(Tensor[] ys, Tensor[] xs, Tensor[] douts, Tensor[] likes, str absent) -> Tensor[]"
 )
 _library.impl("engine", _engine_operator, "CompositeExplicitAutograd")
 torch.library.register_fake(
     "torch_anf::engine",
-    lambda ys, xs, douts, likes, may_lack: [like.new_empty(like.shape) for like in likes],
+    lambda ys, xs, douts, likes, absent: [like.new_empty(like.shape) for like in likes],
     lib=_library,
 )
 
@@ -218,19 +238,15 @@ class Engine:
         self, request: Request, sources: list[Tensor], outside: list[Tensor]
     ) -> list[Tensor | None]:
         m, count = self._m, len(request.xs)
-        if request.shows_none:  # The operator could not give None where the engine does.
-            raise m.lessons.unstage(m.regions[-1])
         for source in sources:
             m.outside.pin_sizes(source)
         inside = replace(request, xs=[*request.xs, *sources], allow_unused=True)
         found = self._in_graph(inside)
         ys, douts = zip(*((x, g) for x, g in zip(sources, found[count:]) if g is not None))
 
-        def handles(tensors: Sequence[Tensor]) -> list[Tensor]:
-            slots = [given.slot for given in map(m.outside.input_for, tensors) if given]
-            return [m.outside.result_of_slot(_handle_for, slot) for slot in slots]
-
-        operands = handles(ys), handles(outside), list(douts), outside, request.allow_unused
+        tickets = ([ticket_for(m, x) for x in tensors] for tensors in (ys, outside))
+        absent = "none" if request.shows_none else "zeros" if request.allow_unused else "error"
+        operands = *tickets, list(douts), outside, absent
         with torch.no_grad():
             totals = dict(zip(map(id, outside), m.run_torch(torch.ops.torch_anf.engine, *operands)))
         results = [totals.get(id(x), part) for x, part in zip(request.xs, found)]

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch_anf._capture.fallback import Location, Reporter, Unsupported
 from torch_anf._capture.gradients import InnerGradient, Path
 from torch_anf._capture.host import Host, no_rule
 from torch_anf._capture.operators import operator_named
-from torch_anf._capture.pieces import Pieces
+from torch_anf._capture.pieces import BadStep, Pieces
 from torch_anf._capture.trace import Trace, Value, is_own
 from torch_anf._frontends.source import cuts
 from torch_anf._frontends.source.engine import Engine
@@ -33,11 +33,6 @@ class WrongAssumption(Exception):
 
 
 def _refuse(*args: Any) -> Any:
-    raise Refused
-
-
-def _give_up(reporter: Reporter, default: Location, reason: str, at: Location | None) -> NoReturn:
-    reporter.report(reason, at or default)
     raise Refused
 
 
@@ -72,6 +67,7 @@ class Variant:
     written_early: Sequence[int] = ()  # The arguments that a piece before the last writes to.
     may_rerun_draws: bool = False
     handler: Location | None = None
+    location: Location = Location("", 0)  # Of the function.
 
     def run(self, fetched: Sequence[Any], reporter: Reporter) -> Any:
         assert self.function and self.make
@@ -87,7 +83,7 @@ class Variant:
         except Exception as error:
             way = self.exits[error.args[0]] if isinstance(error, _C.Exit) else None
             is_wrong = way is not None and way.error is None
-            if is_wrong or self.handler or isinstance(error, Refused):
+            if is_wrong or self.handler or isinstance(error, Refused | BadStep):
                 self._set_flags(others, False)
                 for snapshot in before:
                     snapshot.restore()
@@ -95,6 +91,9 @@ class Variant:
                     _compat.restore_random_state(state)
             if is_wrong:
                 raise WrongAssumption from None
+            if isinstance(error, BadStep):
+                reporter.report(str(error), self.location)
+                raise Refused from None
             if self.handler and not isinstance(error, Refused):
                 reporter.report(
                     "a try statement around operators, one of which raised", self.handler
@@ -118,7 +117,7 @@ class Variant:
         self._set_flags(others, True)
         try:
             return self.function.explain(*arguments) if self.function else None
-        except (Refused, _C.Exit):
+        except (Refused, BadStep, _C.Exit):
             return None
         finally:
             for snapshot in before:
@@ -251,8 +250,7 @@ def link(
     overrides_mode = overrides_mode and any(x.grad_fn for x in made)
     if is_cut := overrides_mode or any(call.step for call in root.calls):
         root.parameters = [x.value for x in inputs]
-        refuse = functools.partial(_give_up, reporter, location)
-        function = Pieces(root, functools.partial(_function, m, host), refuse, _known(m))
+        function = Pieces(root, functools.partial(_function, m, host), _known(m))
     else:
         function, _ = _function(m, host, root, requires_grad=flags)
     written_early = cuts.written_early(m)
@@ -271,6 +269,7 @@ def link(
     fits = outside.guards.size_test(lambda given: len(inputs) + want(given))
     operators = {c.op for t in recorder.root.all_traces() for c in t.calls if not is_own(c.op)}
     draws = any(operator_named(op).is_random for op in operators)
+    may_give_up = is_cut or engine.exits_before is not None
     return Variant(
         outside.guards.reader([x.slot for x in inputs] + m.wanted_slots),
         outside.guards.causes(),
@@ -285,6 +284,7 @@ def link(
         gradients=gradients,
         gaining_grad=gaining_grad,
         written_early=[i for i, x in enumerate(inputs) if x in written_early],
-        may_rerun_draws=draws and bool(is_cut or m.decisions or m.handlers),
+        may_rerun_draws=draws and bool(may_give_up or m.decisions or m.handlers),
         handler=next(iter(m.handlers), None),
+        location=location,
     )

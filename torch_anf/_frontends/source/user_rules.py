@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.utils.hooks import RemovableHandle
 
 from torch_anf import _compat, _functional
 from torch_anf._capture import history, rules
@@ -17,12 +18,12 @@ from torch_anf._capture.operators import type_of
 from torch_anf._capture.rules import FunctionCall
 from torch_anf._capture.trace import map_operands
 from torch_anf._frontends.source import deferred, late_reads, objects
-from torch_anf._frontends.source.engine import Engine
+from torch_anf._frontends.source.engine import Engine, redeem, ticket_for
 from torch_anf._frontends.source.identity import Join
 from torch_anf._frontends.source.intrinsics import intrinsic
 from torch_anf._frontends.source.results import FromStep, MadeByCall
 from torch_anf._frontends.source.rule_book import Inlined, RuleSite, Waiting
-from torch_anf._frontends.source.values import Raised
+from torch_anf._frontends.source.values import MISSING, Raised
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
@@ -158,6 +159,24 @@ def _register_hook(m: "Machine", tensor: Tensor, hook: Any) -> HookHandle:
         rules.register_hook(m.recorder, operator.call, tensor, run)
         rule.edges, rule.hooked = history.edges_of([tensor]), tensor
     return handle
+
+
+@intrinsic(RemovableHandle.remove)
+def _remove_hook(m: "Machine", handle: Any) -> Any:
+    """It cannot wait for the call to end, since the engine may come to that hook before then.
+
+    Removing twice does no harm, so neither does a call that is given up and made again.
+    """
+    if not m.outside.owns(handle) or m.regions or not m.outside.result_of(deferred.is_ours, handle):
+        return MISSING
+    step = m.recorder.emit("step", [[], m.recorder.operand(ticket_for(m, handle))])
+    step.step = _remove
+    return None
+
+
+def _remove(_: Any, ticket: Tensor) -> tuple[()]:
+    redeem(ticket).remove()
+    return ()
 
 
 # Functions
