@@ -1,6 +1,8 @@
 """autograd.grad whose path runs through work that was done before the call."""
 
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
@@ -163,6 +165,20 @@ def test_hooks_in_the_callers_graph_run_once():
     assert_close(found, slope(h.exp() * x, x))
 
 
+@pytest.mark.parametrize("trips", [2, 12])
+def test_a_gradient_that_is_repeated_or_unused_still_runs_the_hooks(trips):
+    def f(x, u, dout):
+        for _ in range(trips):
+            grad(u, x, dout, retain_graph=True)
+
+    seen = []
+    x = leaf(3)
+    h = x.sin()
+    h.register_hook(seen.append)
+    source(f)(x, h.exp(), data(3))
+    assert len(seen) == trips
+
+
 def test_a_constant_gradient_has_no_history():
     def linear():
         x = leaf(3, 2)
@@ -229,6 +245,19 @@ def test_an_assumption_does_not_run_the_callers_hooks_again():
     h.register_hook(seen.append)
     fallbacks(functools.partial(torch_anf.compile(f), x, h * 2))
     assert len(seen) == 1
+
+
+@pytest.mark.parametrize("f", [both_paths, in_a_loop])
+def test_the_callers_tensors_are_not_kept(f):
+    compiled = source(f)
+    held = []
+    for _ in range(2):
+        arguments = related()
+        compiled(*arguments).sum().backward()
+        held += map(weakref.ref, arguments)
+    del arguments
+    gc.collect()
+    assert [tensor() for tensor in held] == [None] * 6
 
 
 def test_explain_covers_every_piece():

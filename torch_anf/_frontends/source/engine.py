@@ -79,8 +79,8 @@ def redeem(ticket: Tensor) -> Any:
     return _held[int(ticket)]
 
 
-# A staged loop cannot be cut. There the engine is an operator, which serves for a gradient that
-# needs no history of its own.
+# For a gradient that needs no history of its own, the engine can be an operator. That takes no cut,
+# so a loop round it stays staged.
 
 
 def _engine_operator(
@@ -98,7 +98,9 @@ def _engine_operator(
 
 _library = torch.library.Library("torch_anf", "FRAGMENT")
 _library.define(
-    "engine(Tensor[] ys, Tensor[] xs, Tensor[] douts, Tensor[] likes, str absent) -> Tensor[]"
+    "engine(Tensor[] ys, Tensor[] xs, Tensor[] douts, Tensor[] likes, str absent) -> Tensor[]",
+    # The user's hooks may do anything, so a call is never merged with another, moved or dropped.
+    tags=[torch.Tag.nondeterministic_seeded],
 )
 _library.impl("engine", _engine_operator, "CompositeExplicitAutograd")
 torch.library.register_fake(
@@ -180,14 +182,16 @@ class Engine:
             return self._in_graph(request)
         if self.exits_before is None:
             self.exits_before = len(m.exits)
-        if not m.regions:
-            return self._between_pieces(request, outside)
         gradient = m.runner.gradients.for_inputs(request)
         sources = [m.recorder.inputs[i] for i in gradient.sources]
         is_written = any(m.recorder.writes_to(m.recorder.operand(x)) for x in sources)
-        if request.create_graph or is_opaque or is_written:
+        # The operator needs the gradient of every source, where the engine would skip most.
+        is_cheap = m.regions or all(map(m.recorder.is_input, request.ys))
+        if is_cheap and not (request.create_graph or is_opaque or is_written):
+            return self._as_operator(request, sources, outside)
+        if m.regions:
             raise m.lessons.unstage(m.regions[-1])
-        return self._as_operator(request, sources, outside)
+        return self._between_pieces(request, outside)
 
     def _in_graph(self, request: Request) -> list[Tensor | None]:
         m, gradients = self._m, self._m.runner.gradients
