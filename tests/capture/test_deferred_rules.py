@@ -66,6 +66,21 @@ class KeepsAGraph(Function):
         return grad(y, own, g, retain_graph=True)
 
 
+class Recomputes(Function):
+    """Its backward is straight-line work, with a gradient of its own."""
+
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x, w)
+        return layer(x, x, w)
+
+    @staticmethod
+    def backward(ctx, g):
+        with torch.enable_grad():
+            x, w = (saved.clone() for saved in ctx.saved_tensors)
+            return grad(layer(x, x, w), (x, w), g, create_graph=True)
+
+
 class Branches(Function):
     @staticmethod
     def forward(ctx, x, scale):
@@ -243,6 +258,8 @@ PROGRAMS = {
     "a write after it is read": write_after_it_is_read,
     "defaults and keywords": lambda x, w: HasDefaults.apply(x * w) * HasDefaults.apply(w, shift=3),
     "inner gradient": penalty(Implicit.apply),
+    "a gradient in backward": lambda x, w: Recomputes.apply(x * 2, w).sin(),
+    "inner gradient, and one in backward": penalty(Recomputes.apply),
     "inner gradient, itself": penalty(AppliesItself.apply),
     "inner gradient, None": penalty(lambda x, w: WantsNone.apply(x)[1]),
     "inner gradient, grad mode": penalty(lambda x, w: AsksGradMode.apply(x)),

@@ -16,8 +16,8 @@ from torch_anf._capture.host import Host, no_rule
 from torch_anf._capture.operators import operator_named
 from torch_anf._capture.pieces import BadStep, Pieces
 from torch_anf._capture.trace import Trace, Value, is_own
-from torch_anf._frontends.source import cuts
-from torch_anf._frontends.source.engine import Engine
+from torch_anf._frontends.source.autograd import cuts
+from torch_anf._frontends.source.autograd.engine import Engine
 from torch_anf._frontends.source.guards import Input
 from torch_anf._frontends.source.machine import Exit, Machine
 from torch_anf._frontends.source.results import Maker, Template

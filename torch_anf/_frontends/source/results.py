@@ -14,7 +14,8 @@ from torch import Tensor
 
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.trace import Value
-from torch_anf._frontends.source import closures, cuts, lists, numbers
+from torch_anf._frontends.source import closures, lists, numbers
+from torch_anf._frontends.source.autograd import cuts
 from torch_anf._frontends.source.heap import refill, snapshot
 from torch_anf._frontends.source.scopes import Closure
 from torch_anf._frontends.source.values import (

@@ -11,9 +11,10 @@ from torch.utils.checkpoint import checkpoint
 from torch_anf import _compat, _functional, _generic
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source import objects
-from torch_anf._frontends.source.engine import Engine
+from torch_anf._frontends.source.autograd import hooks as hooks  # It registers its intrinsics.
+from torch_anf._frontends.source.autograd.engine import Engine
+from torch_anf._frontends.source.autograd.functions import with_rule as with_rule
 from torch_anf._frontends.source.intrinsics import intrinsic
-from torch_anf._frontends.source.user_rules import with_rule as with_rule
 from torch_anf._frontends.source.values import Intrinsic
 
 if TYPE_CHECKING:

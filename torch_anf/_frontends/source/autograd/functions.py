@@ -1,15 +1,13 @@
-"""The user's own gradient code: autograd.Function, tensor hooks and `with_bprop`."""
+"""`autograd.Function`, and `with_bprop`, which is a Function in all but form."""
 
 import contextlib
 import functools
-import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
-from torch.utils.hooks import RemovableHandle
 
 from torch_anf import _compat, _functional
 from torch_anf._capture import history, rules
@@ -17,13 +15,14 @@ from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.operators import type_of
 from torch_anf._capture.rules import FunctionCall
 from torch_anf._capture.trace import map_operands
-from torch_anf._frontends.source import deferred, late_reads, objects
-from torch_anf._frontends.source.engine import Engine, redeem, ticket_for
-from torch_anf._frontends.source.identity import Join
+from torch_anf._frontends.source import objects
+from torch_anf._frontends.source.autograd import deferred
+from torch_anf._frontends.source.autograd.engine import Engine
+from torch_anf._frontends.source.autograd.inlining import call_in_rule, inlining
+from torch_anf._frontends.source.autograd.rule_book import RuleSite, Waiting
 from torch_anf._frontends.source.intrinsics import intrinsic
-from torch_anf._frontends.source.results import FromStep, MadeByCall
-from torch_anf._frontends.source.rule_book import Inlined, RuleSite, Waiting
-from torch_anf._frontends.source.values import MISSING, Raised
+from torch_anf._frontends.source.results import FromStep
+from torch_anf._frontends.source.values import Raised
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
@@ -34,152 +33,6 @@ def _pinned(m: "Machine", values: Sequence[Any]) -> Sequence[Any]:
         if isinstance(value, Tensor):
             m.outside.pin_sizes(value)
     return values
-
-
-# Inlining
-
-
-@contextlib.contextmanager
-def _inlining(m: "Machine", site: RuleSite, held: Sequence[Any]) -> Iterator[Inlined]:
-    """Surrounds the making of a rule. Whatever the IR cannot hold has the site deferred."""
-    rule = Inlined(site, m.recorder.location, late_reads.Reads(), [])
-    try:
-        yield rule
-        rule.reads.note_reachable(m, held)
-    except (Unsupported, Raised):
-        raise m.lessons.unstage(site) from None
-    Engine.of(m).rules.add_inlined(rule)
-
-
-def _call_in_rule(m: "Machine", rule: Inlined, function: Any, *args: Any) -> Any:
-    """It is recorded now but runs later, or never, so it may change nothing."""
-    effects, recorder = len(m.effects), m.recorder
-    # Whether a dout requires a gradient is not known yet, as if a branch had chosen it.
-    douts = [x for x in args if isinstance(x, Tensor) and x.grad_fn]
-    unknown = {x.grad_fn for x in douts if recorder.is_bound(id(x))}.difference(recorder.joins)
-    with recorder.paused():
-        constant = torch.empty(())
-    recorder.joins.update(dict.fromkeys(unknown, Join(rule.site, [], [True], [[constant]])))
-    m.regions.append(rule.site)
-    m.heap.begin()
-    try:
-        with late_reads.listening(m, rule.reads):
-            result = m.call(function, *args)
-            result = m.convert(result, lambda x: x)
-    finally:
-        changes = m.heap.undo()
-        m.regions.remove(rule.site)
-        for node in unknown:
-            del recorder.joins[node]
-    if changes or len(m.effects) > effects:
-        raise m.lessons.unstage(rule.site)
-    return result
-
-
-@intrinsic(torch.is_grad_enabled)
-def _is_grad_enabled(m: "Machine") -> bool:
-    """A rule serves with and without create_graph, so only `no_grad` and its like may ask."""
-    sites = [site for site in m.regions if isinstance(site, RuleSite)]
-    if sites and torch.is_grad_enabled():
-        asker = getattr(m.activations[-1].function, "__module__", None) if m.activations else None
-        if asker != torch.no_grad.__module__:
-            raise m.lessons.unstage(sites[-1])
-    return torch.is_grad_enabled()
-
-
-@intrinsic(_functional.with_rule)
-def with_rule(m: "Machine", function: Any, rule: Any, *args: Any) -> Any:
-    site = RuleSite(m.recorder.location)
-    if Engine.of(m).rules.must_defer(site):
-        return m.call(m.attribute(_functional.Ruled, "apply"), function, rule, *args)
-    forward = functools.partial(m.call, function)
-    name = getattr(rule, "__name__", type(rule).__name__)
-    call = rules.RuledCall(m.recorder, forward, name, _pinned(m, args))
-    if call.live:
-        with _inlining(m, site, [rule]) as inlined:
-            call.inline_rule(functools.partial(_call_in_rule, m, inlined, rule))
-            inlined.edges = history.edges_of(call.outputs)
-    return call.result()
-
-
-# Hooks
-
-
-class HookHandle(MadeByCall):
-    """What `register_hook` returns. Its methods are compiled like the user's."""
-
-    is_removed = False
-    _recipe: Any
-
-    def remove(self) -> None:
-        self.is_removed = True
-
-    def __enter__(self) -> "HookHandle":
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.remove()
-
-    def recipe(self) -> tuple[Any, ...]:
-        return *self._recipe(), self.is_removed
-
-
-def _nothing(*_: Any) -> None:
-    """An effect that only has its arguments made."""
-
-
-@intrinsic(Tensor.register_hook)
-def _register_hook(m: "Machine", tensor: Tensor, hook: Any) -> HookHandle:
-    if m.regions:
-        raise m.lessons.unstage(m.regions[-1])
-    if not tensor.requires_grad:
-        raise Raised(RuntimeError("a hook needs a tensor that requires a gradient"))
-    book, site = Engine.of(m).rules, RuleSite(m.recorder.location)
-    earlier = book.handles.get(id(tensor))
-    handle: HookHandle = m.new_instance(HookHandle)
-    book.handles[id(tensor)] = handle
-    m.outside.pin_sizes(tensor)
-    if book.must_defer(site):
-        if _compat.has_hooks(tensor):  # An inlined hook would run after this one.
-            book.defer_hooks_on([tensor])
-        recipe = deferred.registrar(book.later, site), earlier, tensor, hook
-        handle._recipe = lambda: recipe
-        book.hooks.append((site, tensor, history.edge_of(tensor)))
-        m.effects.append((_nothing, handle))
-        return handle
-
-    def escapes() -> None:
-        raise m.lessons.unstage(site)
-
-    handle._recipe = escapes
-    with _inlining(m, site, [hook, handle]) as rule:
-        if earlier:
-            raise Unsupported("a second hook on one tensor")
-        run = functools.partial(_call_in_rule, m, rule, hook)
-        rules.register_hook(m.recorder, operator.call, tensor, run)
-        rule.edges, rule.hooked = history.edges_of([tensor]), tensor
-    return handle
-
-
-@intrinsic(RemovableHandle.remove)
-def _remove_hook(m: "Machine", handle: Any) -> Any:
-    """It cannot wait for the call to end, since the engine may come to that hook before then.
-
-    Removing twice does no harm, so neither does a call that is given up and made again.
-    """
-    if not m.outside.owns(handle) or m.regions or not m.outside.result_of(deferred.is_ours, handle):
-        return MISSING
-    step = m.recorder.emit("step", [[], m.recorder.operand(ticket_for(m, handle))])
-    step.step = _remove
-    return None
-
-
-def _remove(_: Any, ticket: Tensor) -> tuple[()]:
-    redeem(ticket).remove()
-    return ()
-
-
-# Functions
 
 
 class Context:
@@ -293,20 +146,17 @@ class _Backward:
             del self._context.saved_tensors
         found: Sequence[Any] = m.run_python(deferred.gradients_of, self._name, returned, len(args))
         for x, gradient in zip(args, _pinned(m, found)):
-            if gradient is not None and not (
-                isinstance(x, Tensor) and isinstance(gradient, Tensor)
-            ):
-                raise Unsupported(
-                    "a gradient that is no tensor, or is for an argument that is none"
-                )
+            are_tensors = isinstance(x, Tensor) and isinstance(gradient, Tensor)
+            if gradient is not None and not are_tensors:
+                raise Unsupported("a backward whose gradient, or its argument, is no tensor")
         return found
 
     def inline(self, site: RuleSite) -> None:
         m, call = self._m, self._call
-        with _inlining(m, site, [self._context]) as rule:
+        with inlining(m, site, [self._context]) as rule:
             if not call.fills_in and len(call.live) > 1:
                 raise Unsupported("a backward that may be given None")
-            run = functools.partial(self._run, functools.partial(_call_in_rule, m, rule))
+            run = functools.partial(self._run, functools.partial(call_in_rule, m, rule))
             call.inline(run, run, self._is_once)
             rule.edges = history.edges_of(call.outputs)
 
@@ -359,3 +209,18 @@ class _Backward:
             found = self._call.gradients(functools.partial(self._run, m.call), douts)
         m.recorder.location = location
         return found
+
+
+@intrinsic(_functional.with_rule)
+def with_rule(m: "Machine", function: Any, rule: Any, *args: Any) -> Any:
+    site = RuleSite(m.recorder.location)
+    if Engine.of(m).rules.must_defer(site):
+        return m.call(m.attribute(_functional.Ruled, "apply"), function, rule, *args)
+    forward = functools.partial(m.call, function)
+    name = getattr(rule, "__name__", type(rule).__name__)
+    call = rules.RuledCall(m.recorder, forward, name, _pinned(m, args))
+    if call.live:
+        with inlining(m, site, [rule]) as inlined:
+            call.inline_rule(functools.partial(call_in_rule, m, inlined, rule))
+            inlined.edges = history.edges_of(call.outputs)
+    return call.result()

@@ -19,7 +19,7 @@ from torch_anf._capture import history
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.pieces import passes_a_list, written_by
 from torch_anf._capture.trace import Trace, Value
-from torch_anf._frontends.source.engine import Engine, call_engine
+from torch_anf._frontends.source.autograd.engine import Engine, call_engine
 from torch_anf._frontends.source.guards import Input
 
 if TYPE_CHECKING:

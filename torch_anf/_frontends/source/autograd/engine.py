@@ -5,8 +5,6 @@ The engine runs that part, and reaches the part inside the call through our own 
 """
 
 import functools
-import itertools
-import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -22,8 +20,9 @@ from torch_anf._capture.operators import type_of
 from torch_anf._capture.pieces import BadStep
 from torch_anf._capture.trace import Value
 from torch_anf._frontends.source import patterns
+from torch_anf._frontends.source.autograd.rule_book import Rules
+from torch_anf._frontends.source.autograd.tickets import redeem, ticket_for
 from torch_anf._frontends.source.guards import Input
-from torch_anf._frontends.source.rule_book import Rules
 from torch_anf._frontends.source.values import Site
 
 if TYPE_CHECKING:
@@ -49,34 +48,6 @@ def call_engine(
     dense = [torch.zeros_like(x) if g is None else g for g, x in zip(found, xs)]
     # Later views are recorded for one layout.
     return [(g if create_graph else g.detach()).contiguous() for g in dense]
-
-
-# A compiled program takes only tensors and numbers, and an operator's arguments have lost their
-# histories. So an outside object reaches a step or an operator by a ticket.
-
-_held: dict[int, Any] = {}
-_keys = itertools.count()
-
-
-def _new_ticket(thing: Any) -> Tensor:
-    """A number by which the object can be found, for as long as the number's memory lives."""
-    with _compat.without_modes():
-        ticket = torch.tensor(key := next(_keys), device="cpu")
-    _held[key] = thing
-    weakref.finalize(ticket.untyped_storage(), _held.pop, key)
-    return ticket
-
-
-def ticket_for(m: "Machine", thing: Any) -> Tensor:
-    """An input that stands, on each call, for an outside object or for another input."""
-    given = m.outside.input_for(thing)
-    slot = given.slot if given else m.outside.slot_of(thing)
-    ticket: Tensor = m.outside.result_of_slot(_new_ticket, slot)
-    return ticket
-
-
-def redeem(ticket: Tensor) -> Any:
-    return _held[int(ticket)]
 
 
 # For a gradient that needs no history of its own, the engine can be an operator. That takes no cut,

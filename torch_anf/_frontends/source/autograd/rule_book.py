@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_anf._capture import history
 from torch_anf._capture.fallback import Location, Unsupported
 from torch_anf._capture.gradients import Request
-from torch_anf._frontends.source import deferred, late_reads
+from torch_anf._frontends.source.autograd import deferred, late_reads
 from torch_anf._frontends.source.values import Restart
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""Where a program meets PyTorch's autograd: histories, leaves, Functions and hooks."""

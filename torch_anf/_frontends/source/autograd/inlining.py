@@ -1,0 +1,69 @@
+"""Records a backward or a hook as a rule in the IR, or has it deferred if no rule is exact."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torch_anf._capture.fallback import Unsupported
+from torch_anf._frontends.source.autograd import late_reads
+from torch_anf._frontends.source.autograd.engine import Engine
+from torch_anf._frontends.source.autograd.rule_book import Inlined, RuleSite
+from torch_anf._frontends.source.identity import Join
+from torch_anf._frontends.source.intrinsics import intrinsic
+from torch_anf._frontends.source.values import Raised
+
+if TYPE_CHECKING:
+    from torch_anf._frontends.source.machine import Machine
+
+
+@contextlib.contextmanager
+def inlining(m: "Machine", site: RuleSite, held: Sequence[Any]) -> Iterator[Inlined]:
+    """Surrounds the making of a rule. Whatever the IR cannot hold has the site deferred."""
+    rule = Inlined(site, m.recorder.location, late_reads.Reads(), [])
+    try:
+        yield rule
+        rule.reads.note_reachable(m, held)
+    except (Unsupported, Raised):
+        raise m.lessons.unstage(site) from None
+    Engine.of(m).rules.add_inlined(rule)
+
+
+def call_in_rule(m: "Machine", rule: Inlined, function: Any, *args: Any) -> Any:
+    """It is recorded now but runs later, or never, so it may change nothing."""
+    effects, recorder = len(m.effects), m.recorder
+    # Whether a dout requires a gradient is not known yet, as if a branch had chosen it.
+    douts = [x for x in args if isinstance(x, Tensor) and x.grad_fn]
+    unknown = {x.grad_fn for x in douts if recorder.is_bound(id(x))}.difference(recorder.joins)
+    with recorder.paused():
+        constant = torch.empty(())
+    recorder.joins.update(dict.fromkeys(unknown, Join(rule.site, [], [True], [[constant]])))
+    m.regions.append(rule.site)
+    m.heap.begin()
+    try:
+        with late_reads.listening(m, rule.reads):
+            result = m.call(function, *args)
+            result = m.convert(result, lambda x: x)
+    except Unsupported:  # An inner gradient also runs it, on fakes alone, and after `inlining`.
+        raise m.lessons.unstage(rule.site) from None
+    finally:
+        changes = m.heap.undo()
+        m.regions.remove(rule.site)
+        for node in unknown:
+            del recorder.joins[node]
+    if changes or len(m.effects) > effects:
+        raise m.lessons.unstage(rule.site)
+    return result
+
+
+@intrinsic(torch.is_grad_enabled)
+def _is_grad_enabled(m: "Machine") -> bool:
+    """A rule serves with and without create_graph, so only `no_grad` and its like may ask."""
+    sites = [site for site in m.regions if isinstance(site, RuleSite)]
+    if sites and torch.is_grad_enabled():
+        asker = getattr(m.activations[-1].function, "__module__", None) if m.activations else None
+        if asker != torch.no_grad.__module__:
+            raise m.lessons.unstage(sites[-1])
+    return torch.is_grad_enabled()
