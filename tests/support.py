@@ -63,4 +63,9 @@ def fallbacks(action):
 
 
 def compilations(caplog):
-    return [record.getMessage() for record in caplog.records if record.name == "torch_anf"]
+    """The log's messages about recordings."""
+    return [x for x in caplog.messages if x.startswith("compiled ")]
+
+
+def plans(caplog):
+    return [x for x in caplog.messages if x.startswith("planned ")]

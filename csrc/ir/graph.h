@@ -83,6 +83,7 @@ struct Node {
   }
   bool calls(Op op) const { return primitive() && primitive()->op == op; }
   bool calls(std::string_view name) const { return primitive() && primitive()->name == name; }
+  bool calls(Family family) const { return primitive() && primitive()->traits.family == family; }
   // The graph that this constant names, if it names one.
   Graph* as_graph() const { return value.is<Graph*>() ? *value.as<Graph*>() : nullptr; }
 

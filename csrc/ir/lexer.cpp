@@ -83,8 +83,9 @@ void Lexer::advance() {
     read_string();
   } else if (rest_[0] == '@') {
     read_device();
-  } else if (rest_[0] == '-' || std::isdigit(static_cast<unsigned char>(rest_[0])) ||
-             word_.text == "inf" || word_.text == "nan") {
+  } else if ((rest_[0] == '-' && !rest_.starts_with("- ")) ||
+             std::isdigit(static_cast<unsigned char>(rest_[0])) || word_.text == "inf" ||
+             word_.text == "nan") {
     read_number();
   } else if (word_.text.empty()) {
     word_.sort = Sort::Symbol;

@@ -163,6 +163,7 @@ class Parser {
     const Origin origin = lexer_.origin();
     if (lexer_.peek().sort == Lexer::Sort::Literal) return module_.constant(lexer_.take().value);
     if (lexer_.accept("(")) return tuple(origin);
+    if (lexer_.accept("{")) return module_.constant(braced_size());
     if (lexer_.accept("$")) return resolve("$" + lexer_.name(), origin);
     if (lexer_.accept("<")) {
       const auto real = literal<double>("a float");
@@ -195,11 +196,51 @@ class Parser {
     return module_.constant(std::move(values));
   }
 
+  Size size_factor() {
+    const Nesting nesting(*this);
+    if (lexer_.peek().sort == Lexer::Sort::Literal) return literal<int64_t>("a size");
+    for (const auto& [name, combine] :
+         {std::pair{"div", &floor_divide}, {"min", &minimum}, {"max", &maximum}}) {
+      if (!lexer_.accept(name)) continue;
+      lexer_.expect("(");
+      const Size left = size();
+      lexer_.expect(",");
+      const Size right = size();
+      lexer_.expect(")");
+      return combine(left, right);
+    }
+    constexpr size_t kLongestSymbol = 5;
+    const std::string_view name = lexer_.peek().text;
+    const size_t range = std::string_view("sui").find(name.substr(0, 1));
+    if (name.size() < 2 || name.size() > kLongestSymbol || range == std::string_view::npos ||
+        name.find_first_not_of("0123456789", 1) != std::string_view::npos) {
+      lexer_.fail("a size");
+    }
+    return Size(Symbol{std::stoi(lexer_.name().substr(1)), static_cast<Symbol::Range>(range)});
+  }
+
+  Size size() {
+    Size sum = 0;
+    for (int64_t sign = 1; sign != 0; sign = lexer_.accept("+") ? 1 : lexer_.accept("-") ? -1 : 0) {
+      Size term = size_factor();
+      while (lexer_.accept("*")) term = term * size_factor();
+      sum = sum + term * sign;
+    }
+    if (sum.is_unknown()) throw Error("a size is too large or too long", lexer_.origin());
+    return sum;
+  }
+
+  Size braced_size() {
+    const Size found = size();
+    lexer_.expect("}");
+    return found;
+  }
+
   Shape dims(std::string_view closer) {
     Shape shape;
     list(closer, [&] {
-      if (lexer_.peek().text.starts_with('-')) lexer_.fail("a size");
-      shape.push_back(lexer_.accept("?") ? kUnknown : literal<int64_t>("a size"));
+      shape.push_back(closer == "]" && lexer_.accept("?") ? kUnknown : size());
+      if (shape.back().constant().value_or(0) < 0) lexer_.fail("a size");
     });
     return shape;
   }
@@ -208,7 +249,8 @@ class Parser {
     lexer_.expect("[");
     Shape sizes = dims("]");
     double count = 1;
-    for (int64_t size : sizes) count *= static_cast<double>(std::max<int64_t>(size, 1));
+    for (const Size& size : sizes)
+      count *= std::max(static_cast<double>(size.constant().value_or(1)), 1.0);
     if (count > 0x1p62) throw Error("a tensor is too large", lexer_.origin());
     TensorType tensor = TensorType::dense(dtype, c10::kCPU, std::move(sizes));
     if (lexer_.accept("<")) tensor.strides = dims(">");
@@ -220,6 +262,7 @@ class Parser {
   }
 
   Type certain_type() {
+    if (lexer_.accept("{")) return Type::of(braced_size());
     if (lexer_.accept("(")) {
       std::vector<Type> elements;
       list(")", [&] { elements.push_back(type()); });

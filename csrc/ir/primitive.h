@@ -1,6 +1,7 @@
 // What a call can name besides a graph. `ops` creates these, and they live as long as the process.
 #pragma once
 
+#include "ir/traits.h"
 #include "ir/value.h"
 
 namespace anf {
@@ -11,6 +12,7 @@ enum class Op : uint8_t {
   Aten,         // An operator of PyTorch's dispatcher.
   Number,       // num.add(a, b) and so on, as Python computes them.
   Size,         // size(x, dim)
+  Bind,         // bind(x, symbol, dim) gives a symbol the value of an int, or of a tensor's size
   Tuple,        // tuple(a, b, ...)
   GetItem,      // getitem(tuple, i)
   Switch,       // switch(c, a, b) = a if c else b
@@ -64,6 +66,7 @@ struct Primitive {
   // For the functional form of an operator that writes: that operator, which is run on copies.
   const Primitive* in_place = nullptr;
   int results = 1;  // More than one make a tuple.
+  Traits traits;
 
   // The position of a named argument, or -1.
   int position(std::string_view argument) const {

@@ -2,55 +2,85 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
+#include <numeric>
 
 namespace anf {
 
+namespace {
+
+// As ATen does, strides count an empty dimension as 1. One with symbols is empty only in a tensor
+// whose strides don't matter.
+Size stride_past(const Size& stride, const Size& size) {
+  return size == 0 ? stride : stride * size;
+}
+
+}  // namespace
+
 Shape contiguous_strides(const Shape& sizes) {
   Shape strides(sizes.size());
-  int64_t step = 1;
+  Size step = 1;
   for (size_t d = sizes.size(); d-- > 0;) {
     strides[d] = step;
-    step *= std::max<int64_t>(sizes[d], 1);
+    step = stride_past(step, sizes[d]);
   }
   return strides;
 }
 
 TensorType TensorType::dense(DType dtype, Device device, Shape sizes) {
   TensorType type{dtype, device, std::move(sizes), std::nullopt};
-  if (type.is_static()) type.strides = contiguous_strides(type.sizes);
+  if (type.has_sizes()) type.strides = contiguous_strides(type.sizes);
   return type;
 }
 
-bool TensorType::is_static() const { return std::ranges::find(sizes, kUnknown) == sizes.end(); }
+TensorType TensorType::dense(DType dtype, Device device, Shape sizes, const Shape& model_strides) {
+  TensorType type = dense(dtype, device, std::move(sizes));
+  if (!type.strides) return type;
+  std::vector<size_t> order(type.sizes.size());  // Innermost first.
+  std::iota(order.rbegin(), order.rend(), 0);
+  std::ranges::stable_sort(
+      order, {}, [&](size_t d) { return std::pair(model_strides[d].hint(), type.sizes[d] != 1); });
+  Size step = 1;
+  for (const size_t d : order) {
+    (*type.strides)[d] = step;
+    step = stride_past(step, type.sizes[d]);
+  }
+  return type;
+}
 
-int64_t TensorType::numel() const {
-  if (!is_static()) return kUnknown;
-  int64_t count = 1;
-  for (int64_t size : sizes) count *= size;
-  return count;
+bool TensorType::has_sizes() const {
+  // The product of many sums may be too long to write down, and then so is a stride.
+  return std::ranges::none_of(sizes, &Size::is_unknown) &&
+         (std::ranges::count_if(sizes, &Size::is_symbolic) < 2 || !numel().is_unknown());
+}
+
+bool TensorType::is_static() const {
+  const auto is_constant = [](const Size& size) { return size.constant().has_value(); };
+  return std::ranges::all_of(sizes, is_constant) &&
+         (!strides || std::ranges::all_of(*strides, is_constant));
 }
 
 bool TensorType::is_contiguous() const {
-  if (!strides || !is_static()) return false;
-  int64_t step = 1;
+  if (!strides) return false;
+  Size step = 1;
   for (size_t d = sizes.size(); d-- > 0;) {
-    if (sizes[d] != 1 && (*strides)[d] != step) return false;
-    step *= std::max<int64_t>(sizes[d], 1);
+    if (sizes[d] != 1 && !are_same((*strides)[d], step)) return false;
+    step = stride_past(step, sizes[d]);
   }
   return true;
 }
 
 bool TensorType::is_dense() const {
   if (!strides) return false;
-  std::vector<std::pair<int64_t, int64_t>> dims;
+  std::vector<size_t> left;
   for (size_t d = 0; d < sizes.size(); ++d) {
-    if (sizes[d] != 1) dims.emplace_back((*strides)[d], sizes[d]);
+    if (sizes[d] != 1) left.push_back(d);
   }
-  std::ranges::sort(dims);
-  int64_t step = 1;
-  for (auto [stride, size] : dims) {
-    if (stride != step) return false;
-    step *= size;
+  for (Size step = 1; !left.empty();) {
+    const auto next = std::ranges::find_if(left, [&](size_t d) { return (*strides)[d] == step; });
+    if (next == left.end()) return false;
+    step = step * sizes[*next];
+    left.erase(next);
   }
   return true;
 }
@@ -68,6 +98,7 @@ struct Type::Data {
   Kind kind = Kind::Any;
   bool maybe_zero = false;
   std::optional<Value> constant;
+  bool is_symbolic = false;  // Of the constant.
   TensorType tensor;
   std::vector<Type> elements;
   std::vector<Graph*> graphs;  // Sorted.
@@ -77,8 +108,9 @@ struct Type::Data {
 Type::Type(Data data) {
   size_t hash = mix(static_cast<size_t>(data.kind), data.maybe_zero);
   if (data.constant) hash = mix(hash, data.constant->hash());
+  data.is_symbolic = data.constant && data.constant->is_symbolic();
   hash = mix(hash, static_cast<size_t>(data.tensor.dtype));
-  for (int64_t size : data.tensor.sizes) hash = mix(hash, size);
+  for (const Size& size : data.tensor.sizes) hash = mix(hash, size.hash());
   for (const Type& element : data.elements) hash = mix(hash, element.hash());
   for (const Graph* graph : data.graphs) hash = mix(hash, std::hash<const Graph*>()(graph));
   data.hash = hash;
@@ -117,17 +149,19 @@ Type Type::of(const Value& constant) {
   }
   Kind kind = Kind::Attribute;
   if (constant.is<bool>()) kind = Kind::Bool;
-  if (constant.is<int64_t>()) kind = Kind::Int;
+  if (constant.is<int64_t>() || constant.is<Size>()) kind = Kind::Int;
   if (constant.is<double>()) kind = Kind::Float;
   if (constant.is<std::complex<double>>()) kind = Kind::Complex;
   return Type(Data{.kind = kind, .constant = constant});
 }
 
+Type Type::of_size(const Size& size) { return size.is_unknown() ? Kind::Int : of(size); }
+
 Type Type::tuple(std::vector<Type> elements) {
   Data data{.kind = Kind::Tuple, .elements = std::move(elements)};
-  if (std::ranges::all_of(data.elements, [](const Type& type) { return type.constant(); })) {
+  if (std::ranges::all_of(data.elements, [](const Type& type) { return type.value(); })) {
     Value::Tuple values;
-    for (const Type& element : data.elements) values.push_back(*element.constant());
+    for (const Type& element : data.elements) values.push_back(*element.value());
     data.constant = std::move(values);
   }
   return Type(std::move(data));
@@ -138,7 +172,8 @@ Type Type::returning(Type result) {
 }
 
 Kind Type::kind() const { return data_->kind; }
-const Value* Type::constant() const { return data_->constant ? &*data_->constant : nullptr; }
+const Value* Type::constant() const { return data_->is_symbolic ? nullptr : value(); }
+const Value* Type::value() const { return data_->constant ? &*data_->constant : nullptr; }
 const TensorType* Type::tensor() const { return is(Kind::Tensor) ? &data_->tensor : nullptr; }
 const std::vector<Type>& Type::elements() const { return data_->elements; }
 const std::vector<Graph*>& Type::graphs() const { return data_->graphs; }
@@ -148,6 +183,19 @@ size_t Type::hash() const { return data_->hash; }
 std::optional<int64_t> Type::integer() const {
   const auto* value = constant() ? constant()->as<int64_t>() : nullptr;
   return value ? std::optional(*value) : std::nullopt;
+}
+
+Size Type::size() const {
+  if (const auto known = integer()) return *known;
+  return value() && value()->is<Size>() ? *value()->as<Size>() : kUnknown;
+}
+
+void Type::list_symbols(std::vector<Symbol>& symbols) const {
+  size().list_symbols(symbols);
+  for (const Type& element : elements()) element.list_symbols(symbols);
+  for (const Size& size : data_->tensor.sizes) size.list_symbols(symbols);
+  if (!data_->tensor.strides) return;
+  for (const Size& stride : *data_->tensor.strides) stride.list_symbols(symbols);
 }
 
 Type Type::or_zero() const {
@@ -238,9 +286,10 @@ std::string Type::str() const {
                                         "int",   "float", "complex", "",          "",
                                         "fn",    "env",   "list",    "attribute", "any"};
   const auto dims = [](const Shape& shape) {
-    return comma_separated(shape, [](int64_t n) { return n < 0 ? "?" : std::to_string(n); });
+    return comma_separated(shape, std::mem_fn(&Size::str));
   };
   std::string text = kNames[static_cast<size_t>(kind())];
+  if (size().is_symbolic()) text = value()->str();
   if (is(Kind::Tuple)) text = tuple_text(elements(), [](const Type& type) { return type.str(); });
   if (const auto* type = tensor()) {
     text = dtype_name(type->dtype) + "[" + dims(type->sizes) + "]";

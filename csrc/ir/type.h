@@ -5,9 +5,6 @@
 
 namespace anf {
 
-using Shape = std::vector<int64_t>;
-inline constexpr int64_t kUnknown = -1;
-
 Shape contiguous_strides(const Shape& sizes);
 
 // The dtypes that kernels compute in.
@@ -25,9 +22,13 @@ struct TensorType {
   // Contiguous if every size is known.
   static TensorType dense(DType dtype, Device device, Shape sizes);
 
+  // Dense too, with its dimensions in the order that a tensor with these strides has them.
+  static TensorType dense(DType dtype, Device device, Shape sizes, const Shape& model_strides);
+
   int64_t rank() const { return std::ssize(sizes); }
-  bool is_static() const;
-  int64_t numel() const;  // Or kUnknown.
+  bool has_sizes() const;  // None is unknown, though they may have symbols.
+  bool is_static() const;  // Every size, and every stride that it has, is a constant.
+  Size numel() const { return product_of(sizes); }
   bool is_contiguous() const;
   // Whether the elements fill a block of memory exactly once, in any order of dimensions.
   bool is_dense() const;
@@ -60,6 +61,7 @@ class Type {
   Type(Kind kind = Kind::Any);
   Type(TensorType tensor);
   static Type of(const Value& constant);
+  static Type of_size(const Size& size);  // An int.
   static Type tuple(std::vector<Type> elements);
   // A function that isn't a graph yet, such as the bprop of a gradient that awaits expansion.
   static Type returning(Type result);
@@ -69,7 +71,12 @@ class Type {
   bool is_number() const { return kind() >= Kind::Bool && kind() <= Kind::Complex; }
   // The value, if it is known. A graph is not one: it may capture variables.
   const Value* constant() const;
+  // The same, or a value with symbols. A node of this type can be replaced by it.
+  const Value* value() const;
   std::optional<int64_t> integer() const;
+  Size size() const;  // An int's value, or kUnknown.
+  // Appends the symbols in it that aren't listed yet.
+  void list_symbols(std::vector<Symbol>& symbols) const;
   const TensorType* tensor() const;
   // Of a tuple. For returning(), the one result.
   const std::vector<Type>& elements() const;

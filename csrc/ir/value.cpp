@@ -1,5 +1,6 @@
 #include "ir/value.h"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <charconv>
@@ -48,6 +49,10 @@ Value::Value(Device value) : data_(value) {}
 Value::Value(Tuple elements) : data_(std::make_shared<const Tuple>(std::move(elements))) {}
 Value::Value(const std::vector<int64_t>& elements)
     : Value(Tuple(elements.begin(), elements.end())) {}
+Value::Value(const Size& size) : data_(size) {
+  if (!size.is_symbolic()) data_ = size.constant().value();
+}
+Value::Value(const Shape& sizes) : Value(Tuple(sizes.begin(), sizes.end())) {}
 Value::Value(const Primitive* primitive) : data_(primitive) {}
 Value::Value(Graph* graph) : data_(graph) {}
 Value::Value(SharedObject object) : data_(std::move(object)) {}
@@ -67,6 +72,10 @@ std::optional<double> Value::number() const {
   if (const auto* value = as<int64_t>()) return static_cast<double>(*value);
   if (const auto* value = as<bool>()) return *value ? 1.0 : 0.0;
   return std::nullopt;
+}
+
+bool Value::is_symbolic() const {
+  return is<Size>() || (tuple() && std::ranges::any_of(*tuple(), &Value::is_symbolic));
 }
 
 bool Value::operator==(const Value& other) const {
@@ -100,6 +109,8 @@ size_t Value::hash() const {
       size_t seed = 0;
       for (const Value& element : *value) seed = mix(seed, element.hash());
       return seed;
+    } else if constexpr (std::is_same_v<T, Size>) {
+      return value.hash();
     } else {
       return std::hash<T>()(value);
     }
@@ -121,6 +132,7 @@ std::string Value::str() const {
             return "<" + float_text(value.real()) + ", " + float_text(value.imag()) + ">";
           },
           [](const Text& value) { return (std::ostringstream() << std::quoted(value)).str(); },
+          [](const Size& value) { return "{" + value.str() + "}"; },
           [](DType value) { return dtype_name(value); },
           [](Device value) { return "@" + value.str(); },
           [](const SharedTuple& elements) {

@@ -13,6 +13,8 @@
 #include <variant>
 #include <vector>
 
+#include "ir/size.h"
+
 namespace anf {
 
 struct Graph;
@@ -52,6 +54,8 @@ class Value {
   Value(Device value);
   Value(Tuple elements);
   Value(const std::vector<int64_t>& elements);
+  Value(const Size& size);  // An int, unless it has symbols. It must not be unknown.
+  Value(const Shape& sizes);
   Value(const Primitive* primitive);
   Value(Graph* graph);
   Value(std::shared_ptr<const Object> object);
@@ -80,6 +84,9 @@ class Value {
   // A bool, int or float, as a float.
   std::optional<double> number() const;
 
+  // Whether it is, or holds, a size with symbols: the same throughout a run, but not known yet.
+  bool is_symbolic() const;
+
   // Floats compare by their bits, so 0.0 differs from -0.0 and NaN equals itself.
   bool operator==(const Value& other) const;
   size_t hash() const;
@@ -88,7 +95,7 @@ class Value {
  private:
   std::variant<None, Zero, Token, bool, int64_t, double, std::complex<double>, std::string, DType,
                Device, std::shared_ptr<const Tuple>, const Primitive*, Graph*,
-               std::shared_ptr<const Object>>
+               std::shared_ptr<const Object>, Size>
       data_;
 };
 

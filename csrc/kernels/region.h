@@ -51,8 +51,8 @@ struct Output {
 
 // An element-wise program over one iteration space, with broadcasts and sums.
 //
-// The space has at least one element. An output needs no initial value. A step gives the same bits
-// for the same operands, in any region and at any position.
+// On a device, the space has at least one element. An output needs no initial value. A step gives
+// the same bits for the same operands, in any region and at any position.
 struct Region {
   Element compute = Element::F32;
   std::vector<int64_t> shape;
@@ -62,7 +62,7 @@ struct Region {
   bool may_overwrite = true;  // An output may share its memory with an input of the same Access.
 };
 
-// out[b] = left[b] @ right[b] (+ addend[b]), with left m x k and right k x n. No size is 0.
+// out[b] = left[b] @ right[b] (+ addend[b]), with left m x k and right k x n.
 //
 // Strides are in elements, as {batch, row, column}, and may be 0. `out` is contiguous, and may be
 // the memory of a contiguous addend.
@@ -76,8 +76,11 @@ struct Product {
 // What can be run a band of rows at a time.
 using Work = std::variant<Region, Product>;
 
-// A function of each row of contiguous `rows` x `columns` matrices. No size is 0. Pointers are in
-// the order shown, and those marked ? may be null.
+// As a count of rows in a description: each run is told how many there are.
+inline constexpr int64_t kAnyRows = int64_t{1} << 40;
+
+// A function of each row of contiguous `rows` x `columns` matrices. `columns` is not 0. Pointers
+// are in the order shown, and those marked ? may be null.
 enum class RowMath : uint8_t {
   Softmax,             // x -> y
   LogSoftmax,          // x -> y
@@ -134,6 +137,13 @@ class Kernel {
 
   // `pointers` holds the inputs, then the outputs. They need only their element's alignment.
   virtual void run(void* const* pointers) const = 0;
+};
+
+// The same, for any count of rows, 0 included.
+class KernelOfRows {
+ public:
+  virtual ~KernelOfRows() = default;
+  virtual void run(void* const* pointers, int64_t rows) const = 0;
 };
 
 }  // namespace anf::kernels

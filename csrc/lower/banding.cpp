@@ -1,11 +1,13 @@
 #include "lower/banding.h"
 
 #include <algorithm>
+#include <bit>
 #include <deque>
 #include <unordered_set>
 
 #include "kernels/cpu/bands.h"
 #include "lower/first_fit.h"
+#include "lower/symbolic_region.h"
 
 namespace anf::vm {
 namespace {
@@ -19,14 +21,6 @@ constexpr int64_t kBandBytes = 16 << 10;  // Of the widest value.
 constexpr int64_t kMostFixedBytes = 64 << 10, kMostFixedInAll = 512 << 10;
 constexpr int64_t kLeastMovingBytes = 512 << 10;  // Less than this stays in the cache anyway.
 constexpr size_t kMostPassedOver = 64;            // Keeps the search linear.
-
-int64_t natural_rows(const kernels::Work& work) {
-  if (const auto* product = std::get_if<kernels::Product>(&work)) {
-    return std::max(product->m, product->k);
-  }
-  const Shape& shape = std::get<kernels::Region>(work).shape;
-  return shape.empty() ? 1 : shape[0];
-}
 
 // It has no effect and no slow path, so only its operands say when it may run.
 bool is_movable(const Instruction& instruction) {
@@ -46,7 +40,10 @@ void count_reads(const Instruction& instruction, std::vector<int>& reads) {
 // The kernels that will run together.
 class Group {
  public:
-  explicit Group(int64_t rows) : rows_(rows) {}
+  explicit Group(const Size& rows)
+      : count_(rows),
+        rows_(rows.hint()),
+        described_rows_(rows.constant().value_or(kernels::kAnyRows)) {}
 
   bool is_read_by(const Instruction& raw) const {
     return std::ranges::any_of(raw.inputs,
@@ -54,7 +51,10 @@ class Group {
   }
 
   bool add(const Instruction& raw) {
-    const auto uses = raw.work ? kernels::cpu::row_uses(*raw.work, rows_) : std::nullopt;
+    const Recipe& recipe = *raw.recipe;
+    if (!recipe.work || !recipe.offsets.empty()) return false;
+    if ((recipe.is_symbolic || count_.is_symbolic()) && recipe.rows != count_) return false;
+    const auto uses = kernels::cpu::row_uses(*recipe.work, described_rows_);
     if (!uses || buffers_ + uses->size() > kMaxBuffers) return false;
     int64_t fixed = 0;
     for (size_t i = 0; i < uses->size(); ++i) {
@@ -83,10 +83,10 @@ class Group {
   Instruction join(const std::vector<int>& reads) {
     Instruction joined{.opcode = Opcode::Raw, .origin = members_[0]->origin};
     std::unordered_map<int, Bands::Pointer> places = list_operands(reads, joined);
-    Bands bands{rows_, height()};
+    Bands bands{described_rows_, height()};
     FirstFit scratch;
     for (const Instruction* member : members_) {
-      Bands::Stage& stage = bands.stages.emplace_back(Bands::Stage{*member->work});
+      Bands::Stage& stage = bands.stages.emplace_back(Bands::Stage{*member->recipe->work});
       for (const Buffer& input : member->inputs) {
         const Bands::Pointer base = input.index < 0 ? Bands::Pointer() : places.at(input.index);
         stage.pointers.push_back({base.operand, base.offset + input.offset});
@@ -107,7 +107,13 @@ class Group {
       joined.label += (joined.label.empty() ? "" : "; ") + member->label;
     }
     bands.scratch_bytes = scratch.peak;
-    joined.kernel = kernels::cpu::prepare(bands);
+    Recipe recipe{.is_symbolic = count_.is_symbolic()};
+    if (recipe.is_symbolic) {
+      recipe.make = with_rows(kernels::cpu::prepare_for_any_rows(bands), count_);
+    } else {
+      joined.kernel = kernels::cpu::prepare(bands);
+    }
+    joined.recipe = std::make_shared<Recipe>(std::move(recipe));
     return joined;
   }
 
@@ -144,6 +150,7 @@ class Group {
   int64_t height() const {
     constexpr int64_t kUnit = 16;
     const int64_t most = std::max(kBandBytes / widest_, 4 * kUnit);
+    if (count_.is_symbolic()) return static_cast<int64_t>(std::bit_floor<uint64_t>(most));
     const int64_t bands = (rows_ + most - 1) / most;
     return (rows_ + bands * kUnit - 1) / (bands * kUnit) * kUnit;
   }
@@ -173,7 +180,9 @@ class Group {
     return places;
   }
 
-  int64_t rows_;
+  Size count_;
+  int64_t rows_;            // The likely count, which decides whether bands pay.
+  int64_t described_rows_;  // What the members' work says.
   std::vector<const Instruction*> members_;
   std::unordered_map<int, Made> made_;  // By register.
   std::unordered_set<int> given_;
@@ -218,9 +227,11 @@ bool suits_bands(const Type& type) {
   if (!matrix || !matrix->device.is_cpu() || matrix->rank() != 2 || !matrix->is_contiguous()) {
     return false;
   }
-  const int64_t row = matrix->sizes[1] * static_cast<int64_t>(c10::elementSize(matrix->dtype));
-  return matrix->sizes[0] >= kLeastRows && row * matrix->sizes[1] <= kMostFixedBytes &&
-         row * matrix->sizes[0] >= kLeastMovingBytes / 8;
+  const int64_t rows = matrix->sizes[0].hint();
+  const int64_t width = matrix->sizes[1].constant().value_or(0);
+  const int64_t row = width * static_cast<int64_t>(c10::elementSize(matrix->dtype));
+  return rows >= kLeastRows && row * width <= kMostFixedBytes &&
+         row * rows >= kLeastMovingBytes / 8;
 }
 
 void join_in_bands(Code& code) {
@@ -230,14 +241,15 @@ void join_in_bands(Code& code) {
                                std::make_move_iterator(code.instructions.end()));
   code.instructions.clear();
   while (!todo.empty()) {
-    const int64_t rows = todo[0].work ? natural_rows(*todo[0].work) : 0;
+    const Size rows = todo[0].recipe ? todo[0].recipe->rows : 0;
     Group group(rows);
-    const std::vector<Turn> turns = rows >= kLeastRows ? grow(group, todo) : std::vector<Turn>();
+    const std::vector<Turn> turns =
+        rows.hint() >= kLeastRows ? grow(group, todo) : std::vector<Turn>();
     if (turns.empty() || !group.pays()) {
       // A part of this group would pay no better.
       const auto members = std::ranges::find_if(turns, [](Turn x) { return x != Turn::Within; });
       for (auto i = std::max<ptrdiff_t>(members - turns.begin(), 1); i > 0; --i) {
-        code.instructions.emplace_back(std::move(todo[0])).work = nullptr;
+        code.instructions.push_back(std::move(todo[0]));
         todo.pop_front();
       }
       continue;
@@ -245,7 +257,7 @@ void join_in_bands(Code& code) {
     Instruction joined = group.join(reads);
     std::vector<Instruction> after;
     for (const Turn turn : turns) {
-      if (turn == Turn::Before) code.instructions.emplace_back(std::move(todo[0])).work = nullptr;
+      if (turn == Turn::Before) code.instructions.push_back(std::move(todo[0]));
       if (turn == Turn::After) after.push_back(std::move(todo[0]));
       todo.pop_front();
     }

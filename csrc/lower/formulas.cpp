@@ -166,7 +166,7 @@ Term elu_backward(const Call& x) {
 }
 
 Term mse_loss_backward(const Call& x) {
-  const auto count = static_cast<double>(x.node->type.tensor()->numel());
+  const auto count = static_cast<double>(x.node->type.tensor()->numel().constant().value());
   return (x[1] - x[2]) * (x.number(3) == 1 ? 2 / count : 2.0) * x[0];
 }
 
@@ -277,6 +277,7 @@ class Table {
     add({"tanh_backward"}, [](const Call& x) { return x[0] * (1.0 - x[1] * x[1]); });
     add({"sigmoid_backward"}, [](const Call& x) { return x[0] * (1.0 - x[1]) * x[1]; });
     add({"mse_loss_backward"}, mse_loss_backward);
+    formulas["mse_loss_backward"].reads_count = true;
     add({"gelu"}, gelu, Sort::Expensive);
     add({"gelu_backward"}, gelu_backward, Sort::Expensive);
     add({"silu"}, [](const Call& x) { return x[0] * apply(Sigmoid, x[0]); }, Sort::Expensive);

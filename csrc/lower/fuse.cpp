@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "lower/raw_work.h"
+#include "ops/control.h"
 
 namespace anf::vm {
 namespace {
@@ -35,6 +36,7 @@ class Fuser {
             inputs_[i].push_back(found->second);
         }
       }
+      await_binds(i);
     }
   }
 
@@ -47,6 +49,23 @@ class Fuser {
   }
 
  private:
+  // A use of a symbol is no edge of the graph, but must still follow its `bind`.
+  void await_binds(size_t i) {
+    const Node* call = calls_[i];
+    if (call->calls(Op::Bind)) binds_.push_back(i);
+    if (binds_.empty() || call->calls(Op::Bind)) return;
+    std::vector<Symbol> used;
+    call->type.list_symbols(used);
+    for (const Node* operand : call->operands()) operand->type.list_symbols(used);
+    const bool runs_graphs = !call->primitive() || is_control(call);
+    for (const size_t bind : binds_) {
+      if (runs_graphs ||
+          std::ranges::count(used, *calls_[bind]->operand(1)->type.size().symbol()) > 0) {
+        inputs_[i].push_back(bind);
+      }
+    }
+  }
+
   void find_spaces(const Locations& locations) {
     for (size_t i = 0; i < calls_.size(); ++i) {
       std::optional<Space>& space = spaces_[i];
@@ -134,17 +153,17 @@ class Fuser {
   // Small regions that read the same memory share the cost of starting, and of gathering it.
   void join_neighbours(const std::vector<int>& times, const Locations& locations) {
     constexpr int64_t kMostElements = 1024;
-    std::map<std::tuple<int, uint64_t, kernels::Element, Shape>, size_t> readers;
+    std::map<std::tuple<int, uint64_t, kernels::Element, std::string>, size_t> readers;
     for (size_t i = 0; i < calls_.size(); ++i) {
       const std::optional<Space>& space = spaces_[i];
       if (!space || !space->device.is_cpu()) continue;
-      if (TensorType{.sizes = space->shape}.numel() > kMostElements) continue;
+      if (product_of(space->shape).hint() > kMostElements) continue;
+      const std::string shape = comma_separated(space->shape, std::mem_fn(&Size::str));
       for (Node* operand : calls_[i]->operands()) {
         const Node* base = locations.of(operand).base;
         if (!base->type.tensor() || base->calls("full")) continue;
         const auto first =
-            readers.try_emplace({times[i], base->id, space->compute.value(), space->shape}, i)
-                .first;
+            readers.try_emplace({times[i], base->id, space->compute.value(), shape}, i).first;
         leaders_[leader(i)] = leader(first->second);
       }
     }
@@ -235,6 +254,7 @@ class Fuser {
   std::vector<std::vector<size_t>> inputs_;
   std::vector<std::optional<Space>> spaces_;
   std::vector<const Node*> products_;  // That each call is run with, if it is a sum.
+  std::vector<size_t> binds_;
   std::vector<size_t> leaders_;
   std::vector<size_t> unit_of_;
 };

@@ -12,8 +12,25 @@ namespace {
 
 constexpr size_t kMaxParts = 64;
 
+// A kernels::Join, with sizes that may have symbols.
 struct JoinMatch {
-  kernels::Join join;
+  struct Part {
+    Shape sizes, to, from;
+    Size offset;
+  };
+
+  kernels::Join at(SymbolValues values) const {
+    kernels::Join join{element_bytes, count.at(values)};
+    for (const Part& part : parts) {
+      join.parts.push_back({evaluate(part.sizes, values), evaluate(part.to, values),
+                            evaluate(part.from, values), part.offset.at(values)});
+    }
+    return join;
+  }
+
+  int64_t element_bytes = 0;
+  Size count;
+  std::vector<Part> parts;
   std::vector<RawWork::Input> inputs;
 };
 
@@ -22,12 +39,12 @@ class Parts {
  public:
   Parts(const TensorType& whole, int64_t dim, bool drops_dim)
       : whole_(whole), dim_(dim), drops_dim_(drops_dim) {
-    match.join.element_bytes = static_cast<int64_t>(c10::elementSize(whole.dtype));
-    match.join.count = whole.numel();
+    match.element_bytes = static_cast<int64_t>(c10::elementSize(whole.dtype));
+    match.count = whole.numel();
   }
 
   // Returns its length along the dimension, unless it doesn't fit.
-  std::optional<int64_t> add(Node* part, int64_t start, int64_t step = 1) {
+  std::optional<Size> add(Node* part, const Size& start, int64_t step = 1) {
     // A kernel runs only if the gradients that it reads are present.
     while (part->calls(Op::Materialize) && part->graph == graph) part = part->operand(0);
     const TensorType* type = part->type.tensor();
@@ -35,15 +52,16 @@ class Parts {
         type->rank() != whole_.rank() - (drops_dim_ ? 1 : 0)) {
       return std::nullopt;
     }
-    const int64_t length = drops_dim_ ? 1 : type->sizes[dim_];
+    const Size length = drops_dim_ ? 1 : type->sizes[dim_];
     Shape sizes = whole_.sizes;
     Shape strides = contiguous_strides(sizes);
-    const int64_t offset = start * strides[dim_];
-    if (start < 0 || step < 1 || step > sizes[dim_] || start >= sizes[dim_] - (length - 1) * step) {
+    const Size offset = start * strides[dim_];
+    if (!start.is_at_least(0) || step < 1 ||
+        !sizes[dim_].is_at_least(start + (length - 1) * step + 1) || offset.is_unknown()) {
       return std::nullopt;
     }
     sizes[dim_] = length;
-    strides[dim_] *= step;
+    strides[dim_] = strides[dim_] * (length == 1 ? 1 : step);
     if (drops_dim_) {
       sizes.erase(sizes.begin() + dim_);
       strides.erase(strides.begin() + dim_);
@@ -51,7 +69,7 @@ class Parts {
     if (sizes != type->sizes) return std::nullopt;
     const Node* source = part->calls("expand") ? part->operand(0) : part;
     if (!source->calls("new_zeros") || source->graph != graph) {
-      match.join.parts.push_back({std::move(sizes), std::move(strides), *type->strides, offset});
+      match.parts.push_back({std::move(sizes), std::move(strides), *type->strides, offset});
       match.inputs.push_back({part});
     }
     return length;
@@ -67,35 +85,35 @@ class Parts {
 };
 
 std::optional<JoinMatch> match_join(const Node* call) {
-  const bool is_list = call->calls("cat") || call->calls("stack");
+  const bool is_list = call->calls(Family::Join);
   if (!is_list && !call->calls("select_backward") && !call->calls("slice_backward")) return {};
   const TensorType* whole = call->type.tensor();
   if (!is_addressable(call->type) || !whole->device.is_cpu() || !whole->is_contiguous() ||
-      whole->rank() == 0 || whole->numel() > kernels::cpu::kMaxWalk) {
+      whole->rank() == 0 || whole->numel().hint() > kernels::cpu::kMaxWalk) {
     return std::nullopt;
   }
   const auto integer = [&](size_t i) { return call->operand(i)->type.integer(); };
   const int64_t dim = integer(is_list ? 1 : 2).value_or(INT64_MAX);
   if (dim < -whole->rank() || dim >= whole->rank()) return std::nullopt;
   const int64_t axis = dim < 0 ? dim + whole->rank() : dim;
-  const int64_t size = whole->sizes[axis];
+  const Size size = whole->sizes[axis];
   Parts parts(*whole, axis, call->calls("stack") || call->calls("select_backward"));
   parts.graph = call->graph;
   if (is_list) {
     const Node* list = call->operand(0);
     if (!list->calls(Op::Tuple) || list->graph != call->graph) return std::nullopt;
     if (list->operands().size() > kMaxParts) return std::nullopt;
-    int64_t start = 0;
+    Size start = 0;
     for (Node* part : list->operands()) {
-      const std::optional<int64_t> length = parts.add(part, start);
+      const std::optional<Size> length = parts.add(part, start);
       if (!length) return std::nullopt;
-      start += *length;
+      start = start + *length;
     }
     return start == size ? std::optional(parts.match) : std::nullopt;
   }
-  const std::optional<int64_t> start = integer(3);
+  const Size start = call->operand(3)->type.size();
   const std::optional<int64_t> step = call->calls("slice_backward") ? integer(5) : 1;
-  if (!start || !step || !parts.add(call->operand(0), *start + (*start < 0 ? size : 0), *step)) {
+  if (!step || !parts.add(call->operand(0), from_front(start, size), *step)) {
     return std::nullopt;
   }
   return parts.match;
@@ -107,8 +125,11 @@ bool is_join(const Node* call) { return match_join(call).has_value(); }
 
 RawWork join_work(const Node* call) {
   JoinMatch found = match_join(call).value();
-  return {
-      kernels::cpu::prepare(found.join), std::move(found.inputs), {{call, call->type.tensor()}}};
+  std::vector<RawWork::Input> inputs = std::move(found.inputs);
+  const auto make = [found](SymbolValues values) {
+    return kernels::cpu::prepare(found.at(values));
+  };
+  return {{make, has_symbols(call)}, std::move(inputs), {{call, call->type.tensor()}}};
 }
 
 }  // namespace anf::vm

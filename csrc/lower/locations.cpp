@@ -9,7 +9,10 @@ namespace anf::vm {
 
 bool is_addressable(const Type& type) {
   const TensorType* tensor = type.tensor();
-  return tensor && has_kernels(tensor->device) && tensor->strides && tensor->numel() > 0;
+  if (!tensor || !has_kernels(tensor->device) || !tensor->strides || !tensor->has_sizes())
+    return false;
+  // CUDA's kernels are compiled for constant sizes.
+  return tensor->numel() != 0 && (tensor->device.is_cpu() || tensor->is_static());
 }
 
 Node* Locations::local(Node* node) const {
@@ -38,9 +41,10 @@ Locations::Locations(const Graph* graph, NodeSpan calls) : graph_(graph) {
     const int64_t piece = call == node ? 0 : node->operand(1)->type.integer().value_or(-1);
     if (!is_addressable(node->type) || piece < 0 || piece >= std::ssize(pieces[call])) continue;
     const View& view = pieces[call][piece];
-    if (view.offset == kUnknown || !view.type.same_layout(*node->type.tensor())) continue;
+    if (view.offset.is_unknown() || !view.type.same_layout(*node->type.tensor())) continue;
     const Location parent = of(call->operand(0));
-    views_[node] = {parent.base, parent.offset + view.offset};
+    const Size offset = parent.offset + view.offset;
+    if (!offset.is_unknown()) views_[node] = {parent.base, offset};
   }
 }
 

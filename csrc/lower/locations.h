@@ -6,12 +6,12 @@
 namespace anf::vm {
 
 // A tensor with a known layout in memory that our kernels can read. It may be a gradient that is
-// absent at run time.
+// absent at run time and, if it has symbols, it may turn out to be empty.
 bool is_addressable(const Type& type);
 
 struct Location {
   Node* base;
-  int64_t offset;  // In elements.
+  Size offset;  // In elements.
 };
 
 class Locations {

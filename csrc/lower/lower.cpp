@@ -15,6 +15,7 @@
 #include "ops/infer.h"
 #include "ops/number.h"
 #include "ops/primitives.h"
+#include "opt/passes.h"
 
 namespace anf::vm {
 namespace {
@@ -50,6 +51,8 @@ class Lowering {
     std::vector<std::optional<RawWork>> works(units.size());
     for (Node* result : results()) need(result);
     for (size_t i = units.size(); i-- > 0;) works[i] = plan(units[i]);
+    if (graph_ == program_.manager.graphs()[0]) bind_parameters(units);
+    emit_symbolic_constants();
     for (size_t i = 0; i < units.size(); ++i) {
       if (const auto& work = works[i]) {
         emit_raw(units[i], *work);
@@ -87,6 +90,8 @@ class Lowering {
         needed_.insert(local(variable));
     } else if (!node->is_constant()) {
       needed_.insert(node);
+    } else if (node->value.is_symbolic() && needed_.insert(node).second) {
+      symbolic_constants_.push_back(node);
     }
   }
 
@@ -95,6 +100,11 @@ class Lowering {
     if (unit.sort == Unit::Sort::Plain) {
       // A function may have effects, whether or not its result is read.
       if (has_registers(first) && needed_.contains(first)) whole_.insert(first);
+      if (first->calls(Op::Bind)) {
+        needed_.insert(first);
+        need(first->operand(0));
+        return std::nullopt;
+      }
       if (!first->primitive() || first->primitive()->has_effect || has_registers(first)) {
         needed_.insert(first);
       }
@@ -119,6 +129,51 @@ class Lowering {
     }
     for (Node* base : slow_inputs(unit, work, locations_)) need(base);
     return work;
+  }
+
+  void emit_bind(Opcode opcode, const Symbol& symbol, Node* value, std::optional<int64_t> dim) {
+    std::vector<Source> operands = {source(value, {})};
+    if (dim) operands.push_back(source(graph_->module->constant(*dim), {}));
+    Instruction& bind = add(opcode, value->origin);
+    bind.operands = std::move(operands);
+    bind.target = symbol.number;
+    program_.bytecode.symbols = std::max(program_.bytecode.symbols, symbol.number + 1);
+  }
+
+  // Each symbol of the entry's parameters stands alone in some place: an int, a size or a stride.
+  void bind_parameters(const std::vector<Unit>& units) {
+    std::vector<Symbol> bound;
+    const auto bind = [&](Opcode opcode, const Size& size, Node* value,
+                          std::optional<int64_t> dim) {
+      if (!size.symbol() || std::ranges::count(bound, *size.symbol()) > 0) return;
+      emit_bind(opcode, bound.emplace_back(*size.symbol()), value, dim);
+    };
+    for (Node* x : graph_->parameters) bind(Opcode::Bind, x->type.size(), x, std::nullopt);
+    for (const Opcode opcode : {Opcode::Bind, Opcode::BindStride}) {
+      for (Node* x : graph_->parameters) {
+        const TensorType* type = x->type.maybe_zero() ? nullptr : x->type.tensor();
+        for (int64_t d = 0; type && d < type->rank(); ++d) {
+          if (opcode == Opcode::Bind) bind(opcode, type->sizes[d], x, d);
+          if (opcode == Opcode::BindStride && type->strides)
+            bind(opcode, (*type->strides)[d], x, d);
+        }
+      }
+    }
+    for (const Unit& unit : units) {
+      if (unit.members[0]->calls(Op::Bind))
+        unit.members[0]->operand(1)->type.list_symbols(unbound_);
+    }
+  }
+
+  // As soon as their symbols are bound, since between two kernels they would end a run of bands.
+  void emit_symbolic_constants() {
+    std::erase_if(symbolic_constants_, [&](Node* constant) {
+      std::vector<Symbol> symbols;
+      constant->type.list_symbols(symbols);
+      if (std::ranges::find_first_of(symbols, unbound_) != symbols.end()) return false;
+      source(constant, {});
+      return true;
+    });
   }
 
   void emit_if_missing(Node* node) {
@@ -230,12 +285,16 @@ class Lowering {
       closure.operands = std::move(captures);
       return {closure.result = code_.registers++};
     }
-    if (!node->is_constant()) return {registers_.at(node)};
+    if (!node->is_constant() || registers_.contains(node)) return {registers_.at(node)};
     std::vector<Value>& constants = program_.bytecode.constants;
     const auto [entry, is_new] =
         program_.constants.try_emplace(node->value, static_cast<int>(constants.size()));
     if (is_new) constants.push_back(node->value);
-    return {entry->second, true};
+    const Source constant{entry->second, true};
+    if (!node->value.is_symbolic()) return constant;
+    Instruction& evaluation = add(Opcode::Evaluate, origin);
+    evaluation.operands = {constant};
+    return {evaluation.result = define(node)};
   }
 
   const Layout* layout_of(const Node* node) const {
@@ -254,6 +313,12 @@ class Lowering {
 
   void emit_plain(Node* call) {
     if (locations_.is_view(call)) return emit_view(call);
+    if (call->calls(Op::Bind)) {
+      const Symbol symbol = *call->operand(1)->type.size().symbol();
+      emit_bind(Opcode::Bind, symbol, call->operand(0), call->operand(2)->type.integer());
+      std::erase(unbound_, symbol);
+      return emit_symbolic_constants();
+    }
     if (has_registers(call)) return emit_with_registers(call);
     if (reads_register(call)) {
       const auto index = static_cast<int>(call->operand(1)->type.integer().value());
@@ -292,26 +357,31 @@ class Lowering {
     return !primitive.writes && std::ranges::count(kCompileTime, primitive.op) == 0;
   }
 
-  Buffer input_buffer(Node* node) {
-    if (!node) return {};
-    if (!node->type.tensor()) return {Buffer::Place::Number, registers_.at(local(node))};
+  // An offset with symbols goes into the recipe.
+  void add_input(Node* node, Instruction& raw, Recipe& recipe) {
+    Buffer& buffer = raw.inputs.emplace_back();
+    if (!node) return;
+    if (!node->type.tensor()) {
+      buffer = {Buffer::Place::Number, source(node, raw.origin).index};
+      return;
+    }
     const Location location = locate(node);
-    const auto element = static_cast<int64_t>(c10::elementSize(node->type.tensor()->dtype));
-    return {Buffer::Place::Tensor, registers_.at(location.base), location.offset * element,
-            layout_of(location.base)};
+    const Layout* layout = layout_of(location.base);
+    const Size offset = location.offset * layout->item_bytes;
+    buffer = {Buffer::Place::Tensor, registers_.at(location.base), offset.constant().value_or(0),
+              layout};
+    if (offset.is_symbolic()) recipe.offsets.emplace_back(raw.inputs.size() - 1, offset);
   }
 
   void emit_raw(const Unit& unit, const RawWork& work) {
-    Instruction raw{.opcode = Opcode::Raw,
-                    .kernel = work.kernel,
-                    .work = work.work,
-                    .origin = unit.members[0]->origin};
+    const auto recipe = std::make_shared<Recipe>(work.recipe);
+    Instruction raw{.opcode = Opcode::Raw, .recipe = recipe, .origin = unit.members[0]->origin};
     for (const Node* member : unit.members) {
       if (member->calls(Op::Aten))
         raw.label += (raw.label.empty() ? "" : " ") + member->primitive()->label;
     }
     TORCH_INTERNAL_ASSERT(work.inputs.size() + work.outputs.size() <= kMaxBuffers);
-    for (const RawWork::Input& input : work.inputs) raw.inputs.push_back(input_buffer(input.node));
+    for (const RawWork::Input& input : work.inputs) add_input(input.node, raw, *recipe);
     std::vector<bool> is_taken(work.inputs.size());
     for (const RawWork::Output& output : work.outputs) {
       Buffer& buffer = raw.outputs.emplace_back();
@@ -365,14 +435,40 @@ class Lowering {
   Locations locations_;
   Code code_;
   NodeSet needed_;
-  NodeSet whole_;  // Calls whose several registers are also read as a tuple.
+  NodeSet whole_;             // Calls whose several registers are also read as a tuple.
+  Nodes symbolic_constants_;  // Those that are needed, and have no register yet.
+  std::vector<Symbol> unbound_;
   std::unordered_map<const Node*, int> first_results_;
   std::unordered_map<const Node*, int> registers_;
 };
 
+// Prepares the kernels that have no symbols, now that bands have taken the place of some.
+void finish_kernels(Code& code, Bytecode& bytecode) {
+  const auto is_symbolic = [](const Buffer& x) { return x.layout && x.layout->symbolic; };
+  for (Instruction& raw : code.instructions) {
+    if (!raw.recipe) continue;
+    if (!raw.kernel && !raw.recipe->is_symbolic) raw.kernel = raw.recipe->make({});
+    if (raw.kernel && raw.recipe->offsets.empty() &&
+        std::ranges::none_of(raw.inputs, is_symbolic) &&
+        std::ranges::none_of(raw.outputs, is_symbolic)) {
+      raw.recipe = nullptr;
+    } else {
+      raw.target = bytecode.symbolic_kernels++;
+    }
+  }
+}
+
+std::shared_ptr<Layouts> layouts_for(Graph* root, const Manager& manager) {
+  const bool has_bodies = manager.graphs().size() > 1;
+  const auto adds_to_list = [](const Node* call) { return call->calls(Op::ListAdd); };
+  return std::make_shared<Layouts>(
+      has_bodies || !symbols_of(root).empty(),
+      has_bodies || std::ranges::any_of(manager.calls(root), adds_to_list));
+}
+
 Bytecode lower_program(Graph* root, Tier tier) {
   Program program{Manager(root), tier};
-  program.bytecode.layouts = std::make_shared<Layouts>(program.manager.graphs().size() > 1);
+  program.bytecode.layouts = layouts_for(root, program.manager);
   if (!program.manager.free_variables(root).empty())
     throw Error("a closure can't be run on its own");
   for (const Graph* graph : program.manager.graphs()) {
@@ -390,6 +486,7 @@ Bytecode lower_program(Graph* root, Tier tier) {
   for (const Graph* graph : program.manager.graphs()) {
     Code code = Lowering(program, graph).run();
     join_in_bands(code);
+    finish_kernels(code, program.bytecode);
     program.bytecode.workspace_bytes =
         std::max(program.bytecode.workspace_bytes, plan_memory(code));
     program.bytecode.codes.push_back(std::move(code));

@@ -160,7 +160,7 @@ int64_t plan_memory(Code& code) {
       if (reusable >= 0 && (lives[reusable].last_use != at || lives[reusable].offset >= 0))
         output.reusable = -1;
       output.needs_tensor = life.need == Need::Tensor;
-      if (!output.layout->device.is_cpu()) continue;
+      if (!output.layout->device.is_cpu() || output.layout->symbolic) continue;
       if (life.need != Need::Memory || output.layout->bytes > kMaxWorkspaceValue) continue;
       if (calls_before[life.last_use] != calls_before[at]) continue;
       output.place = Buffer::Place::Workspace;

@@ -2,7 +2,6 @@
 // own.
 #include <algorithm>
 #include <cmath>
-#include <variant>
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/routines.h"
@@ -17,8 +16,34 @@ namespace {
 using kernels::RowMath;
 
 struct Match {
-  std::variant<kernels::Product, kernels::Rows, kernels::Extremes, kernels::Attention> work;
+  KernelMaker make;
   std::vector<RawWork::Input> inputs;
+};
+
+using Triple = std::array<Size, 3>;
+
+// A kernels::Product, with sizes that may have symbols.
+struct ProductMatch {
+  kernels::Element element;
+  Size batch, m, n, k;
+  Triple left, right;
+  std::optional<Triple> addend;
+  std::vector<RawWork::Input> inputs;
+
+  kernels::Product at(SymbolValues values) const {
+    const auto all = [&](const Triple& x) {
+      return std::array{x[0].at(values), x[1].at(values), x[2].at(values)};
+    };
+    return {element,           batch.at(values), m.at(values), n.at(values),
+            k.at(values),      all(left),        all(right),   all(addend.value_or(Triple())),
+            addend.has_value()};
+  }
+
+  bool has_symbols() const {
+    const auto any = [](const Triple& x) { return std::ranges::any_of(x, &Size::is_symbolic); };
+    return batch.is_symbolic() || any({m, n, k}) || any(left) || any(right) ||
+           any(addend.value_or(Triple()));
+  }
 };
 
 const TensorType& tensor_type(const Node* node) { return *node->type.tensor(); }
@@ -43,24 +68,25 @@ std::optional<kernels::Element> common_element(const Node* call) {
 }
 
 // Sizes or strides as {batch, row, column}. A vector on the right of a product is one column.
-std::array<int64_t, 3> as_batch(Shape values, int64_t missing, bool is_column = false) {
+Triple as_batch(Shape values, const Size& missing, bool is_column = false) {
   if (is_column) values.push_back(missing);
   values.insert(values.begin(), 3 - values.size(), missing);
   return {values[0], values[1], values[2]};
 }
 
-std::array<int64_t, 3> batch_strides(const TensorType& type, bool is_column = false) {
+Triple batch_strides(const TensorType& type, bool is_column = false) {
   Shape strides = type.strides.value();
-  for (size_t d = 0; d < strides.size(); ++d) strides[d] *= type.sizes[d] == 1 ? 0 : 1;
+  for (size_t d = 0; d < strides.size(); ++d) strides[d] = type.sizes[d] == 1 ? 0 : strides[d];
   return as_batch(std::move(strides), 0, is_column);
 }
 
-std::optional<Match> match_product(const Node* call, kernels::Element element) {
+std::optional<ProductMatch> match_product(const Node* call) {
+  const auto element = call->calls(Family::Product) ? common_element(call) : std::nullopt;
+  if (!element) return std::nullopt;
   const bool has_addend = call->calls("addmm");
   const bool is_column = call->calls("mv");
-  if (!has_addend && !is_column && !call->calls("mm") && !call->calls("bmm")) return std::nullopt;
   if (has_addend && (!is_number(call->operand(3), 1) || !is_number(call->operand(4), 1))) return {};
-  // The shape function has checked the operands against each other only if it gives a result.
+  // The shape function has checked the operands' ranks only if it gives a result.
   const std::vector<Type> types = types_of(call->operands());
   if (!is_addressable(call->type) ||
       infer_shape(*call->primitive(), types) != call->type.not_zero())
@@ -68,23 +94,52 @@ std::optional<Match> match_product(const Node* call, kernels::Element element) {
 
   Node* left = call->operand(has_addend ? 1 : 0);
   Node* right = call->operand(has_addend ? 2 : 1);
+  Node* addend = has_addend ? call->operand(0) : nullptr;
   const auto [batch, m, n] = as_batch(tensor_type(call).sizes, 1, is_column);
-  kernels::Product product{element,
-                           batch,
-                           m,
-                           n,
-                           tensor_type(left).sizes.back(),
-                           batch_strides(tensor_type(left)),
-                           batch_strides(tensor_type(right), is_column)};
-  product.has_addend = has_addend;
-  if (has_addend) product.addend = batch_strides(tensor_type(call->operand(0)));
-  return Match{product, {{left}, {right}, {has_addend ? call->operand(0) : nullptr}}};
+  const Size k = tensor_type(left).sizes.back();
+  if (as_batch(tensor_type(right).sizes, 1, is_column) != Triple{batch, k, n} ||
+      (addend && !surely_broadcasts(tensor_type(addend).sizes, tensor_type(call).sizes))) {
+    return std::nullopt;
+  }
+  return ProductMatch{*element,
+                      batch,
+                      m,
+                      n,
+                      k,
+                      batch_strides(tensor_type(left)),
+                      batch_strides(tensor_type(right), is_column),
+                      addend ? std::optional(batch_strides(tensor_type(addend))) : std::nullopt,
+                      {{left}, {right}, {addend}}};
 }
 
+Recipe recipe_for(const ProductMatch& product) {
+  Recipe recipe{
+      [product](SymbolValues values) { return kernels::cpu::prepare(product.at(values)); },
+      product.has_symbols()};
+  ProductMatch described = product;
+  const bool sums_rows =
+      product.k.is_symbolic() || (!product.m.is_symbolic() && product.k.hint() > product.m.hint());
+  Size& rows = sums_rows ? described.k : described.m;
+  recipe.rows = rows;
+  if (rows.is_symbolic()) rows = kernels::kAnyRows;
+  if (!described.has_symbols()) recipe.work = std::make_shared<kernels::Work>(described.at({}));
+  return recipe;
+}
+
+// A kernels::Rows, with sizes that may have symbols.
+struct RowsMatch : kernels::Rows {
+  Size row_count, column_count;
+};
+
 // Each input with the number of elements that it must have.
-std::optional<Match> checked(const kernels::Rows& rows,
-                             std::initializer_list<std::pair<Node*, int64_t>> inputs) {
-  Match match{rows};
+std::optional<Match> checked(const RowsMatch& rows,
+                             std::initializer_list<std::pair<Node*, Size>> inputs) {
+  Match match{[rows](SymbolValues values) {
+    kernels::Rows work = rows;  // NOLINT(*-slicing)
+    work.rows = rows.row_count.at(values);
+    work.columns = rows.column_count.at(values);
+    return kernels::cpu::prepare(work);
+  }};
   for (auto [input, count] : inputs) {
     const TensorType* type = input->type.tensor();
     if (type && (!type->is_contiguous() || type->numel() != count)) return std::nullopt;
@@ -113,19 +168,20 @@ std::optional<Match> match_rows(const Node* call, kernels::Element element) {
   const auto is_strided = [](const Type& x) { return x.tensor() && !x.tensor()->is_contiguous(); };
   if (std::ranges::any_of(call->type.elements(), is_strided)) return std::nullopt;
 
-  const int64_t count = first.numel();
-  kernels::Rows rows{found->second, element};
+  const Size count = first.numel();
+  RowsMatch rows{{found->second, element}};
   if (call->primitive()->position("dim") >= 0) {
     if (wrap_dim(named("dim")->type, first.rank()) != first.rank() - 1) return std::nullopt;
-    rows.columns = first.sizes.back();
+    rows.column_count = first.sizes.back();
   } else {
     const Shape shape = sizes_in(named("normalized_shape")->type).value();
-    rows.columns = TensorType{.sizes = shape}.numel();
+    rows.column_count = product_of(shape);
     if (shape.size() > first.sizes.size() ||
         !std::equal(shape.rbegin(), shape.rend(), first.sizes.rbegin()))
       return {};
   }
-  rows.rows = count / rows.columns;
+  if (!rows.column_count.is_at_least(1)) return std::nullopt;
+  rows.row_count = floor_divide(count, rows.column_count);
   switch (rows.math) {
     case RowMath::Softmax:
     case RowMath::LogSoftmax:
@@ -136,31 +192,37 @@ std::optional<Match> match_rows(const Node* call, kernels::Element element) {
     case RowMath::LayerNorm:
       rows.epsilon = named("eps")->type.constant()->number().value();
       return checked(rows, {{named("input"), count},
-                            {named("weight"), rows.columns},
-                            {named("bias"), rows.columns}});
+                            {named("weight"), rows.column_count},
+                            {named("bias"), rows.column_count}});
     case RowMath::LayerNormBackward:
       break;
   }
   return checked(rows, {{named("grad_out"), count},
                         {named("input"), count},
-                        {named("mean"), rows.rows},
-                        {named("rstd"), rows.rows},
-                        {named("weight"), rows.columns}});
+                        {named("mean"), rows.row_count},
+                        {named("rstd"), rows.row_count},
+                        {named("weight"), rows.column_count}});
 }
 
 std::optional<Match> match_extremes(const Node* call, kernels::Element element) {
   const auto dims = searched_dims(*call->primitive(), types_of(call->operands()));
   if (!dims || !is_addressable(call->type) || !tensor_type(call).is_contiguous()) return {};
   const TensorType& self = tensor_type(call->operand(0));
-  if (!self.is_contiguous() || self.numel() > kernels::cpu::kMaxWalk) return std::nullopt;
-  kernels::Extremes extremes{element, call->primitive()->name.ends_with("max")};
+  if (!self.is_contiguous() || !self.numel().is_at_least(1) ||
+      self.numel().hint() > kernels::cpu::kMaxWalk)
+    return std::nullopt;
+  Size outer = 1, length = 1, inner = 1;
   for (size_t d = 0; d < dims->size(); ++d) {
-    if ((*dims)[d] && extremes.inner > 1) return std::nullopt;
-    ((*dims)[d]            ? extremes.length
-     : extremes.length > 1 ? extremes.inner
-                           : extremes.outer) *= self.sizes[d];
+    if ((*dims)[d] && inner != 1) return std::nullopt;
+    Size& extent = (*dims)[d] ? length : length != 1 ? inner : outer;
+    extent = extent * self.sizes[d];
   }
-  return Match{extremes, {{call->operand(0)}}};
+  const bool is_largest = call->calls(Family::Largest);
+  const auto make = [=](SymbolValues values) {
+    return kernels::cpu::prepare(kernels::Extremes{element, is_largest, outer.at(values),
+                                                   length.at(values), inner.at(values)});
+  };
+  return Match{make, {{call->operand(0)}}};
 }
 
 // With no mask or dropout. Past these sizes, or without wide vectors, ATen's BLAS does as well.
@@ -182,7 +244,10 @@ std::optional<Match> match_attention(const Node* call, kernels::Element element)
   const Shape key = {query[0], query[1], tensor_type(named("key")).sizes[2], query[3]};
   const Shape sums = {query[0], query[1], query[2]};
   const bool is_baseline = kernels::cpu::routines().isa == kernels::cpu::Isa::Default;
-  if (key[2] > kMostKeys || key[3] > kMostWidth || is_baseline) return std::nullopt;
+  const int64_t width = key[3].constant().value_or(INT64_MAX);
+  if (key[2].hint() > kMostKeys || width > kMostWidth || is_baseline ||
+      !(product_of(query) * key[2]).is_at_least(1))
+    return std::nullopt;
   const std::vector<Shape> expected =
       is_backward ? std::vector{query, query, key, key, query, sums, query, key, key}
                   : std::vector{query, key, key, query, sums};
@@ -193,16 +258,28 @@ std::optional<Match> match_attention(const Node* call, kernels::Element element)
     if (!is_addressable(result) || !result.tensor()->is_dense()) return std::nullopt;
     types.push_back(result);
   }
-  kernels::Attention work{element, is_backward, is_causal->number() != 0,
-                          key[0],  key[1],      query[2],
-                          key[2],  key[3],      scale->number().value_or(1 / std::sqrt(key[3]))};
+  std::vector<Shape> strides;
   for (size_t i = 0; i < expected.size(); ++i) {
     const TensorType& type = *types.at(i).tensor();
-    const Shape& strides = type.strides.value();
-    if (type.sizes != expected[i] || (type.rank() == 4 && strides[3] != 1)) return std::nullopt;
-    work.strides.push_back({strides[0], strides[1], strides[2]});
+    strides.push_back(type.strides.value());
+    if (type.sizes != expected[i] || (type.rank() == 4 && strides[i][3] != 1)) return std::nullopt;
   }
-  Match match{std::move(work)};
+  const bool hides_later = is_causal->number() != 0;
+  const double factor = scale->number().value_or(1 / std::sqrt(width));
+  Match match{[=](SymbolValues values) {
+    kernels::Attention work{element,
+                            is_backward,
+                            hides_later,
+                            key[0].at(values),
+                            key[1].at(values),
+                            query[2].at(values),
+                            key[2].at(values),
+                            width,
+                            factor};
+    for (const Shape& x : strides)
+      work.strides.push_back({x[0].at(values), x[1].at(values), x[2].at(values)});
+    return kernels::cpu::prepare(work);
+  }};
   for (Node* input : inputs) match.inputs.push_back({input});
   return match;
 }
@@ -210,7 +287,6 @@ std::optional<Match> match_attention(const Node* call, kernels::Element element)
 std::optional<Match> match(const Node* call) {
   const auto element = call->calls(Op::Aten) ? common_element(call) : std::nullopt;
   if (!element) return std::nullopt;
-  if (auto product = match_product(call, *element)) return product;
   if (auto extremes = match_extremes(call, *element)) return extremes;
   if (auto attention = match_attention(call, *element)) return attention;
   return match_rows(call, *element);
@@ -218,7 +294,14 @@ std::optional<Match> match(const Node* call) {
 
 }  // namespace
 
-bool has_own_kernel(const Node* call) { return match(call).has_value(); }
+bool has_symbols(const Node* call) {
+  std::vector<Symbol> symbols;
+  call->type.list_symbols(symbols);
+  for (const Node* operand : call->operands()) operand->type.list_symbols(symbols);
+  return !symbols.empty();
+}
+
+bool has_own_kernel(const Node* call) { return match_product(call) || match(call); }
 
 bool can_add_in_product(const Node* sum, size_t side) {
   if (!sum->calls(Op::Accumulate) && !(sum->calls("add.Tensor") && is_number(sum->operand(2), 1))) {
@@ -230,28 +313,23 @@ bool can_add_in_product(const Node* sum, size_t side) {
   const TensorType& result = tensor_type(sum);
   return has_own_kernel(product) && tensor_type(product).same_layout(result) &&
          addend.tensor()->dtype == result.dtype && addend.tensor()->device == result.device &&
-         broadcast(addend.tensor()->sizes, result.sizes) == result.sizes;
+         surely_broadcasts(addend.tensor()->sizes, result.sizes);
 }
 
 RawWork own_work(const Node* call, const Nodes& outputs) {
+  if (std::optional<ProductMatch> product = match_product(call)) {
+    const Node* result = outputs[0];
+    if (result != call) {
+      Node* addend = result->operand(result->operand(0) == call ? 1 : 0);
+      product->addend = batch_strides(tensor_type(addend));
+      product->inputs[2] = {addend, true};
+    }
+    std::vector<RawWork::Input> inputs = std::move(product->inputs);
+    return {
+        recipe_for(*product), std::move(inputs), {{result, result->type.tensor(), result != call}}};
+  }
   Match found = match(call).value();
-  const Node* sum = outputs[0] != call && call->calls("mm") ? outputs[0] : nullptr;
-  if (sum) {
-    Node* addend = sum->operand(sum->operand(0) == call ? 1 : 0);
-    auto& product = std::get<kernels::Product>(found.work);
-    product.has_addend = true;
-    product.addend = batch_strides(tensor_type(addend));
-    found.inputs[2] = {addend, true};
-  }
-  RawWork work{std::visit([](const auto& what) { return kernels::cpu::prepare(what); }, found.work),
-               std::move(found.inputs)};
-  if (const auto* product = std::get_if<kernels::Product>(&found.work)) {
-    work.work = std::make_shared<kernels::Work>(*product);
-  }
-  if (sum) {
-    work.outputs = {{sum, sum->type.tensor(), true}};
-    return work;
-  }
+  RawWork work{{std::move(found.make), has_symbols(call)}, std::move(found.inputs)};
   if (!call->type.is(Kind::Tuple)) {
     const bool is_softmax = call->primitive()->name.ends_with("softmax");
     work.inputs[0].can_overwrite = is_softmax;

@@ -3,6 +3,7 @@
 
 #include "kernels/region.h"
 #include "lower/locations.h"
+#include "runtime/bytecode.h"
 
 namespace anf::vm {
 
@@ -25,6 +26,9 @@ bool can_add_in_product(const Node* sum, size_t side);
 // A small cat, stack or gradient of a slice, of known layouts.
 bool is_join(const Node* call);
 
+// Whether its type or an operand's has any.
+bool has_symbols(const Node* call);
+
 struct RawWork {
   struct Input {
     Node* node = nullptr;        // A tensor, a number, or null for an absent one.
@@ -37,10 +41,9 @@ struct RawWork {
     bool can_overwrite = false;
   };
 
-  std::shared_ptr<const kernels::Kernel> kernel;
+  Recipe recipe;
   std::vector<Input> inputs;
   std::vector<Output> outputs;
-  std::shared_ptr<const kernels::Work> work;  // If it could be run in bands.
 };
 
 // One kernel for `members`, which are in schedule order. It stores those in `outputs`.

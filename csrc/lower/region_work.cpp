@@ -3,7 +3,7 @@
 
 #include "lower/devices.h"
 #include "lower/formulas.h"
-#include "lower/raw_work.h"
+#include "lower/symbolic_region.h"
 #include "ops/infer.h"
 #include "ops/shapes.h"
 
@@ -21,10 +21,27 @@ std::optional<Element> element_of(DType dtype) {
   return dtype == DType::Bool ? std::optional(Element::Bool) : std::nullopt;
 }
 
-bool is_reshape(const Node* call) { return call->calls("view") || call->calls("_unsafe_view"); }
+bool is_reshape(const Node* call) { return call->calls(Family::Reshape); }
+bool is_sum(const Node* call) { return call->calls(Family::Sum) || call->calls(Family::Mean); }
 
-bool is_sum(const Node* call) {
-  return call->primitive()->name.starts_with("sum") || call->primitive()->name.starts_with("mean");
+Size summed_count(const Shape& sizes, const std::vector<bool>& dims) {
+  Size count = 1;
+  for (size_t d = 0; d < sizes.size(); ++d) count = dims[d] ? count * sizes[d] : count;
+  return count;
+}
+
+// Whether a sum or a reshape is surely valid, and needs no number that only a run has.
+bool is_decided(const Node* call, Types operands) {
+  if (is_sum(call)) {
+    const auto dims = summed_dims(*call->primitive(), operands);
+    return dims && (call->calls(Family::Sum) ||
+                    summed_count(operands[0].tensor()->sizes, *dims).constant());
+  }
+  const auto views = infer_views(*call->primitive(), operands);
+  const TensorType& result = *call->type.tensor();
+  return views && operands[1].value() && result.is_contiguous() &&
+         views->front().type.sizes == result.sizes &&
+         are_same(result.numel(), operands[0].tensor()->numel());
 }
 
 bool is_readable(const Type& type) {
@@ -33,15 +50,13 @@ bool is_readable(const Type& type) {
            !(tensor->device.is_cpu() && is_half(tensor->dtype));
   }
   if (type.maybe_zero() || type.is(Kind::Complex)) return false;
-  return type.is_number() || type.constant();
+  return type.is_number() || type.value();
 }
 
 class RegionBuilder {
  public:
   RegionBuilder(const Space& space, const Locations& locations)
-      : locations_(locations), device_(space.device) {
-    region_.shape = space.shape;
-  }
+      : locations_(locations), device_(space.device), shape_(space.shape) {}
 
   void add(const Node* call) {
     const auto operand = [&](size_t i) { return step_of(call->operand(i)); };
@@ -50,20 +65,19 @@ class RegionBuilder {
 
   void store(const Node* call) {
     const TensorType& type = *call->type.tensor();
-    kernels::Output output{values_.at(call),
-                           {element_of(type.dtype).value(), type.strides.value()}};
-    if (is_reshape(call)) output.access.strides = contiguous_strides(region_.shape);
+    kernels::Output output{values_.at(call), {element_of(type.dtype).value()}};
+    Shape strides = is_reshape(call) ? contiguous_strides(shape_) : type.strides.value();
     if (const auto dims = summed_dims(*call->primitive(), types_of(call->operands()))) {
-      Shape kept = region_.shape;
-      double count = 1;
-      for (size_t d = 0; d < kept.size(); ++d) {
-        if ((*dims)[d]) count *= static_cast<double>(std::exchange(kept[d], 1));
+      Shape kept = shape_;
+      for (size_t d = 0; d < kept.size(); ++d) kept[d] = (*dims)[d] ? 1 : kept[d];
+      strides = contiguous_strides(kept);
+      for (size_t d = 0; d < kept.size(); ++d) strides[d] = (*dims)[d] ? 0 : strides[d];
+      if (call->calls(Family::Mean)) {
+        output.scale = 1 / static_cast<double>(summed_count(shape_, *dims).constant().value());
       }
-      output.access.strides = contiguous_strides(kept);
-      for (size_t d = 0; d < kept.size(); ++d) output.access.strides[d] *= (*dims)[d] ? 0 : 1;
-      if (call->primitive()->name.starts_with("mean")) output.scale = 1 / count;
     }
     region_.outputs.push_back(std::move(output));
+    output_strides_.push_back(std::move(strides));
     outputs_.push_back({call, &type, !is_sum(call) && !is_reshape(call)});
   }
 
@@ -72,7 +86,7 @@ class RegionBuilder {
     region_.steps = std::move(steps_.list);
     // The kernel must hold back what it writes over an input, which a small result doesn't repay.
     constexpr int64_t kSmall = 256;
-    region_.may_overwrite = TensorType{.sizes = region_.shape}.numel() > kSmall;
+    region_.may_overwrite = product_of(shape_).hint() > kSmall;
     for (RawWork::Input& input : inputs_) {
       const auto same_memory = [&](const RawWork::Input& other) {
         return locations_.of(other.node).base == locations_.of(input.node).base;
@@ -80,11 +94,13 @@ class RegionBuilder {
       // On a device, another stream may still be reading what only we hold.
       input.can_overwrite = region_.may_overwrite && device_.is_cpu() &&
                             input.node->type.tensor() &&
-                            input.node->type.tensor()->sizes == region_.shape &&
+                            input.node->type.tensor()->sizes == shape_ &&
                             std::ranges::count_if(inputs_, same_memory) == 1;
     }
-    RawWork work{prepare_region(region_, device_), std::move(inputs_), std::move(outputs_)};
-    if (device_.is_cpu()) work.work = std::make_shared<kernels::Work>(std::move(region_));
+    RawWork work{{}, std::move(inputs_), std::move(outputs_)};
+    RegionGeometry geometry{shape_, std::move(input_strides_)};
+    std::ranges::move(output_strides_, std::back_inserter(geometry.strides));
+    make_region_kernel(std::move(region_), std::move(geometry), device_, work);
     return work;
   }
 
@@ -94,13 +110,14 @@ class RegionBuilder {
     if (const auto number = known_value(node)) {
       return steps_.add({kernels::Math::Constant, {}, *number});
     }
-    kernels::Access access{Element::F64, Shape(region_.shape.size()), true};
+    kernels::Access access{.element = Element::F64, .is_on_host = true};
+    Shape& strides = input_strides_.emplace_back(shape_.size());
     if (const TensorType* type = node->type.tensor()) {
       access.element = element_of(type->dtype).value();
       access.is_on_host = type->device != device_;
-      const size_t added = region_.shape.size() - type->sizes.size();
+      const size_t added = shape_.size() - type->sizes.size();
       for (size_t d = 0; d < type->sizes.size(); ++d) {
-        if (type->sizes[d] != 1) access.strides[added + d] = type->strides.value()[d];
+        if (type->sizes[d] != 1) strides[added + d] = type->strides.value()[d];
       }
     }
     region_.inputs.push_back(std::move(access));
@@ -124,7 +141,9 @@ class RegionBuilder {
 
   const Locations& locations_;
   Device device_;
-  kernels::Region region_;
+  Shape shape_;
+  std::vector<Shape> input_strides_, output_strides_;
+  kernels::Region region_;  // Without its sizes and strides.
   Steps steps_;
   std::vector<RawWork::Input> inputs_;
   std::vector<RawWork::Output> outputs_;
@@ -144,6 +163,8 @@ std::optional<Space> region_space(const Node* call) {
   const std::optional<DType> dtype = gives_bool ? promoted_dtype(operands) : result.dtype;
   Space space{result.sizes, dtype ? element_of(*dtype) : std::nullopt, true, result.device};
   if (gives_bool && !formula->gives_bool) return std::nullopt;
+  if (formula->reads_count && !result.numel().constant()) return std::nullopt;
+  if (call->calls(Family::Fill) && !has_valid_sizes(*call->primitive(), operands)) return {};
   // Eager rounds each half that it computes, and a region rounds only what it stores. So the one
   // call that may give a half is a cast, and it ends its region.
   if (dtype && is_half(*dtype)) {
@@ -153,9 +174,7 @@ std::optional<Space> region_space(const Node* call) {
   }
 
   if (is_sum(call) || is_reshape(call)) {
-    const bool is_known = is_sum(call) ? summed_dims(*call->primitive(), operands).has_value()
-                                       : operands[1].constant() && result.is_contiguous();
-    if (!is_known) return std::nullopt;
+    if (!is_decided(call, operands)) return std::nullopt;
     space.shape = operands[0].tensor()->sizes;
     space.is_elementwise = false;
   }
@@ -163,7 +182,7 @@ std::optional<Space> region_space(const Node* call) {
   for (const Type& operand : operands) {
     const TensorType* tensor = operand.tensor();
     if (!tensor) continue;
-    if (broadcast(tensor->sizes, space.shape) != space.shape) return std::nullopt;
+    if (!surely_broadcasts(tensor->sizes, space.shape)) return std::nullopt;
     const bool is_host_number = tensor->device.is_cpu() && tensor->rank() == 0;
     if (tensor->device != space.device && !is_host_number) return std::nullopt;
   }

@@ -39,7 +39,7 @@ Nodes slow_inputs(const Unit& unit, const RawWork& work, const Locations& locati
 bool can_read_as_zeros(const Node* base, const Unit& unit, const Nodes& others,
                        const Locations& locations) {
   if (unit.sort == Unit::Sort::Join || !is_addressable(base->type) ||
-      !base->type.tensor()->device.is_cpu() ||
+      !base->type.tensor()->device.is_cpu() || !base->type.tensor()->is_static() ||
       Layout(*base->type.tensor()).bytes > kMaxBlockBytes) {
     return false;
   }

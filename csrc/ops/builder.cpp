@@ -27,7 +27,7 @@ Node* Builder::call(const Primitive* primitive, Nodes operands, const Type& decl
       return operands[0]->operand(index);
   }
   Type type = infer(*primitive, types_of(operands), declared, graph->module->host().get());
-  if (is_foldable(*primitive, type)) return constant(*type.constant());
+  if (is_foldable(*primitive, type)) return constant(*type.value());
   operands.insert(operands.begin(), constant(primitive));
   Node* node = graph->add_call(std::move(operands), origin);
   node->type = std::move(type);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ops/shapes.h"
+
 namespace anf {
 namespace {
 
@@ -118,6 +120,8 @@ Operand::Operand(const Expr& expr) : expr_(expr) {}
 Operand::Operand(const std::vector<Expr>& list) : list_(List(list.begin(), list.end())) {}
 Operand::Operand(List list) : list_(std::move(list)) {}
 Operand::Operand(const std::vector<int64_t>& list) : value_(list) {}
+Operand::Operand(const Shape& sizes) : value_(sizes) {}
+Operand::Operand(const Size& size) : value_(size) {}
 Operand::Operand(const std::vector<bool>& list) : value_(Value::Tuple(list.begin(), list.end())) {}
 Operand::Operand(None) {}
 Operand::Operand(Zero) : value_(Zero{}) {}
@@ -230,7 +234,7 @@ Expr sum(const Expr& x, const std::vector<int64_t>& dims, bool keepdim) {
 
 // Whether x was made as zeros of like's sizes, with a part filled in.
 static bool is_sized_like(const Node* x, const Node* like) {
-  if (!x->calls("select_backward") && !x->calls("slice_backward")) return false;
+  if (!x->calls(Family::Embed)) return false;
   const Node* sizes = x->operand(1);
   const TensorType* type = like->type.tensor();
   if (!type || !sizes->calls(Op::Tuple) || std::ssize(sizes->operands()) != type->rank())
@@ -239,7 +243,7 @@ static bool is_sized_like(const Node* x, const Node* like) {
     const Node* size = sizes->operand(d);
     const bool is_read =
         size->calls(Op::Size) && size->operand(0) == like && size->operand(1)->type.integer() == d;
-    if (!is_read && size->type.integer() != type->sizes[d]) return false;
+    if (!is_read && !are_same(size->type.size(), type->sizes[d])) return false;
   }
   return true;
 }
@@ -247,7 +251,10 @@ static bool is_sized_like(const Node* x, const Node* like) {
 Expr sum_to(const Expr& x, const Expr& like) {
   if (is_sized_like(x.node(), like.node())) return x;
   if (x.is_zero()) return x;
-  if (!x.is_tensor() || !x.tensor().is_static() || !like.tensor().is_static()) {
+  const auto is_decided = [](const TensorType& from, const TensorType& to) {
+    return (from.is_static() && to.is_static()) || surely_broadcasts(from.sizes, to.sizes);
+  };
+  if (!x.is_tensor() || !is_decided(like.tensor(), x.tensor())) {
     return x.call("sum_to_size", {like.sizes()});
   }
   const Shape& sizes = x.tensor().sizes;
@@ -261,7 +268,7 @@ Expr sum_to(const Expr& x, const Expr& like) {
     dims.push_back(d);
   }
   const Expr total = sum(x, dims, added == 0);
-  return total.tensor().sizes == wanted ? total : reshape(total, wanted);
+  return total.tensor().sizes == wanted ? total : reshape(total, like.sizes());
 }
 
 Expr accumulate(const Expr& a, const Expr& b) {

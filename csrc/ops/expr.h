@@ -63,6 +63,8 @@ class Operand {
   Operand(const std::vector<Expr>& list);
   Operand(std::vector<Operand> list);
   Operand(const std::vector<int64_t>& list);
+  Operand(const Shape& sizes);
+  Operand(const Size& size);
   Operand(const std::vector<bool>& list);
   Operand(None);
   Operand(Zero);

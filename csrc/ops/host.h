@@ -1,6 +1,7 @@
 // What the compiler asks of the program that embeds it, which is usually Python.
 #pragma once
 
+#include <chrono>
 #include <mutex>
 
 #include "ir/graph.h"
@@ -35,12 +36,33 @@ class Host {
   // Called now and then by a long run. Throws to stop it.
   virtual void poll() = 0;
 
+  // Told of each plan. `change` says why an earlier one would not do, if there is one.
+  virtual void planned(const std::string& /*name*/, const std::string& /*change*/,
+                       double /*seconds*/) {}
+
  protected:
   virtual Type ask(const Primitive& primitive, std::span<const Type> operands) = 0;
 
  private:
   std::mutex mutex_;
   std::unordered_map<Type, Type, Hash> answers_;
+};
+
+// Times the making of a plan, for a host that may be null.
+class PlanTimer {
+ public:
+  PlanTimer(Host* host, std::string name, std::string change)
+      : host_(host), name_(std::move(name)), change_(std::move(change)) {}
+
+  void report() const {
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start_;
+    if (host_) host_->planned(name_, change_, taken.count());
+  }
+
+ private:
+  Host* host_;
+  std::string name_, change_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
 }  // namespace anf

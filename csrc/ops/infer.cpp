@@ -19,7 +19,8 @@ bool any_operand(Types operands, Predicate predicate) {
   });
 }
 
-// Fills the gaps in what was inferred from what the front end saw.
+// Fills the gaps in what was inferred from what the front end saw, or from the names that
+// opt/name_sizes.cpp gave. A constant of the front end's holds under its guards.
 Type refine(const Type& inferred, const Type& declared) {
   if (inferred.is(Kind::Any)) return declared;
   if (inferred.is(Kind::Tuple) && inferred.elements().size() == declared.elements().size()) {
@@ -34,9 +35,22 @@ Type refine(const Type& inferred, const Type& declared) {
   if (!mine || !seen || mine->is_static() || mine->rank() != seen->rank()) return inferred;
   Shape sizes = mine->sizes;
   for (size_t d = 0; d < sizes.size(); ++d) {
-    if (sizes[d] == kUnknown) sizes[d] = seen->sizes[d];
+    const bool is_better = sizes[d].is_symbolic() && seen->sizes[d].constant();
+    if (sizes[d].is_unknown() || is_better) sizes[d] = seen->sizes[d];
+  }
+  if (mine->strides && sizes == mine->sizes) return inferred;
+  if (sizes == seen->sizes && !seen->is_static() && seen->strides) {
+    return TensorType::dense(mine->dtype, mine->device, std::move(sizes), *seen->strides);
   }
   return TensorType::dense(mine->dtype, mine->device, std::move(sizes));
+}
+
+// For what takes no sizes from a front end.
+Type with_names(const Type& inferred, const Type& declared) {
+  const TensorType* named = declared.tensor();
+  const bool has_names = named && std::ranges::any_of(named->sizes, &Size::is_symbolic);
+  return has_names && inferred.tensor() && !inferred.maybe_zero() ? refine(inferred, declared)
+                                                                  : inferred;
 }
 
 Type infer_aten(const Primitive& primitive, Types operands, Host* host) {
@@ -46,13 +60,14 @@ Type infer_aten(const Primitive& primitive, Types operands, Host* host) {
   if (auto type = infer_pointwise(primitive, operands)) return *type;
   if (auto type = infer_shape(primitive, operands)) return *type;
   if (auto views = infer_views(primitive, operands)) {
-    if (!is_split(primitive)) return views->front().type;
+    if (primitive.traits.family != Family::Split) return views->front().type;
     std::vector<Type> pieces;
     for (View& view : *views) pieces.emplace_back(std::move(view.type));
     return Type::tuple(std::move(pieces));
   }
   const auto is_unknown = [](const Type& type) { return type.is(Kind::Any); };
   if (!host || any_operand(operands, is_unknown)) return Kind::Any;
+  if (auto type = infer_from_example(primitive, operands, *host)) return *type;
   Type result = host->infer(run, operands);
   if (!primitive.in_place || result.is(Kind::Any)) return result;
 
@@ -69,7 +84,7 @@ Type infer_aten(const Primitive& primitive, Types operands, Host* host) {
 Type infer_size(const Type& self, const Type& dim) {
   const TensorType* tensor = self.tensor();
   const auto d = tensor ? wrap_dim(dim, tensor->rank()) : std::nullopt;
-  return d && tensor->sizes[*d] != kUnknown ? Type::of(tensor->sizes[*d]) : Kind::Int;
+  return d ? Type::of_size(tensor->sizes[*d]) : Kind::Int;
 }
 
 Type infer_element(const Type& tuple, const Type& index) {
@@ -115,11 +130,10 @@ Type infer_absorbing(const Primitive& primitive, Types operands, const Type& dec
              sizes && declared.tensor()) {
     // A list that starts empty may be zero by its type, but no empty list is stacked.
     result = TensorType::dense(declared.tensor()->dtype, declared.tensor()->device, *sizes);
-    return declared.maybe_zero() ? result.or_zero() : result;
+    return declared.maybe_zero() ? result.or_zero() : with_names(result, declared);
   }
   // A known size needs no tensor, even one that may be absent.
-  const bool may_absorb =
-      !result.constant() && any_operand(operands, std::mem_fn(&Type::maybe_zero));
+  const bool may_absorb = !result.value() && any_operand(operands, std::mem_fn(&Type::maybe_zero));
   return may_absorb ? result.or_zero() : result;
 }
 
@@ -141,7 +155,9 @@ Type infer(const Primitive& primitive, Types x, const Type& declared, Host* host
     case Op::Tuple:
       return Type::tuple({x.begin(), x.end()});
     case Op::GetItem:
-      return infer_element(x[0], x[1]);
+      return with_names(infer_element(x[0], x[1]), declared);
+    case Op::Bind:
+      return Kind::Token;
     case Op::SwitchLayer:
       return infer_element(x[1], x[0]);
     case Op::Switch: {

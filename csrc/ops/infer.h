@@ -19,7 +19,7 @@ Type gradient_types(const Type& tuple);
 // Whether a call with this result can be replaced by its value.
 inline bool is_foldable(const Primitive& primitive, const Type& result) {
   if (result.is(Kind::Zero) && primitive.op == Op::Aten) return true;  // It would be skipped.
-  return result.constant() && !primitive.has_effect && primitive.op != Op::After &&
+  return result.value() && !primitive.has_effect && primitive.op != Op::After &&
          !is_control(primitive);
 }
 

@@ -158,6 +158,30 @@ constexpr auto kFunctions = std::to_array<NumberFunction>({
     {"num.where", 3, [](Operands x) { return real(x[0]) != 0 ? x[1] : x[2]; }},
 });
 
+// Arithmetic on sizes stays a size, and a comparison that can be proved is a constant.
+std::optional<Type> infer_on_sizes(std::string_view name, const Size& a, const Size& b) {
+  if (a.is_unknown() || b.is_unknown() || !(a.is_symbolic() || b.is_symbolic())) return {};
+  if (name == "num.add") return Type::of_size(a + b);
+  if (name == "num.sub") return Type::of_size(a - b);
+  if (name == "num.mul") return Type::of_size(a * b);
+  if (name == "num.neg") return Type::of_size(a * -1);
+  if (name == "num.int") return Type::of_size(a);
+  if (name == "num.min") return Type::of_size(minimum(a, b));
+  if (name == "num.max") return Type::of_size(maximum(a, b));
+  if (name == "num.floordiv") return Type::of_size(floor_divide(a, b));
+  if (name == "num.mod") return Type::of_size(a - b * floor_divide(a, b));
+  if (name == "num.pow" && b == 2) return Type::of_size(a * a);
+  const auto decided = [](bool holds, bool fails) {
+    return holds || fails ? std::optional(Type::of(holds)) : std::nullopt;
+  };
+  const bool is_less = b.is_at_least(a + 1);
+  const bool is_more = a.is_at_least(b + 1);
+  if (name == "num.lt") return decided(is_less, a.is_at_least(b));
+  if (name == "num.le") return decided(b.is_at_least(a), is_more);
+  if (name == "num.eq") return decided(a == b, is_less || is_more);
+  return name == "num.ne" ? decided(is_less || is_more, a == b) : std::nullopt;
+}
+
 }  // namespace
 
 std::span<const NumberFunction> number_functions() { return kFunctions; }
@@ -169,6 +193,9 @@ const NumberFunction& number_function(std::string_view name) {
 
 // The result's kind is found by trying the function on samples of each unknown operand.
 Type infer_number(const NumberFunction& function, std::span<const Type> operands) {
+  if (auto type = infer_on_sizes(function.name, operands.front().size(), operands.back().size())) {
+    return *type;
+  }
   std::vector<Value> samples(operands.size());
   const auto known = std::ranges::count_if(operands, [](const Type& t) { return t.constant(); });
   Type result = Kind::Never;

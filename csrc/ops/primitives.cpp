@@ -46,6 +46,7 @@ class Table {
  private:
   Table() {
     add_core(Op::Size, "size", {"self", "dim"});
+    add_core(Op::Bind, "bind", {"value", "symbol", "dim"});
     add_core(Op::Tuple, "tuple", {}, true);
     add_core(Op::GetItem, "getitem", {"tuple", "index"});
     add_core(Op::Switch, "switch", {"condition", "then", "otherwise"});
@@ -102,6 +103,7 @@ class Table {
     Primitive form = writer;
     form.name = form.label = std::string(kFunctional) + writer.name;
     form.in_place = &writer;
+    form.traits = {};
     form.writes = false;
     form.has_effect = writer.is_random;
     form.results = fresh_results(writer.name);

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "ops/traits.h"
+
 namespace anf {
 namespace {
 
@@ -88,6 +90,9 @@ std::optional<Primitive> read_schema(const std::string& name) {
   // _unsafe_view hides from autograd that it is a view, but its memory is shared all the same.
   primitive.is_view =
       !primitive.writes && (schema.hasAnyAliasInfo() || primitive.name == "_unsafe_view");
+  primitive.traits =
+      traits_of(primitive.name, handle->hasTag(at::Tag::pointwise) && !primitive.has_effect &&
+                                    !primitive.is_view && primitive.results == 1);
   return primitive;
 }
 

@@ -2,14 +2,24 @@
 
 #include <c10/core/MemoryFormat.h>
 
-#include <unordered_map>
+#include <algorithm>
 
 namespace anf {
 namespace {
 
 using Result = std::optional<Type>;
 
-bool agree(int64_t a, int64_t b) { return a == b || a == kUnknown || b == kUnknown; }
+bool agree(const Size& a, const Size& b) { return a == b || !a.constant() || !b.constant(); }
+
+bool is_never_one(const Size& size) { return size == 0 || size.is_at_least(2); }
+
+// What two sizes broadcast to, if that is no error.
+std::optional<Size> broadcast_size(const Size& a, const Size& b) {
+  if (a == 1 || b == 1) return a == 1 ? b : a;
+  if (!agree(a, b)) return std::nullopt;
+  if (b.constant() || (is_never_one(b) && !is_never_one(a))) return b;
+  return a == b || is_never_one(a) ? a : kUnknown;
+}
 
 // Which dimensions a list names. No list, or an empty one, names all.
 std::optional<std::vector<bool>> named_dims(const TensorType& self, const Type* list) {
@@ -32,18 +42,20 @@ Result joined(const Primitive& primitive, Types x) {
   for (const Type& element : x[0].elements()) {
     const TensorType* part = element.tensor();
     const auto dim = part ? wrap_dim(x[1], part->rank() + (is_stack ? 1 : 0)) : std::nullopt;
-    if (!dim || !part->is_static()) return std::nullopt;
+    if (!dim || !part->has_sizes()) return std::nullopt;
     TensorType next = *part;
     if (is_stack) next.sizes.insert(next.sizes.begin() + *dim, 1);
     if (whole) {
       if (next.rank() != whole->rank()) return std::nullopt;
-      whole->sizes[*dim] = next.sizes[*dim] += whole->sizes[*dim];
-      if (next.sizes != whole->sizes || next.dtype != whole->dtype || next.device != whole->device)
+      whole->sizes[*dim] = next.sizes[*dim] = whole->sizes[*dim] + next.sizes[*dim];
+      if (!std::ranges::equal(next.sizes, whole->sizes, agree) || next.dtype != whole->dtype ||
+          next.device != whole->device)
         return {};
     }
     whole = std::move(next);
   }
-  if (!whole || whole->rank() > 3) return std::nullopt;
+  if (!whole || (whole->rank() > 3 && std::ranges::none_of(whole->sizes, &Size::is_symbolic)))
+    return std::nullopt;
   return TensorType::dense(whole->dtype, whole->device, whole->sizes);
 }
 
@@ -77,13 +89,18 @@ Result product(const Type& a, const Type& b, int64_t left_rank, int64_t right_ra
   return TensorType::dense(left->dtype, left->device, std::move(sizes));
 }
 
-Result addmm(const Primitive&, Types x) {
+Result product(const Primitive& primitive, Types x) {
+  if (primitive.name == "bmm") return product(x[0], x[1], 3, 3);
+  return product(x[0], x[1], 2, primitive.name == "mv" ? 1 : 2);
+}
+
+Result addmm(Types x) {
   Result result = product(x[1], x[2], 2, 2);
   const TensorType* addend = x[0].tensor();
   if (!result || !addend) return std::nullopt;
   const TensorType& out = *result->tensor();
   const bool fits = addend->dtype == out.dtype && addend->device == out.device &&
-                    broadcast(addend->sizes, out.sizes) == out.sizes;
+                    addend->rank() <= 2 && broadcast(addend->sizes, out.sizes) == out.sizes;
   return fits ? result : std::nullopt;
 }
 
@@ -102,7 +119,7 @@ Result factory(const Primitive& primitive, Types x) {
 }
 
 // The first operand's dtype, with the sizes that the second lists.
-Result resized(const Primitive&, Types x) {
+Result resized(Types x) {
   const TensorType* self = x[0].tensor();
   const auto sizes = sizes_in(x[1]);
   if (!self || !sizes) return std::nullopt;
@@ -113,6 +130,10 @@ Result resized(const Primitive&, Types x) {
 Result alike(const Primitive& primitive, Types x) {
   const TensorType* self = x[0].tensor();
   if (!self || !self->is_contiguous() || !is_float_or_double(self->dtype)) return std::nullopt;
+  const auto differs = [&](const Type& other) {
+    return other.tensor() && other.tensor()->rank() > 0 && other.not_zero() != x[0].not_zero();
+  };
+  if (std::ranges::any_of(x, differs)) return std::nullopt;
   for (const char* option : {"dtype", "layout", "device", "memory_format"}) {
     const int at = primitive.position(option);
     if (at < 0 || x[at].is(Kind::None)) continue;
@@ -123,7 +144,7 @@ Result alike(const Primitive& primitive, Types x) {
   return *self;
 }
 
-Result number_in(const Primitive&, Types x) {
+Result number_in(Types x) {
   const TensorType* self = x[0].tensor();
   if (!self || c10::isComplexType(self->dtype)) return std::nullopt;
   if (self->dtype == DType::Bool) return Kind::Bool;
@@ -131,7 +152,7 @@ Result number_in(const Primitive&, Types x) {
 }
 
 // A changed copy of the first operand.
-Result updated(const Primitive&, Types x) {
+Result updated(Types x) {
   const TensorType* self = x[0].tensor();
   if (!self) return std::nullopt;
   return self->is_dense() ? *self : TensorType::dense(self->dtype, self->device, self->sizes);
@@ -145,12 +166,17 @@ std::optional<int64_t> wrap_dim(const Type& dim, int64_t rank) {
   return *value < 0 ? *value + rank : *value;
 }
 
+Size from_front(const Size& index, const Size& size) {
+  if (index.is_at_least(0)) return index;
+  return Size(-1).is_at_least(index) ? index + size : kUnknown;
+}
+
 std::optional<Shape> sizes_in(const Type& list) {
   if (!list.is(Kind::Tuple)) return std::nullopt;
   Shape sizes;
   for (const Type& size : list.elements()) {
     if (!size.is(Kind::Int) || size.integer().value_or(0) < 0) return std::nullopt;
-    sizes.push_back(size.integer().value_or(kUnknown));
+    sizes.push_back(maximum(size.size(), 0));
   }
   return sizes;
 }
@@ -159,73 +185,65 @@ std::optional<Shape> broadcast(const Shape& a, const Shape& b) {
   Shape sizes = a.size() >= b.size() ? a : b;
   const Shape& shorter = a.size() >= b.size() ? b : a;
   for (size_t i = 0; i < shorter.size(); ++i) {
-    int64_t& size = sizes[sizes.size() - shorter.size() + i];
-    if (shorter[i] == 1) continue;
-    if (size != 1 && !agree(size, shorter[i])) return std::nullopt;
-    if (size == 1 || size == kUnknown) size = shorter[i];
+    Size& size = sizes[sizes.size() - shorter.size() + i];
+    const std::optional<Size> both = broadcast_size(size, shorter[i]);
+    if (!both) return std::nullopt;
+    size = *both;
   }
   return sizes;
 }
 
+bool surely_broadcasts(const Shape& from, const Shape& to) {
+  const auto fits = [](const Size& a, const Size& b) { return a == 1 || are_same(a, b); };
+  return from.size() <= to.size() && std::equal(from.rbegin(), from.rend(), to.rbegin(), fits);
+}
+
+bool has_valid_sizes(const Primitive& primitive, Types x) {
+  const int at = primitive.position("size");
+  return at < 0 ||
+         std::ranges::all_of(
+             x[at].elements(), [](const Type& size) { return size.size().is_at_least(0); });
+}
+
 std::optional<std::vector<bool>> summed_dims(const Primitive& primitive, Types x) {
-  const bool listed = primitive.name == "sum.dim_IntList" || primitive.name == "mean.dim";
-  if (!listed && primitive.name != "sum" && primitive.name != "mean") return std::nullopt;
+  const Family family = primitive.traits.family;
+  if (family != Family::Sum && family != Family::Mean) return std::nullopt;
   const TensorType* self = x[0].tensor();
   if (!self || !c10::isFloatingType(self->dtype) || !x.back().is(Kind::None)) return std::nullopt;
-  return named_dims(*self, listed ? &x[1] : nullptr);
+  return named_dims(*self, primitive.position("dim") >= 0 ? &x[1] : nullptr);
 }
 
 std::optional<std::vector<bool>> searched_dims(const Primitive& primitive, Types x) {
-  const bool listed = primitive.name == "amax" || primitive.name == "amin";
-  if (!listed && primitive.name != "max" && primitive.name != "min") return std::nullopt;
+  const Family family = primitive.traits.family;
+  if (family != Family::Largest && family != Family::Smallest) return std::nullopt;
   const TensorType* self = x[0].tensor();
-  if (!self || !c10::isFloatingType(self->dtype) || self->numel() <= 0) return std::nullopt;
-  return named_dims(*self, listed ? &x[1] : nullptr);
+  if (!self || !c10::isFloatingType(self->dtype) || self->numel() == 0) return std::nullopt;
+  return named_dims(*self, primitive.position("dim") >= 0 ? &x[1] : nullptr);
 }
 
-std::optional<Type> infer_shape(const Primitive& primitive, Types operands) {
-  static const std::unordered_map<std::string_view, Result (*)(const Primitive&, Types)> table = {
-      {"sum", reduced},
-      {"sum.dim_IntList", reduced},
-      {"mean", reduced},
-      {"mean.dim", reduced},
-      {"amax", reduced},
-      {"amin", reduced},
-      {"max", reduced},
-      {"min", reduced},
-      {"_local_scalar_dense", number_in},
-      {"clone", alike},
-      {"zeros_like", alike},
-      {"ones_like", alike},
-      {"flip", alike},
-      {"triu", alike},
-      {"cumsum", alike},
-      {"_softmax", alike},
-      {"_log_softmax", alike},
-      {"cat", joined},
-      {"stack", joined},
-      {"mm", [](const Primitive&, Types x) { return product(x[0], x[1], 2, 2); }},
-      {"bmm", [](const Primitive&, Types x) { return product(x[0], x[1], 3, 3); }},
-      {"mv", [](const Primitive&, Types x) { return product(x[0], x[1], 2, 1); }},
-      {"addmm", addmm},
-      {"zeros", factory},
-      {"ones", factory},
-      {"full", factory},
-      {"new_zeros", factory},
-      {"new_ones", factory},
-      {"new_full", factory},
-      {"sum_to_size", resized},
-      {"slice_backward", resized},
-      {"select_backward", resized},
-      {"copy", updated},
-      {"index_put", updated},
-      {"index_add", updated},
-      {"scatter_add", updated},
-      {"slice_scatter", updated},
-      {"select_scatter", updated},
-  };
-  const auto found = table.find(primitive.name);
-  return found == table.end() ? std::nullopt : found->second(primitive, operands);
+std::optional<Type> infer_shape(const Primitive& primitive, Types x) {
+  switch (primitive.traits.family) {
+    case Family::Sum:
+    case Family::Mean:
+    case Family::Largest:
+    case Family::Smallest:
+      return reduced(primitive, x);
+    case Family::Alike:
+      return alike(primitive, x);
+    case Family::Fill:
+      return primitive.position("size") >= 0 ? factory(primitive, x) : alike(primitive, x);
+    case Family::Product:
+      return primitive.position("beta") >= 0 ? addmm(x) : product(primitive, x);
+    case Family::Join:
+      return joined(primitive, x);
+    case Family::Embed:
+      return resized(x);
+    case Family::Scatter:
+      return updated(x);
+    default:
+      if (primitive.name == "sum_to_size") return resized(x);
+      return primitive.name == "_local_scalar_dense" ? number_in(x) : std::nullopt;
+  }
 }
 
 }  // namespace anf

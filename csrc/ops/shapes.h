@@ -1,6 +1,7 @@
 // Shape functions for the operators that most programs are made of. They cost far less than asking
-// the host, and cope with unknown sizes. Each gives nothing where it can't tell, or where the call
-// is an error, which is left for ATen to raise.
+// the host, and cope with symbolic and unknown sizes. Each gives nothing where it can't tell, or
+// where the call is surely an error. A result holds if the call succeeds: whether it does may
+// depend on the symbols, and only ATen checks that.
 #pragma once
 
 #include <span>
@@ -10,15 +11,25 @@
 
 namespace anf {
 
+class Host;
+
 using Types = std::span<const Type>;
 
 // A dimension counted from the front.
 std::optional<int64_t> wrap_dim(const Type& dim, int64_t rank);
 
-// A list of sizes, with kUnknown for those known only at run time.
+// An index counted from the front, or kUnknown if its sign is.
+Size from_front(const Size& index, const Size& size);
+
+// A list of sizes, with kUnknown for those that nothing names.
 std::optional<Shape> sizes_in(const Type& list);
 
 std::optional<Shape> broadcast(const Shape& a, const Shape& b);
+// Whether each size is surely 1 or the other's.
+bool surely_broadcasts(const Shape& from, const Shape& to);
+
+// Whether a factory's sizes, if it takes any, are surely not negative.
+bool has_valid_sizes(const Primitive& primitive, Types operands);
 
 // The real floating dtype that an element-wise call computes in.
 std::optional<DType> promoted_dtype(Types operands);
@@ -34,14 +45,17 @@ std::optional<std::vector<bool>> searched_dims(const Primitive& primitive, Types
 // Reductions, joins, matrix products and factories.
 std::optional<Type> infer_shape(const Primitive& primitive, Types operands);
 
+// For symbolic sizes, where the operator's family says how they follow from its operands'.
+std::optional<Type> infer_from_example(const Primitive& primitive, Types operands, Host& host);
+
 // Where a view lies in the memory of its operand.
 struct View {
   TensorType type;
-  int64_t offset = kUnknown;  // Unknown too if the operand's layout makes `view` copy.
+  Size offset = kUnknown;  // Unknown too if the call copies, or may be an error.
+  bool copies = false;     // The operand's layout makes `view` copy.
 };
 
 // One view, or one for each piece of a split.
 std::optional<std::vector<View>> infer_views(const Primitive& primitive, Types operands);
-bool is_split(const Primitive& primitive);
 
 }  // namespace anf

@@ -1,72 +1,11 @@
 // Broadcasting, type promotion and layout of element-wise operators.
 #include <algorithm>
 #include <numeric>
-#include <unordered_map>
 
 #include "ops/shapes.h"
 
 namespace anf {
 namespace {
-
-enum class Gives : uint8_t { Promoted, Bool };
-
-const Gives* find_pointwise(std::string_view name) {
-  static const auto table = [] {
-    std::unordered_map<std::string_view, Gives> names;
-    for (const char* promoted : {"add.Tensor",
-                                 "add.Scalar",
-                                 "sub.Tensor",
-                                 "sub.Scalar",
-                                 "rsub.Scalar",
-                                 "mul.Tensor",
-                                 "mul.Scalar",
-                                 "div.Tensor",
-                                 "div.Scalar",
-                                 "pow.Tensor_Scalar",
-                                 "pow.Tensor_Tensor",
-                                 "maximum",
-                                 "minimum",
-                                 "neg",
-                                 "abs",
-                                 "sign",
-                                 "sgn",
-                                 "sqrt",
-                                 "rsqrt",
-                                 "reciprocal",
-                                 "exp",
-                                 "expm1",
-                                 "log",
-                                 "log1p",
-                                 "tanh",
-                                 "sigmoid",
-                                 "erf",
-                                 "sin",
-                                 "cos",
-                                 "floor",
-                                 "ceil",
-                                 "relu",
-                                 "silu",
-                                 "gelu",
-                                 "where.self",
-                                 "addcmul",
-                                 "addcdiv",
-                                 "tanh_backward",
-                                 "sigmoid_backward",
-                                 "clamp",
-                                 "clamp_min",
-                                 "clamp_max"}) {
-      names[promoted] = Gives::Promoted;
-    }
-    for (const char* comparison :
-         {"lt.Tensor", "lt.Scalar", "le.Tensor", "le.Scalar", "gt.Tensor", "gt.Scalar", "ge.Tensor",
-          "ge.Scalar", "eq.Tensor", "eq.Scalar", "ne.Tensor", "ne.Scalar"}) {
-      names[comparison] = Gives::Bool;
-    }
-    return names;
-  }();
-  const auto found = table.find(name);
-  return found == table.end() ? nullptr : &found->second;
-}
 
 // The result is dense, with its dimensions ordered as in the first operand that tells them apart.
 std::optional<Shape> result_strides(const Shape& sizes,
@@ -75,7 +14,7 @@ std::optional<Shape> result_strides(const Shape& sizes,
   const auto stride = [&](const TensorType& tensor, size_t dim) -> int64_t {
     const size_t missing = sizes.size() - tensor.sizes.size();
     if (dim < missing || tensor.sizes[dim - missing] != sizes[dim]) return 0;
-    return (*tensor.strides)[dim - missing];
+    return (*tensor.strides)[dim - missing].hint();
   };
   // Positive if `inner` belongs outside `outer`, negative if it doesn't, and 0 if nothing tells.
   const auto compare = [&](size_t inner, size_t outer) {
@@ -84,7 +23,7 @@ std::optional<Shape> result_strides(const Shape& sizes,
       const int64_t b = stride(*tensor, outer);
       if (a == 0 || b == 0) continue;
       if (a != b) return a > b ? 1 : -1;
-      if (sizes[inner] > sizes[outer]) return 1;
+      if (sizes[inner].hint() > sizes[outer].hint()) return 1;
     }
     return 0;
   };
@@ -99,10 +38,10 @@ std::optional<Shape> result_strides(const Shape& sizes,
     }
   }
   Shape strides(sizes.size());
-  int64_t step = 1;
+  Size step = 1;
   for (size_t dim : order) {
     strides[dim] = step;
-    step *= std::max<int64_t>(sizes[dim], 1);
+    if (sizes[dim] != 0) step = step * sizes[dim];
   }
   return strides;
 }
@@ -126,8 +65,8 @@ std::optional<DType> promoted_dtype(Types operands) {
 
 // Covers calls that compute in a real floating dtype.
 std::optional<Type> infer_pointwise(const Primitive& primitive, Types operands) {
-  const Gives* gives = find_pointwise(primitive.name);
-  if (!gives) return std::nullopt;
+  const Traits::Gives gives = primitive.traits.gives;
+  if (gives == Traits::Gives::Unstated) return std::nullopt;
   std::vector<const TensorType*> tensors;
   std::optional<Shape> sizes = Shape();
   Device device = c10::kCPU;
@@ -142,8 +81,8 @@ std::optional<Type> infer_pointwise(const Primitive& primitive, Types operands) 
   }
   const std::optional<DType> dtype = promoted_dtype(operands);
   if (!dtype) return std::nullopt;
-  TensorType result{*gives == Gives::Bool ? DType::Bool : *dtype, device, *sizes};
-  if (result.is_static()) result.strides = result_strides(result.sizes, tensors);
+  TensorType result{gives == Traits::Gives::Bool ? DType::Bool : *dtype, device, *sizes};
+  if (result.has_sizes()) result.strides = result_strides(result.sizes, tensors);
   return result;
 }
 

@@ -12,7 +12,7 @@ namespace {
 struct Geometry {
   Shape sizes;
   Shape strides;
-  int64_t offset = 0;
+  Size offset = 0;
   bool copies = false;
 
   int64_t rank() const { return std::ssize(sizes); }
@@ -20,9 +20,9 @@ struct Geometry {
     sizes.erase(sizes.begin() + dim);
     strides.erase(strides.begin() + dim);
   }
-  void narrow(int64_t dim, int64_t start, int64_t length) {
+  void narrow(int64_t dim, const Size& start, const Size& length) {
     sizes[dim] = length;
-    offset = start == kUnknown ? kUnknown : start * strides[dim];
+    offset = start * strides[dim];
   }
 };
 
@@ -66,7 +66,7 @@ Result permute(Geometry g, Types x) {
 Result unsqueeze(Geometry g, Types x) {
   const auto d = wrap_dim(x[1], g.rank() + 1);
   if (!d) return std::nullopt;
-  g.strides.insert(g.strides.begin() + *d, *d == g.rank() ? 1 : g.sizes[*d] * g.strides[*d]);
+  g.strides.insert(g.strides.begin() + *d, *d == g.rank() ? Size(1) : g.sizes[*d] * g.strides[*d]);
   g.sizes.insert(g.sizes.begin() + *d, 1);
   return one(std::move(g));
 }
@@ -81,7 +81,7 @@ Result squeeze(Geometry g, Types x) {
     }
   }
   for (int64_t d = g.rank(); d-- > 0;) {
-    if (chosen[d] && g.sizes[d] == kUnknown) return std::nullopt;
+    if (chosen[d] && !g.sizes[d].constant() && !g.sizes[d].is_at_least(2)) return std::nullopt;
     if (chosen[d] && g.sizes[d] == 1) g.erase(d);
   }
   return one(std::move(g));
@@ -93,14 +93,19 @@ Result expand(Geometry g, Types x) {
   const size_t added = wanted.size() - g.sizes.size();
   g.sizes.insert(g.sizes.begin(), added, 1);
   g.strides.insert(g.strides.begin(), added, 0);
+  bool may_broadcast = false;  // Only the run can tell whether some dimension does.
   for (size_t d = 0; d < wanted.size(); ++d) {
-    const std::optional<int64_t> size = wanted[d].integer();
-    const bool is_fixed = g.sizes[d] != 1 && g.sizes[d] != kUnknown;
-    if ((size == -1 && d >= added) || size == g.sizes[d] || (!size && is_fixed)) continue;
-    if (is_fixed || size.value_or(0) < 0) return std::nullopt;
-    g.sizes[d] = size.value_or(kUnknown);
+    const Size size = wanted[d].size();
+    Size& own = g.sizes[d];
+    if ((size == -1 && d >= added) || are_same(size, own)) continue;
+    if (size.constant() && (size.hint() < 0 || (own.constant() && own != 1))) return std::nullopt;
+    if (own != 1 || !size.is_at_least(0)) g.offset = kUnknown;
+    if (own == 0 || own.is_at_least(2)) continue;
+    may_broadcast |= own != 1;
+    own = size.is_at_least(0) ? size : kUnknown;
     g.strides[d] = 0;
   }
+  if (may_broadcast) g.strides = contiguous_strides(g.sizes);
   return one(std::move(g));
 }
 
@@ -108,18 +113,20 @@ Result expand(Geometry g, Types x) {
 std::optional<Shape> restride(const Geometry& g, const Shape& sizes) {
   Shape strides(sizes.size(), 1);
   int64_t source = g.rank();
-  int64_t left = 1;  // Elements of the current evenly spaced run that have no dimension yet.
-  int64_t step = 1;
+  Size left = 1;  // Elements of the current evenly spaced run that have no dimension yet.
+  Size step = 1;
   for (size_t d = sizes.size(); d-- > 0;) {
-    while (left % sizes[d] != 0) {
+    std::optional<Size> rest;
+    while (!(rest = divide_exactly(left, sizes[d]))) {
+      if (source == 0) return std::nullopt;
       if (g.sizes[--source] == 1) continue;
       if (left == 1) step = g.strides[source];
-      if (g.strides[source] != step * left) return std::nullopt;
-      left *= g.sizes[source];
+      if (!are_same(g.strides[source], step * left)) return std::nullopt;
+      left = left * g.sizes[source];
     }
     strides[d] = step;
-    step *= sizes[d];
-    left /= sizes[d];
+    step = step * sizes[d];
+    left = *rest;
   }
   return strides;
 }
@@ -127,69 +134,83 @@ std::optional<Shape> restride(const Geometry& g, const Shape& sizes) {
 // NOLINTNEXTLINE(performance-unnecessary-value-param): every Function takes its own copy.
 Result reshape(Geometry g, Types x) {
   if (!x[1].is(Kind::Tuple)) return std::nullopt;
-  const int64_t numel = x[0].tensor()->numel();
+  const Size numel = x[0].tensor()->numel();
   Shape sizes;
-  int64_t product = 1;
-  for (const Type& size : x[1].elements()) {
-    sizes.push_back(size.integer().value_or(kUnknown));
-    if (sizes.back() < kUnknown) return std::nullopt;
-    if (sizes.back() != kUnknown) product *= sizes.back();
+  Size product = 1;
+  bool is_valid = x[1].value() != nullptr;  // Otherwise only ATen would notice a wrong size.
+  for (const Type& given : x[1].elements()) {
+    const Size size = given.size();
+    if (size.constant().value_or(0) < -1) return std::nullopt;
+    is_valid &= size == -1 || size.is_at_least(0);
+    sizes.push_back(size.is_at_least(0) ? size : kUnknown);
+    if (size.is_at_least(0)) product = product * size;
   }
   const auto open = std::ranges::count(sizes, kUnknown);
-  if (numel == kUnknown || open > 1) return one({sizes, Shape(sizes.size()), kUnknown, true});
-  if (open == 0 ? product != numel : product == 0 || numel % product != 0) return std::nullopt;
-  if (open == 1) *std::ranges::find(sizes, kUnknown) = numel / product;
+  if (open == 1) {
+    const std::optional<Size> exact = divide_exactly(numel, product);
+    if (!exact && numel.constant() && product.constant()) return std::nullopt;
+    *std::ranges::find(sizes, kUnknown) = maximum(exact.value_or(floor_divide(numel, product)), 0);
+    is_valid &= product.is_at_least(1);
+  }
+  const Size count = product_of(sizes);
+  if (count != numel && count.constant() && numel.constant()) return std::nullopt;
+  if (!are_same(count, numel)) return one({sizes, contiguous_strides(sizes), kUnknown});
   const auto strides = numel == 0 ? std::nullopt : restride(g, sizes);
-  // A size given at run time may be wrong, which only ATen would notice.
-  const int64_t offset = strides && x[1].constant() ? 0 : kUnknown;
-  return one({sizes, strides.value_or(contiguous_strides(sizes)), offset, !strides});
+  return one({sizes, strides.value_or(contiguous_strides(sizes)),
+              strides && is_valid ? Size(0) : kUnknown, !strides && numel != 0});
 }
 
 Result select(Geometry g, Types x) {
   const auto d = wrap_dim(x[1], g.rank());
   if (!d) return std::nullopt;
-  g.narrow(*d, wrap_dim(x[2], g.sizes[*d]).value_or(kUnknown), 1);
+  const Size index = from_front(x[2].size(), g.sizes[*d]);
+  const bool is_inside = index.is_at_least(0) && g.sizes[*d].is_at_least(index + 1);
+  g.narrow(*d, is_inside ? index : kUnknown, 1);
   g.erase(*d);
   return one(std::move(g));
 }
 
 Result slice(Geometry g, Types x) {
+  constexpr int64_t kPastAnySize = int64_t{1} << 62;
   const auto d = wrap_dim(x[1], g.rank());
-  const int64_t step = x[4].integer().value_or(0);
+  const int64_t step = std::min(x[4].integer().value_or(0), kPastAnySize);
   if (!d || step <= 0) return std::nullopt;
-  const int64_t size = g.sizes[*d];
-  if (size == kUnknown || !x[2].constant() || !x[3].constant()) {
-    g.narrow(*d, kUnknown, kUnknown);
-    return one(std::move(g));
-  }
-  const auto bound = [&](const Type& given, int64_t otherwise) {
-    const int64_t index = given.integer().value_or(otherwise);
-    return std::clamp<int64_t>(index < 0 ? index + size : index, 0, size);
+  const Size size = g.sizes[*d];
+  const auto bound = [&](const Type& given, const Size& otherwise) {
+    if (given.is(Kind::None)) return otherwise;
+    const int64_t known = given.integer().value_or(0);
+    if (known >= kPastAnySize || known <= -kPastAnySize) return known > 0 ? size : Size(0);
+    const Size index = from_front(given.size(), size);
+    return given.size().is_at_least(0) ? minimum(index, size) : maximum(index, 0);
   };
-  const int64_t start = bound(x[2], 0);
-  const int64_t end = bound(x[3], size);
-  g.narrow(*d, start, end > start ? (end - start - 1) / step + 1 : 0);
-  g.strides[*d] *= std::min(step, std::max<int64_t>(size, 1));
+  const Size start = bound(x[2], 0);
+  const Size span = maximum(bound(x[3], size) - start, 0);
+  g.narrow(*d, start, floor_divide(span + (step - 1), step));
+  const int64_t longest = std::max<int64_t>(size.constant().value_or(step), 1);
+  g.strides[*d] = g.strides[*d] * std::min(step, longest);
   return one(std::move(g));
 }
 
 Result pieces(const Geometry& g, int64_t dim, const Shape& lengths) {
   std::vector<Geometry> result;
-  int64_t start = 0;
-  for (int64_t length : lengths) {
+  Size start = 0;
+  for (const Size& length : lengths) {
     result.emplace_back(g).narrow(dim, start, length);
-    start = start == kUnknown || length == kUnknown ? kUnknown : start + length;
+    start = start + length;
   }
-  const bool fits = start == g.sizes[dim] || start == kUnknown || g.sizes[dim] == kUnknown;
-  return fits ? Result(result) : std::nullopt;
+  if (are_same(start, g.sizes[dim])) return result;
+  if (start.constant() && g.sizes[dim].constant()) return std::nullopt;
+  for (Geometry& piece : result) piece.offset = kUnknown;
+  return result;
 }
 
 Result split(Geometry g, Types x) {
   const auto d = wrap_dim(x[2], g.rank());
   const int64_t length = x[1].integer().value_or(0);
-  if (!d || length <= 0 || g.sizes[*d] <= 0) return std::nullopt;
-  Shape lengths(g.sizes[*d] / length, length);
-  if (g.sizes[*d] % length != 0) lengths.push_back(g.sizes[*d] % length);
+  const int64_t size = d ? g.sizes[*d].constant().value_or(0) : 0;
+  if (!d || length <= 0 || size <= 0) return std::nullopt;
+  Shape lengths(size / length, length);
+  if (size % length != 0) lengths.emplace_back(size % length);
   return pieces(g, *d, lengths);
 }
 
@@ -202,18 +223,14 @@ Result split_with_sizes(Geometry g, Types x) {
 
 Result unbind(Geometry g, Types x) {
   const auto d = wrap_dim(x[1], g.rank());
-  if (!d || g.sizes[*d] == kUnknown) return std::nullopt;
-  Result result = pieces(g, *d, Shape(g.sizes[*d], 1));
+  const auto count = d ? g.sizes[*d].constant() : std::nullopt;
+  if (!d || !count) return std::nullopt;
+  Result result = pieces(g, *d, Shape(*count, 1));
   for (Geometry& piece : *result) piece.erase(*d);
   return result;
 }
 
 }  // namespace
-
-bool is_split(const Primitive& primitive) {
-  return primitive.name == "split.Tensor" || primitive.name == "split_with_sizes" ||
-         primitive.name == "unbind.int";
-}
 
 std::optional<std::vector<View>> infer_views(const Primitive& primitive, Types operands) {
   static const std::unordered_map<std::string_view, Function> table = {
@@ -244,14 +261,16 @@ std::optional<std::vector<View>> infer_views(const Primitive& primitive, Types o
   std::vector<View> views;
   for (Geometry& g : *geometries) {
     View& view = views.emplace_back(View{{self.dtype, self.device, std::move(g.sizes)}});
-    if (!view.type.is_static()) continue;
+    if (!view.type.has_sizes()) continue;
     if (!self.strides) {
       // One step of a sequence of unknown length is usually contiguous, and is copied if not.
       if (found->second == select) view.type.strides = contiguous_strides(view.type.sizes);
       continue;
     }
+    if (std::ranges::any_of(g.strides, &Size::is_unknown)) continue;
     view.type.strides = std::move(g.strides);
-    if (!g.copies) view.offset = g.offset;
+    view.offset = g.offset;
+    view.copies = g.copies;
   }
   return views;
 }

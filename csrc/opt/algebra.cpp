@@ -4,6 +4,7 @@
 #include "ops/aliasing.h"
 #include "ops/control.h"
 #include "ops/expr.h"
+#include "ops/infer.h"
 #include "ops/shapes.h"
 #include "opt/rewrite.h"
 
@@ -20,15 +21,9 @@ bool is_any(const Node* call, std::initializer_list<std::string_view> names) {
 
 // A view that shows all of its operand, or of that view's operand, as it is  =>  that tensor
 Node* identity_view(const Builder&, const Node* call) {
-  const auto keeps_every_element = [](const Node* node) {
-    return node->primitive() && is_any(node, {"alias", "t", "transpose.int", "permute", "unsqueeze",
-                                              "squeeze.dim", "squeeze.dims", "squeeze"});
-  };
-  const auto is_reshape = [](const Node* node) {
-    return node->calls("view") || node->calls("_unsafe_view");
-  };
-  const bool is_exact = keeps_every_element(call);
-  if (!is_exact && !is_reshape(call) && !is_any(call, {"expand", "slice.Tensor"})) return nullptr;
+  const bool is_exact = call->calls(Family::Rearrange);
+  const bool is_reshape = call->calls(Family::Reshape);
+  if (!is_exact && !is_reshape && !is_any(call, {"expand", "slice.Tensor"})) return nullptr;
   Node* source = call->operand(0);
   if (call->calls("alias")) return source;
   // Two dimensions of a broadcast tensor can have the same size and stride, and yet be swapped:
@@ -37,8 +32,7 @@ Node* identity_view(const Builder&, const Node* call) {
     return same_layout(call, other) && (!is_exact || other->type.tensor()->is_dense());
   };
   if (is_same(source)) return source;
-  const bool both_exact = is_exact && keeps_every_element(source);
-  if (source->pinned || !(both_exact || (is_reshape(call) && is_reshape(source)))) return nullptr;
+  if (!(is_exact || is_reshape) || !match(source, call->primitive()->traits.family)) return nullptr;
   return is_same(source->operand(0)) ? source->operand(0) : nullptr;
 }
 
@@ -65,7 +59,9 @@ Node* identity_copy(const Builder& builder, const Node* call) {
 // zeros_like(x), x.new_ones(sizes) and so on  =>  full(sizes, value), which doesn't keep x alive
 Node* constant_fill(const Builder& builder, const Node* call) {
   const TensorType* type = call->type.tensor();
-  if (!type || !type->is_contiguous() || call->type.maybe_zero()) return nullptr;
+  if (!type || !type->is_contiguous() || call->type.maybe_zero() || !call->calls(Family::Fill) ||
+      !has_valid_sizes(*call->primitive(), types_of(call->operands())))
+    return nullptr;
   Node* value = nullptr;
   if (is_any(call, {"zeros", "zeros_like", "new_zeros"})) value = builder.constant(0);
   if (is_any(call, {"ones", "ones_like", "new_ones"})) value = builder.constant(1);

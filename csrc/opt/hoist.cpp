@@ -16,18 +16,19 @@ bool is_worth_copying(const Node* left, const Node* right) {
   constexpr int64_t kMaxElements = 1 << 17;
   const TensorType* rows = left->type.tensor();
   const TensorType* type = right->type.tensor();
-  return rows && rows->rank() == 2 && rows->sizes[0] > 2 && type && !right->type.maybe_zero() &&
-         type->device.is_cpu() && type->rank() == 2 && type->is_dense() && !type->is_contiguous() &&
-         is_float_or_double(type->dtype) && type->sizes[1] >= 16 && type->numel() > 0 &&
-         type->numel() <= kMaxElements;
+  return rows && rows->rank() == 2 && rows->sizes[0].hint() > 2 && type && type->is_static() &&
+         !right->type.maybe_zero() && type->device.is_cpu() && type->rank() == 2 &&
+         type->is_dense() && !type->is_contiguous() && is_float_or_double(type->dtype) &&
+         type->sizes[1].hint() >= 16 && type->numel() != 0 && type->numel().hint() <= kMaxElements;
 }
 
 bool is_worth_turning(const Node* matrix) {
   constexpr int64_t kMaxElements = 1 << 12;
   const TensorType* type = matrix->type.tensor();
-  return type && !matrix->type.maybe_zero() && type->device.is_cpu() && type->rank() == 2 &&
-         type->is_contiguous() && is_float_or_double(type->dtype) && type->sizes[0] >= 16 &&
-         type->sizes[1] > 1 && type->numel() <= kMaxElements;
+  return type && type->is_static() && !matrix->type.maybe_zero() && type->device.is_cpu() &&
+         type->rank() == 2 && type->is_contiguous() && is_float_or_double(type->dtype) &&
+         type->sizes[0].hint() >= 16 && type->sizes[1].hint() > 1 &&
+         type->numel().hint() <= kMaxElements;
 }
 
 class Hoister {

@@ -15,7 +15,7 @@ bool is_plain_sum(const Builder& builder, const Node* call) {
     const TensorType* type = term->type.tensor();
     return type && type->sizes == sum->sizes && type->dtype == sum->dtype;
   };
-  return sum && sum->is_static() && !call->type.maybe_zero() && is_like_sum(call->operand(0)) &&
+  return sum && sum->has_sizes() && !call->type.maybe_zero() && is_like_sum(call->operand(0)) &&
          is_like_sum(call->operand(1));
 }
 

@@ -32,7 +32,11 @@ void finalize(Graph* root) {
       erase_gradient_marks, remove_tuples, remove_zeros, add_parts_in_place, split_reductions};
   const Manager manager(root);
   for (const Graph* graph : manager.graphs()) {
-    for (Node* call : manager.calls(graph)) call->pinned = false;
+    for (Node* call : manager.calls(graph)) {
+      call->pinned = false;
+      if (call->calls(Op::Bind) && call->operand(0)->calls(Op::Aten))
+        call->operand(0)->pinned = true;
+    }
   }
   rewrite(root, std::span(kRules).first(is_optimizing ? kRules.size() : kRules.size() - 2));
   if (manager.graphs().size() == 1 || !is_optimizing) return;

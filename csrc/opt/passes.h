@@ -39,6 +39,12 @@ void hoist_transposes(Graph* root);
 // are views of, the targets of a gradient, and the operands of as_strided.
 void pin_observed(Graph* root);
 
+// Gives a symbol to each size in the root that depends on data.
+bool name_sizes(Graph* root);
+
+// Those of the root's parameters, and those that it binds.
+std::vector<Symbol> symbols_of(Graph* root);
+
 // Applies every rewrite and the passes above until nothing changes.
 void optimize(Graph* root);
 

@@ -45,7 +45,7 @@ void pin_observed(Graph* root) {
     for (const Node* call : manager.calls(graph)) {
       if (call->calls(Op::Grad) || call->calls(Op::J)) {
         for (Node* target : elements(call->operand(call->calls(Op::J) ? 2 : 1))) pin(target);
-      } else if (call->primitive() && call->primitive()->name.starts_with("as_strided")) {
+      } else if (call->primitive() && call->primitive()->traits.reads_storage) {
         pin_memory(call->operand(0));
       }
     }

@@ -1,38 +1,63 @@
 // logsumexp(x) and the Euclidean norm  =>  their formulas, whose steps fuse with their neighbours
+// mean(x), over symbolic sizes    =>  sum(x) / count
+#include <algorithm>
 #include <limits>
 
 #include "ops/expr.h"
+#include "ops/infer.h"
+#include "ops/shapes.h"
 #include "opt/rewrite.h"
 
 namespace anf {
 namespace {
 
 // The dimensions, if they are listed and the call is one that kernels on the CPU would take.
-std::optional<Shape> fusible_dims(const Node* call) {
+std::optional<Ints> fusible_dims(const Node* call) {
   const TensorType* self = call->operand(0)->type.tensor();
   const TensorType* result = call->type.tensor();
-  if (!self || !result || !self->device.is_cpu() || self->numel() <= 0 || self->rank() == 0 ||
-      !is_float_or_double(self->dtype) || result->dtype != self->dtype ||
+  if (!self || !result || !self->device.is_cpu() || !self->has_sizes() || self->numel() == 0 ||
+      self->rank() == 0 || !is_float_or_double(self->dtype) || result->dtype != self->dtype ||
       !result->is_contiguous()) {
     return std::nullopt;
   }
   const Type& list = call->operand(call->primitive()->position("dim"))->type;
   const bool is_known = call->operand(call->primitive()->position("keepdim"))->type.constant();
   if (!is_known || !list.constant() || list.elements().empty()) return std::nullopt;
-  Shape dims;
+  Ints dims;
   for (const Type& dim : list.elements()) dims.push_back(dim.integer().value());
   return dims;
+}
+
+// A region scales its sum by a constant, so one that isn't takes a call of its own.
+Node* mean_as_sum(const Builder& builder, const Node* call) {
+  const auto is_summed = summed_dims(*call->primitive(), types_of(call->operands()));
+  if (!is_summed) return nullptr;
+  const Expr x(builder, call->operand(0));
+  Ints dims;
+  Size count = 1;
+  for (int64_t d = 0; d < x.rank(); ++d) {
+    if (!(*is_summed)[d]) continue;
+    dims.push_back(d);
+    count = count * x.tensor().sizes[d];
+  }
+  if (!count.is_symbolic() || !is_float_or_double(x.dtype()) || !call->type.tensor())
+    return nullptr;
+  return (sum(x, dims, call->type.tensor()->rank() == x.rank()) / count).node();
 }
 
 }  // namespace
 
 Node* split_reductions(const Builder& builder, Node* call) {
+  if (call->calls(Family::Mean)) return mean_as_sum(builder, call);
   const bool is_norm =
       call->calls("linalg_vector_norm") && Expr(builder, call->operand(1)).equals(2);
   const auto dims = is_norm || call->calls("logsumexp") ? fusible_dims(call) : std::nullopt;
   if (!dims) return nullptr;
   const Expr x(builder, call->operand(0));
   const Shape& sizes = call->type.tensor()->sizes;
+  // The largest of nothing is an error, where logsumexp gives -inf.
+  const auto may_be_empty = [&](int64_t d) { return !x.size(d).type().size().is_at_least(1); };
+  if (!is_norm && std::ranges::any_of(*dims, may_be_empty)) return nullptr;
   if (is_norm) return reshape(sum(x * x, *dims, true).call("sqrt"), sizes).node();
   const Expr largest = x.call("amax", {*dims, true});
   const Expr is_infinite = eq(largest.call("abs"), std::numeric_limits<double>::infinity());

@@ -50,13 +50,13 @@ class Sweep {
   Node* simplify(Node* call) const {
     const Builder builder(call->graph, call->origin);
     for (Node*& input : call->inputs) {
-      const Value* known = input->is_parameter() ? input->type.constant() : nullptr;
+      const Value* known = input->is_parameter() ? input->type.value() : nullptr;
       if (known) input = builder.constant(*known);
     }
     if (const Primitive* primitive = call->primitive();
         primitive && primitive->op != Op::J && !is_control(call)) {
       call->type = infer(call);
-      if (is_foldable(*primitive, call->type)) return builder.constant(*call->type.constant());
+      if (is_foldable(*primitive, call->type)) return builder.constant(*call->type.value());
     }
     if (call->pinned) return nullptr;
     for (const Rewrite rule : rules_) {

@@ -12,11 +12,11 @@ Expr inverse_permute(const Expr& value, const std::vector<int64_t>& dims) {
 }
 
 int64_t extent(const Window& window) {
-  int64_t last = window.offset;
+  Size last = window.offset;
   for (size_t d = 0; d < window.type.sizes.size(); ++d) {
-    last += (window.type.sizes[d] - 1) * window.type.strides.value()[d];
+    last = last + (window.type.sizes[d] - 1) * window.type.strides.value()[d];
   }
-  return last + 1;
+  return last.constant().value() + 1;
 }
 
 }  // namespace
@@ -35,10 +35,9 @@ Expr write_through(const Node* view, const Expr& parent, const Expr& value) {
   if (name == "view_as_real") {
     return value.call("select.int", {-1, 0}).call("complex", {value.call("select.int", {-1, 1})});
   }
-  const bool expands_nothing = name == "expand" && parent.tensor().is_static() &&
-                               parent.tensor().numel() == value.tensor().numel();
-  if (expands_nothing || name == "view" || name == "_unsafe_view" || name == "unsqueeze" ||
-      name.starts_with("squeeze")) {
+  const bool expands_nothing =
+      name == "expand" && are_same(parent.tensor().numel(), value.tensor().numel());
+  if (expands_nothing || call->calls(Family::Reshape) || call->calls(Family::Rearrange)) {
     return reshape(value, parent.sizes());
   }
   if (name == "select.int") return parent.call("select_scatter", {value, argument(1), argument(2)});

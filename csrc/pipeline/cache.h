@@ -42,12 +42,18 @@ class Cache {
     return found->second.value;
   }
 
+  // The one that was used last, or null.
+  std::shared_ptr<T> latest() {
+    const std::scoped_lock lock(mutex_);
+    const auto found = std::ranges::max_element(entries_, {}, last_use);
+    return found == entries_.end() ? nullptr : found->second.value;
+  }
+
   std::shared_ptr<T> put(const Key& key, std::shared_ptr<T> value) {
     std::shared_ptr<T> dropped;
     const std::scoped_lock lock(mutex_);
     if (entries_.size() >= capacity_ && !entries_.contains(key)) {
-      const auto oldest = std::ranges::min_element(
-          entries_, {}, [](const auto& entry) { return entry.second.last_use; });
+      const auto oldest = std::ranges::min_element(entries_, {}, last_use);
       dropped = std::move(oldest->second.value);
       entries_.erase(oldest);
     } else {
@@ -62,6 +68,10 @@ class Cache {
     std::shared_ptr<T> value;
     uint64_t last_use = 0;
   };
+
+  static uint64_t last_use(const std::pair<const Key, Entry>& entry) {
+    return entry.second.last_use;
+  }
 
   size_t capacity_;
   std::mutex mutex_;

@@ -24,8 +24,9 @@ Explanation::Explanation(Graph* source, const Compiled& compiled) {
     for (const Segment::Saved& saved : segment.saved()) {
       const TensorType* type = saved.value->type.tensor();
       if (saved.value->type.is(Kind::List)) ++counts["tapes"];
-      if (!type || !type->is_static() || memory_owner(saved.value)->is_parameter()) continue;
-      counts["saved_bytes"] += type->numel() * static_cast<int64_t>(c10::elementSize(type->dtype));
+      if (!type || !type->has_sizes() || memory_owner(saved.value)->is_parameter()) continue;
+      counts["saved_bytes"] +=
+          type->numel().hint() * static_cast<int64_t>(c10::elementSize(type->dtype));
     }
   }
 }

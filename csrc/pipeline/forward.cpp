@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/aliasing.h"
+#include "opt/passes.h"
 #include "transforms/k/pullback.h"
 
 namespace anf {
@@ -54,6 +55,7 @@ Forward::Forward(Graph* graph, const std::vector<bool>& requires_grad,
     if (is_transient(call, manager)) transient.insert(call);
   }
 
+  symbols = symbols_of(graph);
   const Builder builder(graph);
   const bool has_token = graph->output->calls(Op::After);
   token = has_token ? graph->output->operand(1) : builder.constant(Token{});

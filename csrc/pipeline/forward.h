@@ -22,6 +22,7 @@ struct Forward {
   Nodes calls;  // In schedule order, with a read of every result of a call that has several.
   Nodes results;
   Node* token;
+  std::vector<Symbol> symbols;
   std::vector<WrittenInput> written;
   Nodes finals;  // One for each written input.
 

@@ -1,16 +1,29 @@
 #include "pipeline/function.h"
 
-#include <ATen/SavedTensorHooks.h>
+#include "ops/host.h"
 
 namespace anf {
 namespace {
 
 constexpr size_t kMaxPlans = 64;
-constexpr size_t kMaxSightings = 256;
-// After this many plans, a shape gets its own only once it has come this many times. Until then it
-// shares a plan that knows only the sizes that have never changed, and so fuses less.
-constexpr size_t kEagerPlans = 8;
-constexpr int kSightingsToPlan = 3;
+
+std::string describe_argument(const Type& type) {
+  return type.is_number() && type.value() ? type.value()->str() : type.str();
+}
+
+// The first difference, in the user's words.
+std::string what_changed(const Graph* graph, const Signature& before, const Signature& now) {
+  for (size_t i = 0; i < now.types.size(); ++i) {
+    const std::string& name = graph->parameters[i]->name;
+    if (before.types[i] != now.types[i]) {
+      return (name.empty() ? "an argument" : name) + " changed from " +
+             describe_argument(before.types[i]) + " to " + describe_argument(now.types[i]);
+    }
+    if (before.requires_grad[i] != now.requires_grad[i]) return name + ".requires_grad changed";
+  }
+  if (before.tier != now.tier) return "a dispatch mode was entered or left";
+  return "the way that arguments overlap changed";
+}
 
 }  // namespace
 
@@ -20,13 +33,14 @@ Function::Function(std::shared_ptr<const Module> module, Graph* graph, std::shar
       graph_(graph),
       host_(std::move(host)),
       options_(std::move(options)),
-      guards_(graph, options_.fixed, options_.loose),
-      exact_(kMaxPlans),
-      shapeless_(kEagerPlans),
-      sightings_(kMaxSightings) {}
+      guards_(graph, options_.varying),
+      plans_(kMaxPlans) {}
 
 std::shared_ptr<const Function::Outcome> Function::compile(Signature signature) const {
   const auto outcome = std::make_shared<Outcome>(Outcome{std::move(signature)});
+  const std::shared_ptr<const Outcome> last = plans_.latest();
+  const PlanTimer timer(host_.get(), graph_->name,
+                        last ? what_changed(graph_, last->signature, outcome->signature) : "");
   try {
     const auto compiled = std::make_shared<const Compiled>(graph_, outcome->signature, host_);
     for (size_t i = 0; i < options_.requires_grad.size(); ++i) {
@@ -41,40 +55,29 @@ std::shared_ptr<const Function::Outcome> Function::compile(Signature signature) 
   } catch (const Unsupported& refusal) {
     outcome->refusal = refusal;
   }
+  timer.report();
   return outcome;
 }
 
-std::shared_ptr<const Compiled> Function::shapeless_for(Arguments arguments, const Key& key) const {
-  // A checkpoint runs the call twice, and both runs must save the same tensors.
-  if (at::SavedTensorDefaultHooks::get_hooks()) return nullptr;
-  const std::optional<Key> family = guards_.shapeless_key(arguments);
-  if (!family) return nullptr;
-  Signature signature = guards_.signature(arguments);
-  std::shared_ptr<const Outcome> known = shapeless_.find(*family);
-  for (size_t i = 0; known && i < signature.types.size(); ++i) {
-    signature.types[i] = known->signature.types[i].join(signature.types[i]);
+std::shared_ptr<const Function::Outcome> Function::plan_for(Arguments arguments,
+                                                            Guards::Sizes sizes) const {
+  const Key key = guards_.key(arguments, sizes);
+  if (auto found = plans_.find(key)) return found;
+  std::shared_ptr<const Outcome> outcome = compile(guards_.signature(arguments, sizes));
+  if (sizes == Guards::Sizes::Symbolic && !options_.varying.empty() && !outcome->is_covered()) {
+    // A few rules unroll along a dimension, or compare two. Those need a plan for each size.
+    const auto exact = plan_for(arguments, Guards::Sizes::Exact);
+    if (exact->is_covered() || (exact->compiled && !outcome->compiled)) {
+      outcome = std::make_shared<Outcome>(
+          Outcome{.signature = outcome->signature, .needs_exact_sizes = true});
+    }
   }
-  const bool is_wider = !known || known->signature.types != signature.types;
-  if (!known || compilations_ < kEagerPlans) {
-    shapeless_.put(*family, std::make_shared<Outcome>(Outcome{std::move(signature)}));
-    return nullptr;
-  }
-  auto count = sightings_.find(key);
-  if (!count) count = sightings_.put(key, std::make_shared<std::atomic<int>>());
-  if (++*count >= kSightingsToPlan) return nullptr;
-  if (is_wider || (!known->compiled && !known->refusal))
-    known = shapeless_.put(*family, compile(std::move(signature)));
-  return known->compiled && known->compiled->plan.is_covered ? known->compiled : nullptr;
+  return plans_.put(key, std::move(outcome));
 }
 
 std::shared_ptr<const Compiled> Function::compiled_for(Arguments arguments) const {
-  const Key key = guards_.key(arguments);
-  std::shared_ptr<const Outcome> outcome = exact_.find(key);
-  if (!outcome) {
-    if (auto shared = shapeless_for(arguments, key)) return shared;
-    outcome = exact_.put(key, compile(guards_.signature(arguments)));
-    ++compilations_;
-  }
+  std::shared_ptr<const Outcome> outcome = plan_for(arguments, Guards::Sizes::Symbolic);
+  if (outcome->needs_exact_sizes) outcome = plan_for(arguments, Guards::Sizes::Exact);
   if (const auto& refusal = outcome->refusal) throw Unsupported(*refusal);
   return outcome->compiled;
 }

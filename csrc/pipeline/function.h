@@ -36,10 +36,9 @@ class Compiled {
 class Function {
  public:
   struct Options {
-    std::vector<size_t> fixed;
+    std::vector<Varying> varying;
     // What the front end saw, for each result that is a tensor. A plan that disagrees is refused.
     std::vector<std::optional<bool>> requires_grad;
-    Guards::Dimensions loose;
   };
 
   // The module must not change from now on.
@@ -56,20 +55,20 @@ class Function {
     Signature signature;
     std::shared_ptr<const Compiled> compiled;
     std::optional<Unsupported> refusal;
+    bool needs_exact_sizes = false;
+
+    bool is_covered() const { return compiled && compiled->plan.is_covered; }
   };
 
   std::shared_ptr<const Outcome> compile(Signature signature) const;
-  std::shared_ptr<const Compiled> shapeless_for(Arguments arguments, const Key& key) const;
+  std::shared_ptr<const Outcome> plan_for(Arguments arguments, Guards::Sizes sizes) const;
 
   std::shared_ptr<const Module> module_;
   Graph* graph_;
   std::shared_ptr<Host> host_;
   Options options_;
   Guards guards_;
-  mutable Cache<const Outcome> exact_;
-  mutable Cache<const Outcome> shapeless_;
-  mutable Cache<std::atomic<int>> sightings_;
-  mutable std::atomic<size_t> compilations_ = 0;
+  mutable Cache<const Outcome> plans_;
 };
 
 }  // namespace anf

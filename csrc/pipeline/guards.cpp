@@ -5,6 +5,7 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "opt/passes.h"
+#include "pipeline/strides.h"
 
 namespace anf {
 namespace {
@@ -63,6 +64,26 @@ void number_blocks(Arguments arguments, std::span<const size_t> written,
   }
 }
 
+Type symbolic_type(const at::Tensor& tensor, const Varying& varying, int& next_symbol) {
+  Shape sizes = varying.type.tensor()->sizes;
+  const StridePattern pattern(tensor, sizes, varying.gaps_vary);
+  for (int64_t d = 0; d < tensor.dim(); ++d) {
+    if (!sizes[d].is_unknown()) continue;
+    sizes[d] = Size(Symbol{next_symbol++, Symbol::Range::AtLeastZero, tensor.size(d)});
+  }
+  Shape strides = pattern.strides(sizes, next_symbol);
+  TensorType type{tensor.scalar_type(), tensor.device(), std::move(sizes)};
+  if (std::ranges::none_of(strides, &Size::is_unknown)) type.strides = std::move(strides);
+  return type;
+}
+
+// As a size, each of -1, 0 and 1 has a meaning of its own.
+Size symbolic_int(int64_t value, int& next_symbol) {
+  if (value >= -1 && value <= 1) return value;
+  return Size(
+      Symbol{next_symbol++, value > 0 ? Symbol::Range::AtLeastTwo : Symbol::Range::AnyInt, value});
+}
+
 }  // namespace
 
 vm::Tier current_tier() {
@@ -78,19 +99,41 @@ bool is_ordinary(const at::Tensor& tensor) {
          tensor.has_storage();
 }
 
-Guards::Guards(Graph* graph, const std::vector<size_t>& fixed, const Dimensions& loose)
-    : is_fixed_(graph->parameters.size()),
-      loose_(graph->parameters.size()),
+Guards::Guards(Graph* graph, const std::vector<Varying>& varying)
+    : varying_(varying),
+      by_position_(graph->parameters.size()),
       written_(written_parameters(graph)) {
-  for (size_t position : fixed) is_fixed_.at(position) = true;
-  for (auto [position, dim] : loose) loose_.at(position).push_back(dim);
+  std::vector<Symbol> symbols;
+  for (const Varying& argument : varying_) {
+    by_position_.at(argument.position) = &argument;
+    argument.type.list_symbols(symbols);
+  }
+  for (const Symbol& symbol : symbols) symbols_ = std::max(symbols_, symbol.number + 1);
 }
 
-std::optional<Shape> Guards::loose_sizes(size_t position, const at::Tensor& tensor) const {
-  if (loose_[position].empty() || !tensor.is_contiguous() || !written_.empty()) return std::nullopt;
-  Shape sizes = tensor.sizes().vec();
-  for (int64_t dim : loose_[position]) sizes.at(dim) = kUnknown;
-  return sizes;
+// The front end's guards should have seen to this, but a wrong symbol would be a wrong answer.
+bool Guards::can_vary(Arguments arguments, std::span<const Placement> placements) const {
+  // Writes to overlapping arguments are worked out from constant offsets.
+  if (std::ranges::any_of(placements, [](const Placement& x) { return x.block >= 0; }))
+    return false;
+  c10::SmallVector<int64_t, 16> values(symbols_, kUnbound);
+  const auto all_sizes = [&](const auto& holds) {
+    return std::ranges::all_of(varying_, [&](const Varying& varying) {
+      const IValue& argument = arguments[varying.position];
+      if (argument.isInt()) return holds(varying.type.size(), argument.toInt());
+      const at::Tensor* tensor = tensor_in(argument);
+      const TensorType* type = varying.type.tensor();
+      return !tensor || (type && std::ranges::equal(type->sizes, tensor->sizes(), holds));
+    });
+  };
+  const auto bind = [&](const Size& size, int64_t value) {
+    const Symbol* symbol = size.symbol();
+    if (symbol) values[symbol->number] = value;
+    return !symbol || symbol->range != Symbol::Range::AtLeastTwo || value >= 2;
+  };
+  return all_sizes(bind) && all_sizes([&](const Size& size, int64_t value) {
+           return size.is_unknown() || size.at({values.data(), values.size()}) == value;
+         });
 }
 
 std::vector<Placement> Guards::placements(Arguments arguments) const {
@@ -117,23 +160,32 @@ std::vector<Placement> Guards::placements(Arguments arguments) const {
   return placements;
 }
 
-Key Guards::make_key(Arguments arguments, bool with_shapes) const {
-  TORCH_CHECK_TYPE(arguments.size() == is_fixed_.size(), "expected ", is_fixed_.size(),
+Key Guards::key(Arguments arguments, Sizes sizes) const {
+  TORCH_CHECK_TYPE(arguments.size() == by_position_.size(), "expected ", by_position_.size(),
                    " arguments, but got ", arguments.size());
   if (c10::impl::tls_is_dispatch_key_included(DispatchKey::FuncTorchDynamicLayerFrontMode)) {
     throw Unsupported("a call under a torch.func transform");
   }
+  for (const IValue& argument : arguments) {
+    const at::Tensor* tensor = tensor_in(argument);
+    if (!tensor) continue;
+    if (!is_ordinary(*tensor)) throw Unsupported("an argument that is not a plain dense tensor");
+    if (tensor->_fw_grad(0).defined()) throw Unsupported("forward-mode differentiation");
+  }
+  const std::vector<Placement> placed = placements(arguments);
+  const bool varies = sizes == Sizes::Symbolic && !varying_.empty() && can_vary(arguments, placed);
   Key key;
-  key.add(static_cast<int64_t>(current_tier()));
+  key.add(2 * static_cast<int64_t>(current_tier()) + (varies ? 1 : 0));
   for (size_t i = 0; i < arguments.size(); ++i) {
+    const Varying* varying = by_position_[i];
     const at::Tensor* tensor = tensor_in(arguments[i]);
     if (!tensor) {
       key.add(-1 - static_cast<int64_t>(kind_of(arguments[i])));
-      if (with_shapes && is_fixed_[i] && arguments[i].isInt()) key.add(arguments[i].toInt());
+      if (varying && !varying->type.value() && arguments[i].isInt()) {
+        key.add(varies ? std::clamp<int64_t>(arguments[i].toInt(), -2, 2) : arguments[i].toInt());
+      }
       continue;
     }
-    if (!is_ordinary(*tensor)) throw Unsupported("an argument that is not a plain dense tensor");
-    if (tensor->_fw_grad(0).defined()) throw Unsupported("forward-mode differentiation");
     int64_t word = tensor->dim() * 2 + (needs_gradient(arguments[i]) ? 1 : 0);
     for (const int byte :
          {static_cast<int>(tensor->scalar_type()), static_cast<int>(tensor->device().type()),
@@ -141,15 +193,14 @@ Key Guards::make_key(Arguments arguments, bool with_shapes) const {
       word = word * 256 + byte;
     }
     key.add(word);
-    if (!with_shapes) continue;
-    if (const auto sizes = loose_sizes(i, *tensor)) {
-      key.add(*sizes);
-      continue;
+    if (varying && varies) {
+      StridePattern(*tensor, varying->type.tensor()->sizes, varying->gaps_vary).add_to(key);
+    } else {
+      key.add(tensor->sizes());
+      key.add(tensor->strides());
     }
-    key.add(tensor->sizes());
-    key.add(tensor->strides());
   }
-  for (const Placement& placement : placements(arguments)) {
+  for (const Placement& placement : placed) {
     if (placement != Placement())
       key.add({placement.block, placement.offset, placement.family, placement.starts_storage});
     key.add(-1);
@@ -157,31 +208,24 @@ Key Guards::make_key(Arguments arguments, bool with_shapes) const {
   return key;
 }
 
-Key Guards::key(Arguments arguments) const { return make_key(arguments, true); }
-
-std::optional<Key> Guards::shapeless_key(Arguments arguments) const {
-  const bool is_usual =
-      std::ranges::all_of(
-          arguments,
-          [](const IValue& x) { return !tensor_in(x) || x.toTensor().is_contiguous(); }) &&
-      std::ranges::all_of(placements(arguments),
-                          [](const Placement& placement) { return placement.block < 0; });
-  return is_usual ? std::optional(make_key(arguments, false)) : std::nullopt;
-}
-
-Signature Guards::signature(Arguments arguments) const {
+Signature Guards::signature(Arguments arguments, Sizes sizes) const {
   Signature signature{.placements = placements(arguments), .tier = current_tier()};
+  const bool varies = sizes == Sizes::Symbolic && can_vary(arguments, signature.placements);
+  int next_symbol = symbols_;
   for (size_t i = 0; i < arguments.size(); ++i) {
+    const Varying* varying = by_position_[i];
     signature.requires_grad.push_back(needs_gradient(arguments[i]));
+    Type& type = signature.types.emplace_back();
     if (const at::Tensor* tensor = tensor_in(arguments[i])) {
-      const auto sizes = loose_sizes(i, *tensor);
-      signature.types.push_back(
-          sizes ? TensorType::dense(tensor->scalar_type(), tensor->device(), *sizes)
-                : vm::type_of(*tensor));
-    } else if (is_fixed_[i] && arguments[i].isInt()) {
-      signature.types.push_back(Type::of(arguments[i].toInt()));
+      type =
+          varying && varies ? symbolic_type(*tensor, *varying, next_symbol) : vm::type_of(*tensor);
+    } else if (!varying || !arguments[i].isInt()) {
+      type = kind_of(arguments[i]);
+    } else if (varying->type.value()) {
+      type = varying->type;  // The graph has this symbol among its constants.
     } else {
-      signature.types.emplace_back(kind_of(arguments[i]));
+      type =
+          Type::of(varies ? symbolic_int(arguments[i].toInt(), next_symbol) : arguments[i].toInt());
     }
   }
   return signature;

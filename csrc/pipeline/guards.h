@@ -16,29 +16,37 @@ vm::Tier current_tier();
 // Not a subclass, or a wrapper such as vmap's. It may still be lazily conjugated or zero.
 bool is_ordinary(const at::Tensor& tensor);
 
+// An argument whose sizes, strides or value one plan should serve many of.
+struct Varying {
+  size_t position;
+  // A tensor's sizes, in which each kUnknown gets a symbol of its own. Or an int, which gets one
+  // unless it is one. Every symbol stands alone in some argument.
+  Type type;
+  bool gaps_vary = false;  // See StridePattern.
+};
+
 class Guards {
  public:
-  // `fixed` are the numbers whose values decide shapes. Other numbers stay run-time values, and so
-  // do the `loose` dimensions of contiguous tensors, each given as (argument, dimension).
-  using Dimensions = std::vector<std::pair<size_t, int64_t>>;
-  Guards(Graph* graph, const std::vector<size_t>& fixed, const Dimensions& loose);
+  enum class Sizes : uint8_t { Symbolic, Exact };
 
-  // Equal keys have equal signatures. Throws Unsupported for arguments that no plan can take.
-  Key key(Arguments arguments) const;
-  Signature signature(Arguments arguments) const;
+  // Other tensors are planned for as they are, and other numbers are run-time values.
+  Guards(Graph* graph, const std::vector<Varying>& varying);
+  Guards(const Guards&) = delete;
+  Guards& operator=(const Guards&) = delete;
 
-  // The key without sizes or fixed values. Nothing, if layout or aliasing may matter.
-  std::optional<Key> shapeless_key(Arguments arguments) const;
+  // Equal keys have equal signatures, but for hints. Throws Unsupported for arguments that no plan
+  // can take.
+  Key key(Arguments arguments, Sizes sizes) const;
+  Signature signature(Arguments arguments, Sizes sizes) const;
 
  private:
-  Key make_key(Arguments arguments, bool with_shapes) const;
   std::vector<Placement> placements(Arguments arguments) const;
+  // Whether symbols can stand for these arguments' sizes.
+  bool can_vary(Arguments arguments, std::span<const Placement> placements) const;
 
-  // The sizes with kUnknown for each loose one, or nothing if all of them count.
-  std::optional<Shape> loose_sizes(size_t position, const at::Tensor& tensor) const;
-
-  std::vector<bool> is_fixed_;
-  std::vector<Shape> loose_;
+  std::vector<Varying> varying_;
+  std::vector<const Varying*> by_position_;  // Or null.
+  int symbols_ = 0;                          // One more than the highest number in `varying_`.
   std::vector<size_t> written_;
 };
 

@@ -6,6 +6,8 @@
 #include "ops/aliasing.h"
 #include "ops/builder.h"
 #include "ops/control.h"
+#include "ops/infer.h"
+#include "ops/shapes.h"
 #include "opt/passes.h"
 #include "transforms/k/expand.h"
 
@@ -17,8 +19,13 @@ using Sort = WiringStep::Sort;
 // The operator that takes a view again, above autograd.
 const Primitive* native_view(const Node* view) {
   if (view->calls(Op::Attach)) return primitive("detach");
-  if (!view->calls("view") && !view->calls("_unsafe_view")) return view->primitive();
-  return primitive(view->type.tensor() && view->type.tensor()->strides ? "view" : "reshape");
+  if (!view->calls(Family::Reshape)) return view->primitive();
+  const TensorType* base = view->operand(0)->type.tensor();
+  const auto views = infer_views(*view->primitive(), types_of(view->operands()));
+  const bool is_sure = base && base->strides &&
+                       (base->is_static() || base->is_contiguous() ||
+                        (views && !views->front().offset.is_unknown()));
+  return primitive(is_sure ? "view" : "reshape");
 }
 
 // Gives every tensor that wiring touches a slot.
@@ -113,13 +120,13 @@ Plan::Plan(Graph* source, const Signature& signature, std::shared_ptr<Host> host
   graph = clone(typed, module);
 
   const Forward facts(graph, signature.requires_grad, std::move(written), tier);
+  symbols = facts.symbols;
   Wiring wiring(facts);
   for (SegmentCalls& calls : wiring.segments) segments.emplace_back(facts, std::move(calls));
-  is_covered =
-      std::ranges::all_of(segments, &Segment::is_covered) &&
-      std::ranges::none_of(facts.calls, [](const Node* call) {
-        return call->type.is(Kind::Any) || call->calls(Op::Callback) || call->calls(Op::Fail);
-      });
+  is_covered = std::ranges::all_of(segments, &Segment::is_covered) &&
+               std::ranges::none_of(facts.calls, [](const Node* call) {
+                 return call->calls(Op::Callback) || call->calls(Op::Fail);
+               });
 
   const Builder last(graph, {.order = INT64_MAX});
   graph->output =

@@ -35,6 +35,7 @@ struct Plan {
   Module module;  // Read-only from here on.
   Graph* graph = nullptr;
   vm::Tier tier;
+  std::vector<Symbol> symbols;
   vm::Bytecode forward;
   std::vector<Segment> segments;
   std::vector<std::vector<size_t>> saved;  // Slots, for each segment.
@@ -46,7 +47,7 @@ struct Plan {
   // Nothing for an argument or a view, where PyTorch decides.
   std::vector<std::optional<bool>> results_require_grad;
   size_t slots = 0;
-  // Every type is known and every gradient comes from a rule.
+  // Every gradient comes from a rule.
   bool is_covered = true;
 };
 

@@ -17,12 +17,12 @@ constexpr int64_t kExpensiveShare = 6;
 constexpr int64_t kBandedShare = 4;
 
 int64_t bytes(const Node* node) {
-  constexpr int64_t kTypicalSize = 64;
+  constexpr double kMostBytes = 0x1p40;  // Keeps a product of hints from overflowing the cut.
   const TensorType* type = node->type.tensor();
   if (!type) return 1;
-  auto total = static_cast<int64_t>(c10::elementSize(type->dtype));
-  for (int64_t size : type->sizes) total *= size == kUnknown ? kTypicalSize : size;
-  return total;
+  auto total = static_cast<double>(c10::elementSize(type->dtype));
+  for (const Size& size : type->sizes) total *= static_cast<double>(size.hint());
+  return static_cast<int64_t>(std::min(total, kMostBytes));
 }
 
 class Chooser {

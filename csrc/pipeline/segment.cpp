@@ -67,11 +67,16 @@ Segment::Segment(const Forward& forward, SegmentCalls calls)
   for (Node* call : calls_.calls) {
     const TensorType* type = call->calls(Op::GetItem) ? call->type.tensor() : nullptr;
     for (int64_t d = 0; type && d < type->rank(); ++d) {
-      if (type->sizes[d] == kUnknown) add_size(call, d);
+      if (type->sizes[d].is_unknown()) add_size(call, d);
     }
   }
   read_sizes_from_forward(graph);
 
+  // Backward binds its symbols from these ints.
+  for (const Symbol& symbol : forward.symbols) {
+    Node* value = forward.graph->module->constant(Size(symbol));
+    saved_.push_back({value, value});
+  }
   NodeSet sizes;
   for (auto [key, size] : sizes_) {
     sizes.insert(size);

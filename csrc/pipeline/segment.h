@@ -26,6 +26,7 @@ class Segment {
   // Adds to forward's graph what the segment needs from it.
   Segment(const Forward& forward, SegmentCalls calls);
 
+  const std::string& name() const { return name_; }
   const Nodes& inputs() const { return calls_.inputs; }
   // The first visible_outputs() are seen by the user or by other segments.
   const Nodes& outputs() const { return calls_.outputs; }

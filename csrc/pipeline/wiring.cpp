@@ -67,12 +67,9 @@ class Planner {
     if (finals_.contains(node)) return nullptr;
     if (node->calls(Op::Attach)) return is_active(node) ? nullptr : node->operand(0);
     if (!view_call(node)) return nullptr;
-    if (node->calls("view") || node->calls("_unsafe_view")) {
+    if (node->calls(Family::Reshape)) {
       const auto views = infer_views(*node->primitive(), types_of(node->operands()));
-      const bool copies = views && views->front().type.strides &&
-                          node->operand(1)->type.constant() && views->front().offset == kUnknown &&
-                          views->front().type.numel() > 0;
-      if (copies) return nullptr;
+      if (views && views->front().copies) return nullptr;
     }
     return node->operand(0);
   }

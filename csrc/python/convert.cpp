@@ -32,6 +32,22 @@ const std::array<std::pair<Kind, py::handle>, 4>& number_classes() {
 
 }  // namespace
 
+Size to_size(py::handle object) {
+  if (!PyLong_Check(object.ptr())) return object.cast<Size>();
+  const auto value = object.cast<int64_t>();
+  return value < 0 ? kUnknown : value;
+}
+
+Shape to_shape(py::handle sizes) {
+  Shape shape;
+  for (const py::handle size : sizes) shape.push_back(to_size(size));
+  return shape;
+}
+
+py::object from_size(const Size& size) {
+  return size.is_symbolic() ? py::cast(size) : py::int_(size.constant().value_or(-1));
+}
+
 Value to_value(py::handle object) {
   PyObject* raw = object.ptr();
   if (object.is_none()) return None{};
@@ -74,10 +90,15 @@ Type to_type(py::handle spec) {
     if (spec.is(type)) return kind;
   }
   if (spec.is_none()) return Kind::Any;
+  if (!PyTuple_Check(spec.ptr())) return Type::of_size(to_size(spec));
   const auto [dtype, device, sizes, strides] =
-      spec.cast<std::tuple<py::object, py::object, Shape, std::optional<Shape>>>();
-  TensorType tensor = TensorType::dense(dtype.cast<DType>(), device.cast<Device>(), sizes);
-  if (strides && tensor.is_static()) tensor.strides = strides;
+      spec.cast<std::tuple<py::object, py::object, py::object, py::object>>();
+  TensorType tensor =
+      TensorType::dense(dtype.cast<DType>(), device.cast<Device>(), to_shape(sizes));
+  if (!strides.is_none() && tensor.has_sizes()) {
+    const Shape given = to_shape(strides);
+    if (std::ranges::none_of(given, &Size::is_unknown)) tensor.strides = given;
+  }
   return tensor;
 }
 
@@ -88,15 +109,41 @@ py::object from_type(const Type& type) {
     return elements;
   }
   if (const Value* value = type.constant()) return from_value(*value);
+  if (type.size().is_symbolic()) return from_size(type.size());
   for (auto [kind, number_class] : number_classes()) {
     if (type.is(kind)) return py::reinterpret_borrow<py::object>(number_class);
   }
   const TensorType* tensor = type.tensor();
   if (!tensor) throw Unsupported("an operand of type " + type.str());
-  const auto as_tuple = [](const Shape& shape) { return py::tuple(py::cast(shape)); };
+  const auto as_tuple = [](const Shape& shape) {
+    py::list sizes;
+    for (const Size& size : shape) sizes.append(from_size(size));
+    return py::tuple(sizes);
+  };
   return py::make_tuple(from_value(tensor->dtype), from_value(tensor->device),
                         as_tuple(tensor->sizes),
                         tensor->strides ? py::object(as_tuple(*tensor->strides)) : py::none());
+}
+
+void bind_sizes(py::module_& module) {
+  py::class_<Size>(module, "Size")
+      .def(py::init<int64_t>())
+      .def_static(
+          "symbol",
+          [](int number, int64_t least, int64_t hint) {
+            return Size(Symbol{
+                number, least >= 2 ? Symbol::Range::AtLeastTwo : Symbol::Range::AtLeastZero, hint});
+          })
+      .def("is_at_least", [](const Size& size, int64_t least) { return size.is_at_least(least); })
+      .def("add", [](const Size& a, const Size& b) { return a + b; })
+      .def("multiply", [](const Size& a, const Size& b) { return a * b; })
+      .def("floor_divide", floor_divide)
+      .def("minimum", minimum)
+      .def("maximum", maximum)
+      .def(
+          "__eq__", [](const Size& a, const Size& b) { return a == b; }, py::is_operator())
+      .def("__hash__", &Size::hash)
+      .def("__repr__", &Size::str);
 }
 
 c10::IValue to_runtime(py::handle object) {

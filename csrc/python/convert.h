@@ -22,4 +22,7 @@ py::object from_type(const Type& type);
 c10::IValue to_runtime(py::handle object);
 py::object from_runtime(c10::IValue value);
 
+// Sizes with symbols, and their arithmetic.
+void bind_sizes(py::module_& module);
+
 }  // namespace anf::python

@@ -55,8 +55,8 @@ py::object stand_in(py::handle spec) {
   const auto tensor = at::detail::make_tensor<c10::TensorImpl>(
       c10::Storage({}, 0, c10::DataPtr(nullptr, given->device)), options.computeDispatchKey(),
       options.dtype());
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef(given->sizes),
-                                                      c10::IntArrayRef(*given->strides));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(c10::IntArrayRef(evaluate(given->sizes)),
+                                                      c10::IntArrayRef(evaluate(*given->strides)));
   return from_runtime(tensor);
 }
 

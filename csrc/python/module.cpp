@@ -17,14 +17,23 @@
 namespace anf::python {
 namespace {
 
+std::vector<Varying> to_varying(const py::sequence& specs) {
+  std::vector<Varying> varying;
+  for (const py::handle spec : specs) {
+    const auto [position, type, gaps_vary] = spec.cast<std::tuple<size_t, py::object, bool>>();
+    varying.push_back({position, to_type(type), gaps_vary});
+  }
+  return varying;
+}
+
 class PythonFunction {
  public:
   PythonFunction(const GraphRecorder& graph, py::object host, const py::sequence& constants,
-                 std::vector<size_t> fixed, std::vector<std::optional<bool>> requires_grad,
-                 Guards::Dimensions loose)
-      : host_(std::make_shared<PythonHost>(std::move(host))),
+                 const py::sequence& varying, std::vector<std::optional<bool>> requires_grad,
+                 py::object on_plan)
+      : host_(std::make_shared<PythonHost>(std::move(host), std::move(on_plan))),
         function_(graph.module(), graph.finished(), host_,
-                  {std::move(fixed), std::move(requires_grad), std::move(loose)}) {
+                  {to_varying(varying), std::move(requires_grad)}) {
     for (const py::handle constant : constants) constants_.push_back(to_runtime(constant));
   }
 
@@ -111,15 +120,16 @@ PYBIND11_MODULE(_C, module) {
   bind_generic(module);
   bind_reader(module);
   bind_recording(module);
+  bind_sizes(module);
   bind_tape(module);
   module.def("free_spare_memory", anf::vm::free_spare_memory);
   module.def("set_optimizing", [](bool is_on) { anf::is_optimizing = is_on; });
   py::class_<PythonFunction>(module, "Function", py::dynamic_attr())
-      .def(py::init<const GraphRecorder&, py::object, const py::sequence&, std::vector<size_t>,
-                    std::vector<std::optional<bool>>, anf::Guards::Dimensions>(),
+      .def(py::init<const GraphRecorder&, py::object, const py::sequence&, const py::sequence&,
+                    std::vector<std::optional<bool>>, py::object>(),
            py::arg("graph"), py::kw_only(), py::arg("host"), py::arg("constants") = py::tuple(),
-           py::arg("fixed") = py::tuple(), py::arg("requires_grad") = py::tuple(),
-           py::arg("loose") = py::tuple())
+           py::arg("varying") = py::tuple(), py::arg("requires_grad") = py::tuple(),
+           py::arg("on_plan") = py::none())
       .def("__call__", &PythonFunction::call)
       .def("explain", &PythonFunction::explain);
 }

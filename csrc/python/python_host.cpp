@@ -77,6 +77,11 @@ void PythonHost::poll() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
+void PythonHost::planned(const std::string& name, const std::string& change, double seconds) {
+  const py::gil_scoped_acquire gil;
+  if (!on_plan_.get().is_none()) on_plan_.get()(name, change, seconds);
+}
+
 Type PythonHost::ask(const Primitive& primitive, std::span<const Type> operands) {
   const py::gil_scoped_acquire gil;
   try {

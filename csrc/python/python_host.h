@@ -22,16 +22,19 @@ class Held {
 
 class PythonHost : public Host {
  public:
-  explicit PythonHost(py::object host) : host_(std::move(host)) {}
+  explicit PythonHost(py::object host, py::object on_plan = py::none())
+      : host_(std::move(host)), on_plan_(std::move(on_plan)) {}
 
   const py::object& object() const { return host_.get(); }
   std::shared_ptr<const Callback> native(const Primitive& primitive, const Origin& origin) override;
   void poll() override;
+  void planned(const std::string& name, const std::string& change, double seconds) override;
 
  private:
   Type ask(const Primitive& primitive, std::span<const Type> operands) override;
 
   Held host_;
+  Held on_plan_;
 };
 
 }  // namespace anf::python

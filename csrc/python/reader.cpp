@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/autocast_mode.h>
+#include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <bit>
@@ -29,11 +30,12 @@ enum class Action : uint8_t {
   Other,
   Integers,
   Tensor,
+  Sizes,  // Of several slots.
 };
 
-constexpr std::array<std::string_view, 14> kActions = {
-    "object", "item",   "attribute", "inherited", "call",  "is",       "equals",
-    "type",   "length", "keys",      "same",      "other", "integers", "tensor"};
+constexpr std::array<std::string_view, 15> kActions = {
+    "object", "item", "attribute", "inherited", "call",     "is",     "equals", "type",
+    "length", "keys", "same",      "other",     "integers", "tensor", "sizes"};
 
 // The settings that decide which operators a torch function calls.
 int64_t modes() {
@@ -62,7 +64,8 @@ bool are_alike(py::handle a, py::handle b) {
 }
 
 struct TensorCheck {
-  TensorType type;  // Without strides, it must be contiguous.
+  TensorType type;  // What is unknown here is left to the check of sizes.
+  bool is_contiguous = false;
   bool requires_grad = false;
   bool is_leaf = false;
   bool is_conj = false;
@@ -71,13 +74,20 @@ struct TensorCheck {
   bool accepts(const at::Tensor& x) const {
     if (x.layout() != at::kStrided || x.is_nested() || x.dim() != type.rank()) return false;
     for (int64_t d = 0; d < type.rank(); ++d) {
-      if (type.sizes[d] != kUnknown && type.sizes[d] != x.size(d)) return false;
+      if (!type.sizes[d].is_unknown() && type.sizes[d] != x.size(d)) return false;
+      if (type.strides && (*type.strides)[d] != x.stride(d)) return false;
     }
     return x.scalar_type() == type.dtype && x.device() == type.device &&
-           (type.strides ? x.strides() == c10::IntArrayRef(*type.strides) : x.is_contiguous()) &&
-           x.requires_grad() == requires_grad && x.is_leaf() == is_leaf && x.is_conj() == is_conj &&
-           x.is_neg() == is_neg;
+           (!is_contiguous || x.is_contiguous()) && x.requires_grad() == requires_grad &&
+           x.is_leaf() == is_leaf && x.is_conj() == is_conj && x.is_neg() == is_neg;
   }
+};
+
+// Where a size or a stride is found.
+struct Place {
+  size_t slot;
+  int64_t dim;
+  bool is_stride;
 };
 
 struct Check {
@@ -86,6 +96,7 @@ struct Check {
   py::object key;
   size_t number = 0;
   TensorCheck tensor;
+  std::vector<Place> places;  // The key is then a predicate, which takes their values.
 };
 
 class Reader {
@@ -98,13 +109,30 @@ class Reader {
       Check& step = steps_.emplace_back(Check{action, slot, key});
       if (action == Action::Length || action == Action::Same || action == Action::Other)
         step.number = key.cast<size_t>();
+      if (action == Action::Sizes) {
+        step.key = key[py::int_(0)];
+        for (const py::handle place : key[py::int_(1)]) {
+          const auto [tensor, dim, is_stride] = place.cast<std::tuple<size_t, int64_t, bool>>();
+          step.places.push_back({tensor, dim, is_stride});
+        }
+      }
       if (action != Action::Tensor) continue;
       const auto [type, is_contiguous, requires_grad, is_leaf, is_conj, is_neg] =
           key.cast<std::tuple<py::object, bool, bool, bool, bool, bool>>();
-      step.tensor = {*to_type(type).tensor(), requires_grad, is_leaf, is_conj, is_neg};
-      if (is_contiguous) step.tensor.type.strides.reset();
+      step.tensor = {
+          *to_type(type).tensor(), is_contiguous, requires_grad, is_leaf, is_conj, is_neg};
+      if (type[py::int_(3)].is_none()) step.tensor.type.strides.reset();
     }
     for (const py::handle slot : wanted) wanted_.push_back(slot.cast<size_t>());
+  }
+
+  // The slots that are fetched before the check that `read` failed at.
+  py::object slots_before(py::handle root, size_t position) const {
+    std::vector<py::object> slots = {py::reinterpret_borrow<py::object>(root)};
+    for (const Check& step : std::span(steps_).first(std::min(position, steps_.size()))) {
+      if (step.action <= Action::Call) slots.push_back(fetch(step, slots[step.slot].ptr()));
+    }
+    return py::cast(slots);
   }
 
   // The wanted slots or, if a check fails, its position. The modes are at position -1.
@@ -176,6 +204,18 @@ class Reader {
       case Action::Integers:
         return std::all_of(value.begin(), value.end(),
                            [](py::handle x) { return PyLong_CheckExact(x.ptr()); });
+      case Action::Sizes: {
+        py::tuple numbers(step.places.size());
+        for (size_t i = 0; i < step.places.size(); ++i) {
+          const auto [slot, dim, is_stride] = step.places[i];
+          const at::Tensor& tensor = THPVariable_Unpack(slots[slot].ptr());
+          numbers[i] = py::int_(is_stride ? tensor.stride(dim) : tensor.size(dim));
+        }
+        const auto holds =
+            py::reinterpret_steal<py::object>(PyObject_CallObject(step.key.ptr(), numbers.ptr()));
+        if (!holds) throw py::error_already_set();
+        return holds.cast<bool>();
+      }
       default:
         return THPVariable_CheckExact(value.ptr()) &&
                step.tensor.accepts(THPVariable_Unpack(value.ptr()));
@@ -193,6 +233,7 @@ class Reader {
 void bind_reader(py::module_& module) {
   py::class_<Reader>(module, "Reader")
       .def(py::init<const py::list&, const py::list&, py::object>())
+      .def("slots_before", &Reader::slots_before)
       .def("read", &Reader::read);
 }
 

@@ -53,15 +53,9 @@ bool is_plain_or_no_tensor(const IValue& value) {
   return !value.isTensor() || is_plain(value.toTensor());
 }
 
-// An operator that does the same work in its first argument's memory.
-std::optional<c10::OperatorHandle> in_place_twin(const std::string& name) {
-  static const std::unordered_map<std::string_view, const char*> twins = {
-      {"index_put", "index_put_"},     {"index_add", "index_add_"},
-      {"index_copy", "index_copy_"},   {"scatter.src", "scatter_.src"},
-      {"scatter_add", "scatter_add_"},
-  };
-  const auto found = twins.find(name);
-  return found == twins.end() ? std::nullopt : std::optional(operator_handle(found->second));
+std::optional<c10::OperatorHandle> in_place_twin(const Primitive& primitive) {
+  const char* name = primitive.traits.in_place;
+  return name ? std::optional(operator_handle(name)) : std::nullopt;
 }
 
 // select_scatter and slice_scatter, in their first argument's memory. Returns whether that could be
@@ -108,10 +102,10 @@ struct AtenCall::Operator {
 
 AtenCall::AtenCall(const Primitive& primitive, std::span<const Value* const> constants) {
   // The IR is free to change a value's layout, so its `view` copies where it must.
-  const bool is_view = primitive.name == "view" || primitive.name == "_unsafe_view";
+  const bool is_view = primitive.traits.family == Family::Reshape;
   const std::string& name = (primitive.in_place ? *primitive.in_place : primitive).name;
   operator_ = std::make_unique<Operator>(
-      Operator{primitive, operator_handle(is_view ? "reshape" : name), in_place_twin(name),
+      Operator{primitive, operator_handle(is_view ? "reshape" : name), in_place_twin(primitive),
                name == "select_scatter" || name == "slice_scatter", find_shortcut(name)});
   for (size_t i = 0; i < constants.size(); ++i) {
     IValue& value = constants_.emplace_back();

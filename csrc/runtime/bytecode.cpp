@@ -28,6 +28,12 @@ std::string instruction_text(const Instruction& instruction, const Bytecode& byt
              std::to_string(instruction.otherwise) + "(" + operands + ")";
     case Opcode::Loop:
       return results + " = loop " + std::to_string(instruction.target) + "(" + operands + ")";
+    case Opcode::Bind:
+    case Opcode::BindStride:
+      return "bind " + std::to_string(instruction.target) +
+             (instruction.opcode == Opcode::Bind ? " = (" : " = stride(") + operands + ")";
+    case Opcode::Evaluate:
+      return result + operands;
     case Opcode::Yield:
       return "yield " + operands;
     case Opcode::Entries:
@@ -44,10 +50,10 @@ std::string instruction_text(const Instruction& instruction, const Bytecode& byt
       return comma_separated(instruction.outputs, buffer_text) + " = raw {" + instruction.label +
              "}(" + comma_separated(instruction.inputs, buffer_text) + ")";
     case Opcode::Conform:
-      return result + "conform " + operands + " to " + Type(*instruction.layout).str();
+      return result + "conform " + operands + " to " + instruction.layout->str();
     case Opcode::View:
-      return result + "view " + operands + "+" + std::to_string(instruction.offset) + " as " +
-             Type(*instruction.layout).str();
+      return result + "view " + operands + "+" + instruction.offset.str() + " as " +
+             instruction.layout->str();
     case Opcode::Closure:
       return result + "closure " + std::to_string(instruction.target) + "(" + operands + ")";
     case Opcode::Call:

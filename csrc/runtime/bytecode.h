@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 
 #include "ir/graph.h"
 #include "kernels/region.h"
@@ -10,25 +11,28 @@
 namespace anf::vm {
 
 enum class Opcode : uint8_t {
-  Aten,      // result = primitive(operands...), through PyTorch's dispatcher
-  Builtin,   // result = primitive(operands...), for the IR's own primitives
-  Raw,       // kernel(inputs..., outputs...), on raw memory
-  Conform,   // result = operands[0] in `layout`, copied only if it has another
-  View,      // result = operands[0]'s memory from `offset` on, seen in `layout`
-  Select,    // as Aten, for a select that is expected to have `layout`
-  Item,      // as Aten, for the number in a tensor
-  Closure,   // result = code `target`, capturing operands...
-  Call,      // result = operands[0](operands[1:]...)
-  TailCall,  // return operands[0](operands[1:]...), in this frame
-  Return,    // return operands[0]
-  Branch,    // results = code `target` if operands[0] else code `otherwise`, on operands[1:]
-  Loop,      // results = the carries, once code `target` has made the first false
-  Yield,     // return operands..., as a body's results
-  Entries,   // results = the list operands[0]'s entries from operands[1] on
-  Length,    // result = the list operands[0]'s count of entries
-  Append,    // as Builtin, for a list_add, which usually appends
-  Integer,   // as Builtin, for the commonest arithmetic on ints
-  Check,     // as Builtin, for an exit, which is rarely taken
+  Aten,        // result = primitive(operands...), through PyTorch's dispatcher
+  Builtin,     // result = primitive(operands...), for the IR's own primitives
+  Raw,         // kernel(inputs..., outputs...), on raw memory
+  Conform,     // result = operands[0] in `layout`, copied only if it has another
+  View,        // result = operands[0]'s memory from `offset` on, seen in `layout`
+  Select,      // as Aten, for a select that is expected to have `layout`
+  Item,        // as Aten, for the number in a tensor
+  Closure,     // result = code `target`, capturing operands...
+  Call,        // result = operands[0](operands[1:]...)
+  TailCall,    // return operands[0](operands[1:]...), in this frame
+  Return,      // return operands[0]
+  Branch,      // results = code `target` if operands[0] else code `otherwise`, on operands[1:]
+  Loop,        // results = the carries, once code `target` has made the first false
+  Yield,       // return operands..., as a body's results
+  Entries,     // results = the list operands[0]'s entries from operands[1] on
+  Length,      // result = the list operands[0]'s count of entries
+  Append,      // as Builtin, for a list_add, which usually appends
+  Integer,     // as Builtin, for the commonest arithmetic on ints
+  Check,       // as Builtin, for an exit, which is rarely taken
+  Bind,        // symbol `target` = the int operands[0], or its size in dimension operands[1]
+  BindStride,  // the same, for a stride
+  Evaluate,    // result = the constant operands[0], at the values of its symbols
 };
 
 enum class IntegerMath : uint8_t { Add, Sub, Mul, Neg, Less, LessEqual, Equal, NotEqual };
@@ -68,8 +72,28 @@ struct Buffer {
   bool needs_tensor = false;   // An output that no block will do for.
 };
 
+// A kernel, with its operands.
+struct Launch {
+  std::vector<Buffer> inputs;
+  std::vector<Buffer> outputs;
+  std::shared_ptr<const kernels::Kernel> kernel;
+};
+
+using KernelMaker = std::function<std::shared_ptr<const kernels::Kernel>(SymbolValues)>;
+
+// How a launch is finished: while it is lowered or, if it has symbols, in each run.
+struct Recipe {
+  KernelMaker make;
+  bool is_symbolic = false;  // Whether `make` reads the values.
+  std::vector<std::pair<size_t, Size>>
+      offsets;  // Of the inputs that have a symbolic one, in bytes.
+  // Of a kernel that could be run in bands. If `rows` has symbols, the work has kAnyRows for it.
+  std::shared_ptr<const kernels::Work> work;
+  Size rows = 1;
+};
+
 // What a loop reads on every trip comes first.
-struct Instruction {
+struct Instruction : Launch {
   Opcode opcode = Opcode::Return;
   IntegerMath math = IntegerMath::Add;
   Need need = Need::Tensor;        // Of the result.
@@ -83,20 +107,18 @@ struct Instruction {
   // If a register among a kernel's `guards` holds a zero, `slow` runs in the kernel's place, one
   // call at a time. It reads only the `kept` registers.
   std::vector<int> guards;
-  std::vector<Buffer> inputs;
-  std::vector<Buffer> outputs;
-  std::shared_ptr<const kernels::Kernel> kernel;
+  // Lowering leaves one only where the launch has symbols. `target` then numbers it among those.
+  std::shared_ptr<const Recipe> recipe;
   const Primitive* primitive = nullptr;
   std::vector<int> results;
   uint64_t lent = 0;  // A bit for each of the first results of Entries that need only be lent.
   const Layout* layout = nullptr;
   const Layout* base_layout = nullptr;
-  int64_t offset = 0;  // In bytes.
+  Size offset = 0;  // In bytes.
 
   std::vector<int> kept;
   std::vector<Instruction> slow;
-  std::shared_ptr<const kernels::Work> work;  // Of a kernel that may yet be run in bands.
-  std::string label;                          // What a kernel computes.
+  std::string label;  // What a kernel computes.
   Origin origin;
 };
 
@@ -114,6 +136,8 @@ struct Bytecode {
   std::vector<Value> constants;
   std::shared_ptr<Layouts> layouts;
   int64_t workspace_bytes = 0;
+  int symbols = 0;  // One more than the highest number.
+  int symbolic_kernels = 0;
 
   std::string str() const;
 };

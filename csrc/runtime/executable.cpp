@@ -6,6 +6,7 @@
 
 #include "ops/host.h"
 #include "runtime/aten_call.h"
+#include "runtime/bindings.h"
 #include "runtime/builtins.h"
 #include "runtime/raw_call.h"
 #include "runtime/sums.h"
@@ -15,6 +16,10 @@ namespace anf::vm {
 struct Executable::Prepared {
   std::vector<Slot> constants;
   std::vector<AtenCall> calls;  // By the `target` of each instruction that may call ATen.
+  // What the last run left. A run takes it, so one that starts meanwhile makes its own.
+  mutable std::atomic<Bindings*> bindings = nullptr;
+
+  ~Prepared() { delete bindings.load(); }
 };
 
 // One run. A call switches frames inside one loop, so depth costs no native stack.
@@ -24,7 +29,16 @@ class Executable::Machine {
       : executable_(executable),
         bytecode_(executable.bytecode_),
         constants_(executable.prepared_->constants.data()),
-        workspace_(bytecode_.workspace_bytes) {}
+        workspace_(bytecode_.workspace_bytes) {
+    if (bytecode_.symbols == 0) return;
+    bindings_.reset(executable.prepared_->bindings.exchange(nullptr));
+    if (!bindings_) bindings_ = std::make_unique<Bindings>(bytecode_);
+    bindings_->restart();
+  }
+
+  ~Machine() {
+    if (bindings_) delete executable_.prepared_->bindings.exchange(bindings_.release());
+  }
 
   IValue run(std::vector<IValue> arguments) {
     const Code& entry = bytecode_.codes[0];
@@ -76,7 +90,8 @@ class Executable::Machine {
     switch (instruction.opcode) {
       case Opcode::Raw:
         if (std::ranges::none_of(instruction.guards, [&](int i) { return at(i).is_zero(); })) {
-          run_raw(instruction, frame_, workspace_);
+          run_raw(instruction.recipe ? bindings_->launch_of(instruction) : instruction, frame_,
+                  workspace_);
         } else {
           run_slowly(instruction);
         }
@@ -86,6 +101,10 @@ class Executable::Machine {
         break;
       case Opcode::Check:
         check(instruction);
+        break;
+      case Opcode::Bind:
+      case Opcode::BindStride:
+        bind(instruction);
         break;
       case Opcode::Length:
         at(instruction.result) =
@@ -124,25 +143,47 @@ class Executable::Machine {
     for (const Source& source : exit.operands) finish_with(source);
   }
 
+  void bind(const Instruction& instruction) {
+    const Slot& given = peek(instruction.operands[0]);
+    int64_t value = 0;
+    if (instruction.operands.size() == 1) {
+      value = given.to_int();
+    } else {
+      const int64_t dim = peek(instruction.operands[1]).to_int();
+      value = instruction.opcode == Opcode::Bind ? given.sizes().at(dim)
+                                                 : given.value().toTensor().stride(dim);
+    }
+    bindings_->bind(instruction.target, value);
+    finish_with(instruction.operands[0]);
+  }
+
+  const Layout& layout_of(const Layout* layout) {
+    return layout->symbolic ? bindings_->layout_of(*layout) : *layout;
+  }
+
   Slot evaluate(const Instruction& instruction) {
     const std::vector<Source>& operands = instruction.operands;
     switch (instruction.opcode) {
+      case Opcode::Evaluate:
+        return bindings_->constant(operands[0].index, bytecode_.constants[operands[0].index]);
       case Opcode::Conform: {
         Slot value = load(operands[0]);
-        value.conform(*instruction.layout);
+        value.conform(layout_of(instruction.layout));
         return value;
       }
       case Opcode::View: {
-        at(operands[0].index).conform(*instruction.base_layout);
-        Slot view = take_view(instruction, load(operands[0]));
+        at(operands[0].index).conform(layout_of(instruction.base_layout));
+        const Size& offset = instruction.offset;
+        Slot view = take_view(load(operands[0]), layout_of(instruction.layout),
+                              bindings_ ? bindings_->value_of(offset) : offset.at({}));
         if (instruction.need == Need::Tensor) view.settle();
         return view;
       }
       case Opcode::Select: {
         const Slot& index = peek(operands[2]);
         if (!index.is(Slot::Tag::Int)) break;
-        Slot part = take_select(instruction, at(operands[0].index), peek(operands[1]).to_int(),
-                                index.to_int());
+        Slot part = take_select(at(operands[0].index), peek(operands[1]).to_int(), index.to_int(),
+                                layout_of(instruction.layout), instruction.need);
         if (!part.is_tensor()) break;
         finish_with(operands[0]);
         return part;
@@ -400,9 +441,10 @@ class Executable::Machine {
   const Bytecode& bytecode_;
   const Slot* constants_;
   Workspace workspace_;
-  std::vector<Slot> registers_;    // Of every frame. Those from top_ on are empty.
-  std::vector<Slot> stack_;        // The operands of the current instruction.
-  std::vector<IValue> arguments_;  // The same, for ATen.
+  std::unique_ptr<Bindings> bindings_;  // Only if there are symbols.
+  std::vector<Slot> registers_;         // Of every frame. Those from top_ on are empty.
+  std::vector<Slot> stack_;             // The operands of the current instruction.
+  std::vector<IValue> arguments_;       // The same, for ATen.
   std::vector<Caller> callers_;
   Slot* frame_ = nullptr;
   size_t base_ = 0, top_ = 0;
@@ -418,7 +460,7 @@ Executable::Executable(Bytecode bytecode, std::shared_ptr<Host> host)
   const c10::InferenceMode normal_tensors(false);
   const auto prepared = std::make_shared<Prepared>();
   for (const Value& constant : bytecode_.constants) {
-    prepared->constants.emplace_back(to_runtime(constant));
+    prepared->constants.emplace_back(constant.is_symbolic() ? IValue() : to_runtime(constant));
   }
   const auto prepare = [&](Instruction& instruction) {
     if (!instruction.primitive || instruction.primitive->op != Op::Aten) return;

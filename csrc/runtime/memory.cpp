@@ -33,25 +33,19 @@ ThreadSpares& start_thread() {
 
 // The memory of tensors, which users hold too, and so any thread may give back. Small ones are left
 // with that thread's spare blocks.
-class TensorMemory final : public c10::Allocator {
+class TensorMemory {
  public:
   static TensorMemory& instance() {
     static auto& memory = *new TensorMemory();  // Tensors may be freed at exit.
     return memory;
   }
 
-  c10::DataPtr allocate(size_t bytes) override {
-    const auto size = static_cast<int64_t>(bytes);
-    Block* block = size < kLeastBytes ? Block::make(size) : take(size);
-    if (!block) block = Block::make_new(size);
+  c10::DataPtr allocate(int64_t bytes, bool varies) {
+    const int64_t lines = SpareBlocks::lines_of(bytes, varies);
+    Block* block = lines < kLeastLines ? Block::make(bytes, varies) : take(lines);
+    if (!block) block = Block::make_new(bytes, lines);
     c10::profiledCPUMemoryReporter().New(block->data(), bytes);
     return {block->data(), block->data(), give_back, c10::kCPU};
-  }
-
-  c10::DeleterFnPtr raw_deleter() const override { return give_back; }
-
-  void copy_data(void* to, const void* from, size_t count) const override {
-    default_copy_data(to, from, count);
   }
 
   void free_all() {
@@ -59,44 +53,64 @@ class TensorMemory final : public c10::Allocator {
     shrink_to(0);
   }
 
- private:
-  static constexpr int64_t kLeastBytes = 16 << 10;
-
-  // Neither this nor give_back waits for the lock, which a fork may have left taken.
-  Block* take(int64_t bytes) {
-    const std::unique_lock lock(mutex_, std::try_to_lock);
-    if (!lock) return nullptr;
-    const auto found = std::ranges::find(spare_.rbegin(), spare_.rend(), bytes, &Block::bytes);
-    if (found == spare_.rend()) return nullptr;
-    Block* block = *found;
-    spare_.erase(std::next(found).base());
-    bytes_ -= bytes;
-    return block;
-  }
-
   static void give_back(void* data) {
     c10::profiledCPUMemoryReporter().Delete(data);
     Block* block = static_cast<Block*>(data) - 1;
-    if (block->bytes < kLeastBytes) return block->free();
+    if (block->lines < kLeastLines) return block->free();
     TensorMemory& self = instance();
     const std::unique_lock lock(self.mutex_, std::try_to_lock);
-    if (!lock || block->bytes > kSpareTensorBytes / 2) return c10::free_cpu(block);
-    self.shrink_to(kSpareTensorBytes - block->bytes);
+    if (!lock || block->lines > kMostLines / 2) return c10::free_cpu(block);
+    self.shrink_to(kMostLines - block->lines);
     self.spare_.push_back(block);
-    self.bytes_ += block->bytes;
+    self.lines_ += block->lines;
   }
 
-  void shrink_to(int64_t bytes) {
-    for (; bytes_ > bytes; spare_.pop_front()) {
-      bytes_ -= spare_.front()->bytes;
+ private:
+  static constexpr int64_t kLeastLines = (16 << 10) / kLineBytes;
+  static constexpr int64_t kMostLines = kSpareTensorBytes / kLineBytes;
+
+  // Neither this nor give_back waits for the lock, which a fork may have left taken.
+  Block* take(int64_t lines) {
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock) return nullptr;
+    const auto found = std::ranges::find(spare_.rbegin(), spare_.rend(), lines, &Block::lines);
+    if (found == spare_.rend()) return nullptr;
+    Block* block = *found;
+    spare_.erase(std::next(found).base());
+    lines_ -= lines;
+    return block;
+  }
+
+  void shrink_to(int64_t lines) {
+    for (; lines_ > lines; spare_.pop_front()) {
+      lines_ -= spare_.front()->lines;
       c10::free_cpu(spare_.front());
     }
   }
 
   std::mutex mutex_;
   std::deque<Block*> spare_;  // The oldest comes first.
-  int64_t bytes_ = 0;
+  int64_t lines_ = 0;
 };
+
+template <bool kVaries>
+struct TensorAllocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    return TensorMemory::instance().allocate(static_cast<int64_t>(bytes), kVaries);
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return TensorMemory::give_back; }
+  void copy_data(void* to, const void* from, size_t count) const override {
+    default_copy_data(to, from, count);
+  }
+};
+
+c10::Allocator* allocator_for(int64_t elements, bool varies) {
+  // Never freed, since a tensor may be resized at exit.
+  static c10::Allocator* const exact = new TensorAllocator<false>();
+  static c10::Allocator* const rounded = new TensorAllocator<true>();
+  if (elements == 0) return c10::GetCPUAllocator();
+  return varies ? rounded : exact;
+}
 
 }  // namespace
 
@@ -109,14 +123,14 @@ void SpareBlocks::free_all() noexcept {
   lines_ = 0;
 }
 
-Block* Block::make(int64_t bytes) {
+Block* Block::make(int64_t bytes, bool varies) {
   SpareBlocks* spares = thread_spares;
-  return spares ? spares->take(bytes) : make_new(bytes);
+  return spares ? spares->take(bytes, varies)
+                : make_new(bytes, SpareBlocks::lines_of(bytes, varies));
 }
 
-Block* Block::make_new(int64_t bytes) {
-  return new (c10::alloc_cpu((SpareBlocks::lines_of(bytes) + 1) * kLineBytes))
-      Block{.bytes = bytes};
+Block* Block::make_new(int64_t bytes, int64_t lines) {
+  return new (c10::alloc_cpu((lines + 1) * kLineBytes)) Block{.bytes = bytes, .lines = lines};
 }
 
 void Block::free() noexcept {
@@ -124,15 +138,20 @@ void Block::free() noexcept {
   spares ? spares->keep(this) : c10::free_cpu(this);
 }
 
-at::Tensor allocate(const TensorType& type) {
-  const Shape& strides = type.strides.value();
-  if (!type.device.is_cpu()) {
-    return at::empty_strided(type.sizes, strides, at::device(type.device).dtype(type.dtype));
+at::Tensor allocate(const Layout& layout) {
+  if (!layout.device.is_cpu()) {
+    return at::empty_strided(layout.sizes, layout.strides,
+                             at::device(layout.device).dtype(layout.dtype));
   }
-  c10::Allocator* allocator =
-      type.numel() == 0 ? c10::GetCPUAllocator() : &TensorMemory::instance();
-  return at::detail::empty_strided_generic(type.sizes, strides, allocator,
-                                           c10::DispatchKeySet(c10::DispatchKey::CPU), type.dtype);
+  if (layout.elements == 0) return allocate(layout.dtype, layout.sizes);  // With no stride of 0.
+  return at::detail::empty_strided_generic(
+      layout.sizes, layout.strides, allocator_for(layout.elements, layout.varies),
+      c10::DispatchKeySet(c10::DispatchKey::CPU), layout.dtype);
+}
+
+at::Tensor allocate(DType dtype, c10::IntArrayRef sizes) {
+  return at::detail::empty_generic(sizes, allocator_for(c10::multiply_integers(sizes), true),
+                                   c10::DispatchKeySet(c10::DispatchKey::CPU), dtype, std::nullopt);
 }
 
 Workspace::Workspace(int64_t bytes) : blocks_(&start_thread()) {

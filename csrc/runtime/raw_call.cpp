@@ -20,12 +20,12 @@ namespace {
 
 }  // namespace
 
-void run_raw(const Instruction& instruction, Slot* registers, const Workspace& memory) {
+void run_raw(const Launch& launch, Slot* registers, const Workspace& memory) {
   std::byte* workspace = memory.data();
   std::array<void*, kMaxBuffers> pointers;
   std::array<double, kMaxBuffers> numbers;
   size_t next = 0;
-  for (const Buffer& input : instruction.inputs) {
+  for (const Buffer& input : launch.inputs) {
     void* pointer = nullptr;
     if (input.place == Buffer::Place::Tensor) {
       Slot& slot = registers[input.index];
@@ -38,7 +38,7 @@ void run_raw(const Instruction& instruction, Slot* registers, const Workspace& m
     }
     pointers[next++] = pointer;
   }
-  for (const Buffer& output : instruction.outputs) {
+  for (const Buffer& output : launch.outputs) {
     if (output.place != Buffer::Place::Tensor) {
       const bool is_planned = output.place == Buffer::Place::Workspace;
       pointers[next++] = is_planned ? workspace + output.offset : nullptr;
@@ -50,27 +50,26 @@ void run_raw(const Instruction& instruction, Slot* registers, const Workspace& m
         !slot.take_over(registers[output.reusable], layout, output.needs_tensor)) {
       slot = output.needs_tensor || !layout.fits_block
                  ? Slot::empty_tensor(layout)
-                 : Slot::in_block(layout, memory.blocks().take(layout.bytes));
+                 : Slot::in_block(layout, memory.blocks().take(layout.bytes, layout.varies));
     }
     pointers[next++] = slot.data();
   }
-  instruction.kernel->run(pointers.data());
+  launch.kernel->run(pointers.data());
 }
 
-Slot take_view(const Instruction& instruction, Slot base) {
+Slot take_view(Slot base, const Layout& layout, int64_t offset) {
   if (base.is_zero()) return base;
-  const Layout& layout = *instruction.layout;
   if (base.is(Slot::Tag::Block) && !layout.fits_block) {
+    const Layout& whole = *base.layout();
     base = Slot(std::move(base).value());
-    base.conform(*instruction.base_layout);
+    base.conform(whole);
   }
-  std::byte* data = base.data() + instruction.offset;
+  std::byte* data = base.data() + (layout.elements == 0 ? 0 : offset);
   return std::move(base).view(layout, data);
 }
 
-Slot take_select(const Instruction& instruction, Slot& base, int64_t dim, int64_t index) {
-  const Layout& layout = *instruction.layout;
-  const bool needs_tensor = instruction.need == Need::Tensor || !layout.fits_block;
+Slot take_select(Slot& base, int64_t dim, int64_t index, const Layout& layout, Need need) {
+  const bool needs_tensor = need == Need::Tensor || !layout.fits_block;
   if (needs_tensor && base.is(Slot::Tag::Block)) return {};
   const std::optional<Elements> from = base.elements();
   if (dim < 0) dim += layout.rank() + 1;
@@ -85,14 +84,14 @@ Slot take_select(const Instruction& instruction, Slot& base, int64_t dim, int64_
   for (int64_t d = 0; d < layout.rank(); ++d) {
     const int64_t source = d < dim ? d : d + 1;
     if (from->sizes[source] != layout.sizes[d]) return {};
-    has_strides &= strides.emplace_back(from->strides[source]) == (*layout.strides)[d];
+    has_strides &= strides.emplace_back(from->strides[source]) == layout.strides[d];
   }
   std::byte* data = from->data + index * from->strides[dim] * layout.item_bytes;
   if (has_strides) return Slot(base).view(layout, data);
   // Its strides depend on a size that the plan doesn't know, so its readers would copy it anyway.
-  if (instruction.need != Need::Memory || !layout.fits_block) return {};
+  if (need != Need::Memory || !layout.fits_block) return {};
   Slot copy = Slot::empty(layout);
-  kernels::cpu::Walk(layout.sizes, *layout.strides, strides)
+  kernels::cpu::Walk(layout.sizes, layout.strides, strides)
       .copy(copy.data(), data, layout.item_bytes);
   return copy;
 }

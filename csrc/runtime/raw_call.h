@@ -6,12 +6,12 @@
 
 namespace anf::vm {
 
-void run_raw(const Instruction& instruction, Slot* registers, const Workspace& memory);
+void run_raw(const Launch& launch, Slot* registers, const Workspace& memory);
 
-// The instruction's view of `base`, which has its base layout.
-Slot take_view(const Instruction& instruction, Slot base);
+// A view of `base`, which has a layout, from `offset` bytes on.
+Slot take_view(Slot base, const Layout& layout, int64_t offset);
 
-// base.select(dim, index) in the instruction's layout, or None if that is left to ATen.
-Slot take_select(const Instruction& instruction, Slot& base, int64_t dim, int64_t index);
+// base.select(dim, index) in this layout, or None if that is left to ATen.
+Slot take_select(Slot& base, int64_t dim, int64_t index, const Layout& layout, Need need);
 
 }  // namespace anf::vm

@@ -82,9 +82,9 @@ bool gather_rows(const IValue& self, const IValue& index, IValue& result) {
   const std::optional<Picks> rows = rows_of(self, index);
   if (!rows) return false;
   const at::Tensor& table = self.toTensor();
-  Shape sizes = table.sizes().vec();
+  Ints sizes = table.sizes().vec();
   sizes[0] = rows->count;
-  const at::Tensor found = allocate(TensorType::dense(table.scalar_type(), c10::kCPU, sizes));
+  const at::Tensor found = allocate(table.scalar_type(), sizes);
   pick(*rows, found, table, false);
   result = found;
   return true;
@@ -154,7 +154,7 @@ bool likelihood(std::vector<IValue>& x, IValue& result) {
   const at::Tensor& scores = x[0].toTensor();
   for_dtype(scores, [&]<typename T>(T) {
     const auto number = [&](double value) {
-      at::Tensor made = allocate(TensorType::dense(scores.scalar_type(), c10::kCPU, {}));
+      at::Tensor made = allocate(scores.scalar_type(), {});
       *made.mutable_data_ptr<T>() = static_cast<T>(value);
       return made;
     };
@@ -175,8 +175,7 @@ bool likelihood_backward(std::vector<IValue>& x, IValue& result) {
            value.toTensor().dtype() == x[1].toTensor().dtype();
   };
   if (!rows || !is_number(x[0]) || !is_number(x[6])) return false;
-  const at::Tensor found = allocate(
-      TensorType::dense(x[1].toTensor().scalar_type(), c10::kCPU, {rows->count, rows->width}));
+  const at::Tensor found = allocate(x[1].toTensor().scalar_type(), {rows->count, rows->width});
   for_dtype(found, [&]<typename T>(T) {
     const T share = -*x[0].toTensor().const_data_ptr<T>() / *x[6].toTensor().const_data_ptr<T>();
     T* to = found.mutable_data_ptr<T>();

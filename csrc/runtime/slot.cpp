@@ -18,22 +18,23 @@ std::byte* start_of(const at::Tensor& tensor) {
 // A tensor with all of a block's bytes, so that any view of the block is one of it too.
 at::Tensor copy_of(Block& block, const Layout& layout) {
   const int64_t count = block.bytes / layout.item_bytes;
-  const at::Tensor copy = layout.bytes == block.bytes
-                              ? allocate(layout)
-                              : allocate(TensorType::dense(layout.dtype, c10::kCPU, {count}));
+  const at::Tensor copy =
+      layout.bytes == block.bytes ? allocate(layout) : allocate(layout.dtype, {count});
   std::memcpy(copy.mutable_data_ptr(), block.data(), block.bytes);
   return copy;
 }
 
 at::Tensor view_at(const at::Tensor& base, const Layout& layout, int64_t bytes) {
-  return view_of(base, layout.sizes, layout.strides.value(), bytes / layout.item_bytes);
+  return view_of(base, layout.sizes, layout.strides,
+                 layout.elements == 0 ? 0 : bytes / layout.item_bytes);
 }
 
 at::Tensor copy_through_aten(at::Tensor from, const Layout& layout) {
   const at::Tensor copy = allocate(layout);
   at::Tensor to = copy;
   for (int64_t d = 0; d < layout.rank(); ++d) {
-    if (to.stride(d) != 0) continue;  // A broadcast dimension is stored once.
+    if (to.stride(d) != 0 || layout.elements == 0)
+      continue;  // A broadcast dimension is stored once.
     to = to.narrow(d, 0, 1);
     from = from.narrow(d, 0, 1);
   }
@@ -196,7 +197,7 @@ c10::IntArrayRef Slot::sizes() const {
 std::optional<Elements> Slot::elements() const {
   if (layout_) {
     if (!layout_->device.is_cpu()) return std::nullopt;
-    return Elements{data_, layout_->dtype, layout_->sizes, *layout_->strides};
+    return Elements{data_, layout_->dtype, layout_->sizes, layout_->strides};
   }
   if (!is(Tag::Tensor)) return std::nullopt;
   const Borrowed tensor(*this);
@@ -219,8 +220,9 @@ void Slot::conform(const Layout& layout) {
   if (is(Tag::Tensor)) {
     const Borrowed tensor(*this);
     if (tensor->scalar_type() == layout.dtype && tensor->device() == layout.device &&
-        is_plain(*tensor) && has_layout(*tensor, layout)) {
-      TORCH_CHECK(tensor->storage().data() != nullptr, "a tensor's memory has been freed");
+        is_plain(*tensor) && layout.matches(tensor->sizes(), tensor->strides())) {
+      TORCH_CHECK(layout.elements == 0 || tensor->storage().data() != nullptr,
+                  "a tensor's memory has been freed");
       layout_ = &layout;
       data_ = start_of(*tensor);
       return;
@@ -231,9 +233,10 @@ void Slot::conform(const Layout& layout) {
   }
   const std::optional<Elements> from = elements();
   if (from && layout.device.is_cpu() && from->dtype == layout.dtype &&
-      from->sizes == c10::IntArrayRef(layout.sizes) && layout.elements <= kernels::cpu::kMaxWalk) {
+      from->sizes == c10::IntArrayRef(layout.sizes) && layout.elements > 0 &&
+      layout.elements <= kernels::cpu::kMaxWalk) {
     Slot copy = empty(layout);
-    kernels::cpu::Walk(layout.sizes, layout.strides.value(), from->strides)
+    kernels::cpu::Walk(layout.sizes, layout.strides, from->strides)
         .copy(copy.data_, from->data, layout.item_bytes);
     *this = std::move(copy);
     return;
@@ -241,8 +244,7 @@ void Slot::conform(const Layout& layout) {
   const at::Tensor tensor = value().toTensor();
   TORCH_CHECK(tensor.scalar_type() == layout.dtype && tensor.device() == layout.device &&
                   tensor.sizes() == c10::IntArrayRef(layout.sizes),
-              "expected a tensor of type ", Type(layout).str(), ", but got ",
-              type_of(tensor).str());
+              "expected a tensor of type ", layout.str(), ", but got ", type_of(tensor).str());
   *this = Slot(copy_through_aten(tensor, layout));
   conform(layout);
 }
@@ -261,8 +263,9 @@ bool Slot::take_over(Slot& dying, const Layout& layout, bool needs_tensor) {
         tensor->storage().data_ptr().get_context() != data) {
       return false;
     }
-    const bool is_like_new =
-        has_layout(*tensor, layout, true) && !tensor->unsafeGetTensorImpl()->autograd_meta();
+    const bool is_like_new = tensor->sizes() == c10::IntArrayRef(layout.sizes) &&
+                             tensor->strides() == c10::IntArrayRef(layout.strides) &&
+                             !tensor->unsafeGetTensorImpl()->autograd_meta();
     *this = is_like_new ? std::move(dying) : Slot(view_at(*tensor, layout, 0));
   }
   layout_ = &layout;

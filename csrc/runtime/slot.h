@@ -44,7 +44,8 @@ class Slot {
   static Slot real(double value) { return {Tag::Double, {.real = value}}; }
   // Uninitialised, in a block if the layout allows one.
   static Slot empty(const Layout& layout) {
-    return layout.fits_block ? in_block(layout, Block::make(layout.bytes)) : empty_tensor(layout);
+    return layout.fits_block ? in_block(layout, Block::make(layout.bytes, layout.varies))
+                             : empty_tensor(layout);
   }
   static Slot empty_tensor(const Layout& layout);
   static Slot in_block(const Layout& layout, Block* block) {

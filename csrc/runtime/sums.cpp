@@ -84,14 +84,14 @@ Slot add_lists(Slot a, Slot b) {
   return a;
 }
 
-Shape integers(const Slot& tuple) {
-  Shape values;
+Ints integers(const Slot& tuple) {
+  Ints values;
   for (const IValue& element : tuple.items()) values.push_back(element.toInt());
   return values;
 }
 
-at::Tensor zeros_on_cpu(DType dtype, Shape sizes) {
-  const at::Tensor zeros = allocate(TensorType::dense(dtype, c10::kCPU, std::move(sizes)));
+at::Tensor zeros_on_cpu(DType dtype, c10::IntArrayRef sizes) {
+  const at::Tensor zeros = allocate(dtype, sizes);
   if (zeros.numel() > 0) std::memset(zeros.mutable_data_ptr(), 0, zeros.nbytes());
   return zeros;
 }
@@ -120,11 +120,11 @@ std::optional<Slot> stack_raw(std::span<const Slot> entries, const Slot& model, 
   const std::optional<Elements> first = walkable(model);
   // From four dimensions on, ATen may choose another memory format.
   if (!first || first->sizes.size() > 2 || dim > std::ssize(first->sizes)) return std::nullopt;
-  Shape sizes = first->sizes.vec();
+  Ints sizes = first->sizes.vec();
   sizes.insert(sizes.begin() + dim, count);
   const bool has_gaps = std::ssize(entries) < count || std::ranges::any_of(entries, &Slot::is_zero);
-  const at::Tensor whole = has_gaps ? zeros_on_cpu(first->dtype, sizes)
-                                    : allocate(TensorType::dense(first->dtype, c10::kCPU, sizes));
+  const at::Tensor whole =
+      has_gaps ? zeros_on_cpu(first->dtype, sizes) : allocate(first->dtype, sizes);
   const c10::DimVector strides = without(whole.strides(), dim);
   auto* to = static_cast<std::byte*>(whole.mutable_data_ptr());
   for (const Slot& entry : entries) {

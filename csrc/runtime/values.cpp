@@ -4,7 +4,7 @@
 
 namespace anf::vm {
 
-IValue to_runtime(const Value& constant) {
+IValue to_runtime(const Value& constant, SymbolValues values) {
   if (constant.is<Zero>()) return zero();
   if (const auto* value = constant.as<bool>()) return *value;
   if (const auto* value = constant.as<int64_t>()) return *value;
@@ -14,10 +14,12 @@ IValue to_runtime(const Value& constant) {
   if (const auto* value = constant.as<DType>()) return *value;
   if (const auto* value = constant.as<Device>()) return *value;
   if (const auto* elements = constant.tuple()) {
-    std::vector<IValue> values;
-    for (const Value& element : *elements) values.push_back(to_runtime(element));
-    return c10::ivalue::Tuple::create(std::move(values));
+    std::vector<IValue> items;
+    items.reserve(elements->size());
+    for (const Value& element : *elements) items.push_back(to_runtime(element, values));
+    return c10::ivalue::Tuple::create(std::move(items));
   }
+  if (const auto* size = constant.as<Size>()) return size->at(values);
   return {};  // None, a token, or an object that its instruction reads from the bytecode.
 }
 
@@ -37,8 +39,8 @@ std::vector<IValue> unpack_tuple(IValue tuple) {
 }
 
 Type type_of(const at::Tensor& tensor) {
-  return TensorType{tensor.scalar_type(), tensor.device(), tensor.sizes().vec(),
-                    tensor.strides().vec()};
+  return TensorType{tensor.scalar_type(), tensor.device(), shape_of(tensor.sizes()),
+                    shape_of(tensor.strides())};
 }
 
 bool is_unusual_but_plain(const at::Tensor& tensor) {

@@ -14,7 +14,7 @@ using c10::IValue;
 inline IValue zero() { return at::Tensor(); }
 inline bool is_zero(const IValue& value) { return value.isTensor() && !value.toTensor().defined(); }
 
-IValue to_runtime(const Value& constant);
+IValue to_runtime(const Value& constant, SymbolValues values = {});
 // For None, a zero or a number.
 Value to_constant(const IValue& value);
 // The elements, moved out if nothing else holds the tuple.
@@ -54,19 +54,6 @@ inline c10::DimVector without(c10::IntArrayRef values, int64_t dim) {
 inline at::Tensor slice_of(const at::Tensor& base, int64_t dim, int64_t index) {
   return view_of(base, without(base.sizes(), dim), without(base.strides(), dim),
                  index * base.stride(dim));
-}
-
-// Whether a tensor has these sizes and strides. Unless `exactly`, a dimension of 1 has any stride.
-inline bool has_layout(const at::Tensor& tensor, const TensorType& type, bool exactly = false) {
-  const c10::IntArrayRef sizes = tensor.sizes();
-  const c10::IntArrayRef strides = tensor.strides();
-  const Shape& wanted = type.strides.value();
-  if (sizes.size() != type.sizes.size()) return false;
-  for (size_t d = 0; d < sizes.size(); ++d) {
-    if (sizes[d] != type.sizes[d]) return false;
-    if (strides[d] != wanted[d] && (exactly || sizes[d] != 1)) return false;
-  }
-  return true;
 }
 
 }  // namespace anf::vm

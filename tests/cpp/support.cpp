@@ -18,11 +18,12 @@ namespace {
 IValue stand_in(const Type& type) {
   if (const Value* value = type.constant()) return vm::to_runtime(*value);
   if (const TensorType* tensor = type.tensor()) {
-    TORCH_CHECK(tensor->strides, "its layout is unknown");
+    TORCH_CHECK(tensor->strides && tensor->is_static(), "its layout is unknown");
+    const vm::Layout layout(*tensor);
     int64_t extent = 1;
-    for (int64_t d = 0; d < tensor->rank(); ++d) extent += tensor->sizes[d] * (*tensor->strides)[d];
+    for (int64_t d = 0; d < tensor->rank(); ++d) extent += layout.sizes[d] * layout.strides[d];
     const auto options = at::device(tensor->device).dtype(tensor->dtype);
-    return at::zeros({extent}, options).as_strided(tensor->sizes, *tensor->strides);
+    return at::zeros({extent}, options).as_strided(layout.sizes, layout.strides);
   }
   if (!type.is(Kind::Tuple)) return type.is(Kind::Float) ? IValue(0.5) : IValue(0);
   std::vector<IValue> elements;
@@ -65,7 +66,7 @@ std::shared_ptr<Host> probing_host() { return std::make_shared<ProbingHost>(); }
 
 at::Tensor tensor(const std::vector<double>& values) { return at::tensor(values, at::kDouble); }
 
-at::Tensor sample(const Shape& sizes, int seed) {
+at::Tensor sample(const Ints& sizes, int seed) {
   return at::rand(sizes, at::detail::createCPUGenerator(seed + 1), at::kDouble).add(0.5);
 }
 

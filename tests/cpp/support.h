@@ -15,7 +15,7 @@ using vm::IValue;
 
 at::Tensor tensor(const std::vector<double>& values);
 // Float64 values between 0.5 and 1.5, the same for each seed.
-at::Tensor sample(const Shape& sizes, int seed = 0);
+at::Tensor sample(const Ints& sizes, int seed = 0);
 
 void seed(uint64_t value);
 

@@ -1,10 +1,7 @@
 """From a recording to a callable: the steps that every front end shares."""
 
-import contextlib
-import logging
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +10,8 @@ from torch_anf._capture.boundary import guarded, requires_grad_of
 from torch_anf._capture.fallback import Location, Reporter, Unsupported
 from torch_anf._capture.host import Host, no_rule
 from torch_anf._capture.interpreter import Runner
+from torch_anf._capture.log import CompilationLog
 from torch_anf._capture.recorder import Recorder
-
-log = logging.getLogger("torch_anf")
 
 # Takes flat tensors and numbers, and returns a tuple of them.
 Flat = Callable[..., Any]
@@ -42,14 +38,7 @@ class Job:
     location: Location  # Stands in where a call has no line of its own.
     reporter: Reporter
     eager: Flat  # The same program, run by PyTorch.
-
-
-@contextlib.contextmanager
-def logged(name: str, cause: str) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    seconds = time.perf_counter() - start
-    log.info("compiled %s (%s) in %.0f ms", name, cause, 1e3 * seconds, extra={"seconds": seconds})
+    log: CompilationLog
 
 
 def compile_program(
@@ -77,12 +66,12 @@ def compile_program(
         job.reporter.report(no_rule(op), location)
 
     host = Host(job.eager, job.reporter, job.location)
-    inputs = enumerate(zip(recorder.inputs, recorder.root.parameters))
     function = _C.Function(
         recorder.root.build(_C.Program()),
         host=host,
         constants=recorder.constants,
-        fixed=[i for i, given in inputs if recorder.symbols.decides_a_shape(*given)],
+        varying=recorder.symbols.varying(recorder.root.parameters, {}),
+        on_plan=job.log.plan,
         requires_grad=requires_grad,
     )
     return guarded(function, host, runner)

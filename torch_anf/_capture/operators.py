@@ -39,6 +39,7 @@ class Operator:
         )
         self.is_custom = overload.namespace not in ("aten", "prim")
         self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
+        self.is_pointwise = torch.Tag.pointwise in overload.tags
         self.reads_data = torch.Tag.data_dependent_output in overload.tags
         self.changes_metadata = torch.Tag.inplace_view in overload.tags
 
@@ -106,14 +107,15 @@ def _known(size: int | torch.SymInt) -> int:
     return size
 
 
-def type_of(value: Any) -> "TypeSpec":
+def type_of(value: Any, convert: Callable[[Any], Any] = _known) -> "TypeSpec":
+    """`convert` gives the IR's form of each size and stride."""
     if isinstance(value, Tensor):
         if value.layout != torch.strided or value.is_nested or value.is_quantized:
             raise Unsupported("a sparse, nested or quantized tensor")
-        sizes, strides = tuple(map(_known, value.shape)), tuple(map(_known, value.stride()))
+        sizes, strides = tuple(map(convert, value.shape)), tuple(map(convert, value.stride()))
         return value.dtype, device_of(value), sizes, None if -1 in sizes + strides else strides
     if isinstance(value, list | tuple):
-        return [type_of(item) for item in value]
+        return [type_of(item, convert) for item in value]
     if value is not None and type(value) not in _NUMBERS:
         raise Unsupported(f"a result of type {type(value).__name__}")
     return _NUMBERS.get(type(value))

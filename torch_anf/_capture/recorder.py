@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torch_anf import _C, _compat
 from torch_anf._capture import rewrites
+from torch_anf._capture.assumptions import Assumptions
 from torch_anf._capture.fake_results import plain_result
 from torch_anf._capture.fallback import Location, Unsupported
 from torch_anf._capture.operators import Operator, is_inexact, operator_of, tensors_in, type_of
@@ -38,13 +39,10 @@ class _History(torch.autograd.Function):
         return dout
 
 
-def _blank_like(tensor: Tensor, sizes: Sequence[Any] = ()) -> Tensor:
-    """With symbols among `sizes`, it has those and is contiguous."""
-    where: Any = {"dtype": tensor.dtype, "device": tensor.device}
-    if any(isinstance(size, torch.SymInt) for size in sizes):
-        blank = torch.empty(sizes, **where)
-    else:
-        blank = torch.empty_strided(tensor.shape, tensor.stride(), **where)
+def _blank_like(tensor: Tensor, geometry: Sequence[Any] = ()) -> Tensor:
+    """`geometry` has the sizes and strides to take in place of its own."""
+    sizes, strides = geometry or (tensor.shape, tensor.stride())
+    blank = torch.empty_strided(sizes, strides, dtype=tensor.dtype, device=tensor.device)
     _compat.copy_lazy_bits(tensor, blank)
     return blank
 
@@ -58,6 +56,7 @@ class Recorder(_compat.TorchDispatchMode):
         self.location = location
         self.recompute = False
         self.symbols = Symbols(self.emit)
+        self.assumptions = Assumptions()
         self.inputs: list[Any] = []
         self.leaves: dict[int, int] = {}  # From the id of a fake leaf to its input's position.
         self.constants: list[Tensor] = []
@@ -130,10 +129,14 @@ class Recorder(_compat.TorchDispatchMode):
         type_of(example)
 
     def fake_input(
-        self, value: Value, example: Tensor, sizes: Sequence[Any] = (), like: Tensor | None = None
+        self,
+        value: Value,
+        example: Tensor,
+        geometry: Sequence[Any] = (),
+        like: Tensor | None = None,
     ) -> Tensor:
         with self.paused(), torch.enable_grad():
-            fake = _blank_like(example if like is None else like, sizes)
+            fake = _blank_like(example if like is None else like, geometry)
             if fake.requires_grad_(example.requires_grad).requires_grad:
                 self.leaves[id(fake)] = len(self.inputs)
                 fake = fake if example.is_leaf else _History.apply(fake)
@@ -256,6 +259,9 @@ class Recorder(_compat.TorchDispatchMode):
         if rewrite := rewrites.rewrite_for(op):
             return rewrite(self, op, args)
         args = map_operands(self.faked, args)
+        if self.symbols.has_sizes and self.assumptions.before(op, args):
+            # The IR doesn't know what has just been decided, so it is told the result's sizes.
+            op, args = operator_of(_compat.aten.view.default), [args[0], list(op(*args).shape)]
         # A custom operator's own autograd kernel turns grad mode off before it gets here.
         has_grad = self._step_has_grad if op.is_custom else torch.is_grad_enabled()
         needs_grad = has_grad and any(tensor.requires_grad for tensor in tensors_in(args))
@@ -274,6 +280,8 @@ class Recorder(_compat.TorchDispatchMode):
         if op.has_results and not (made or op.reads_data or op.is_custom):
             return result  # A question about sizes or settings, which the guards answer.
         value = self.emit(op.name, operands, type_of(result))
+        if self.symbols.has_sizes and made and (shapes := _compat.shapes_of(made[0])):
+            self.assumptions.after(shapes)
         written = tensors_in([args[i] for i in op.written if i < len(args)])
         self._writes += map(_compat.storage_id, written)
         if isinstance(result, Tensor) and id(result) in self._values:

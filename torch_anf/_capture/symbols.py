@@ -1,16 +1,18 @@
 """Turns symbolic sizes and numbers into arithmetic on the values that they came from."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 
+from torch_anf import _C
 from torch_anf._capture.fallback import Unsupported
+from torch_anf._capture.sizes import UNKNOWN, free_symbols, name_symbols, to_size
 from torch_anf._capture.trace import Value
-from torch_anf._compat import Symbolic
+from torch_anf._compat import Symbolic, device_of, has_symbols
 
 # By the name of the sympy class. More than two arguments fold from the left.
 _PRIMITIVES = {
@@ -58,16 +60,21 @@ class Symbols:
         self.has_sizes = False  # Or ints, which may become sizes.
         self._used: set[Value] = set()
         self._in_shapes: set[sympy.Basic] = set()
+        self._numbers: dict[Value, Symbolic] = {}
+        self._tensors: dict[Value, tuple[Any, ...]] = {}  # Their dtype, device, sizes and strides.
 
     def define_number(self, number: Symbolic, value: Value) -> None:
         if not number.node.expr.is_number:
+            self._numbers[value] = number
             self.has_sizes |= isinstance(number, torch.SymInt)
             self._sources.setdefault(number.node.expr, (number, value, None))
 
     def define_sizes(self, tensor: Tensor, value: Value, is_input: bool = False) -> None:
+        if has_symbols(tensor):
+            self.has_sizes = True
+            self._tensors[value] = tensor.dtype, device_of(tensor), tensor.shape, tensor.stride()
         for dim, size in enumerate(tensor.shape):
             if isinstance(size, torch.SymInt) and not (expr := size.node.expr).is_number:
-                self.has_sizes = True
                 self._in_shapes |= expr.free_symbols
                 # An input's size is known when a call is planned, while an int argument is not.
                 if is_input or not expr.free_symbols <= self._sources.keys():
@@ -75,11 +82,34 @@ class Symbols:
                     if known is None or known[2] is None:
                         self._sources[expr] = size, value, dim
 
-    def decides_a_shape(self, number: Any, value: Value) -> bool:
-        """Whether `value`, which holds `number`, was used to work out some tensor's shape."""
-        if not isinstance(number, torch.SymInt) or value not in self._used:
-            return False
-        return not self._in_shapes.isdisjoint(number.node.expr.free_symbols)
+    def varying(
+        self, parameters: Sequence[Value], walked: Mapping[Value, "_C.TensorType"]
+    ) -> list["_C.Varying"]:
+        """What one plan should serve many of, among a graph's parameters.
+
+        `walked` has UNKNOWN for the sizes that the recording never looked at.
+        """
+        tensors = {x: self._tensors[x] for x in parameters if x in self._tensors}
+        symbols = name_symbols([size for tensor in tensors.values() for size in tensor[2]])
+        found: list[_C.Varying] = []
+        for position, value in enumerate(parameters):
+            if value in tensors:
+                dtype, device, sizes, strides = tensors[value]
+                shape = [to_size(size, symbols) for size in sizes]
+                for dim, size in enumerate(walked[value][2] if value in walked else ()):
+                    shape[dim] = (
+                        UNKNOWN if size == UNKNOWN and type(shape[dim]) is int else shape[dim]
+                    )
+                gaps_vary = not free_symbols(strides) <= free_symbols(sizes)
+                found.append((position, (dtype, device, tuple(shape), None), gaps_vary))
+            elif value in walked:
+                found.append((position, walked[value], False))
+            elif value in self._used and free_symbols([self._numbers.get(value)]) & self._in_shapes:
+                found.append((position, int, False))
+        return found
+
+    def condition(self, relation: sympy.Basic) -> Any:
+        return self._translate(relation)
 
     def operand(self, number: Symbolic) -> Any:
         result = self._translate(number.node.expr)

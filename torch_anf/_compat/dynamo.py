@@ -118,11 +118,6 @@ def import_dynamo() -> None:
     importlib.import_module("torch._dynamo")
 
 
-def is_recompilation() -> bool:
-    compile_id = torch._guards.CompileContext.current_compile_id()
-    return bool(compile_id and compile_id.frame_compile_id)
-
-
 def placeholder_values(module: fx.GraphModule, arguments: Sequence[Any]) -> Sequence[Any]:
     """What the placeholders hold when `forward` gets these arguments, one for each parameter."""
     layout = getattr(module.graph._codegen, "pytree_info", None)

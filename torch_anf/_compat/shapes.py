@@ -1,11 +1,13 @@
 """Symbolic sizes."""
 
 import contextlib
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch._C import DispatchKey
 from torch._dispatch.python import enable_python_dispatcher
@@ -14,9 +16,13 @@ from torch.fx.experimental.symbolic_shapes import (
     SYMPY_INTERP,
     DimDynamic,
     ShapeEnv,
+    statically_known_false,
+    statically_known_true,
 )
 
 from torch_anf._compat.tensors import aten
+
+_PLACEHOLDER = re.compile(r"L\['(t\d+)'\]")
 
 
 def traced_shapes() -> ShapeEnv:
@@ -28,14 +34,17 @@ def traced_shapes() -> ShapeEnv:
 class OwnShapes(ShapeEnv):
     """These serve only PyTorch's logs, and their first search of the stack imports Inductor."""
 
+    on_guard: Callable[[Any], None] | None = None  # Is given each sympy relation that is guarded.
+
     def _get_user_frame(self) -> types.FrameType:
         return sys._getframe()
 
     def _log_create_unbacked_symbol(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def _log_guard(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    def _log_guard(self, prefix: str, g: Any, *args: Any, **kwargs: Any) -> None:
+        if self.on_guard:
+            self.on_guard(g)
 
 
 def unknown_int(shapes: ShapeEnv, is_size: bool) -> torch.SymInt:
@@ -50,6 +59,9 @@ def unknown_number(shapes: ShapeEnv, kind: type) -> torch.SymInt | torch.SymFloa
 
 
 def assume(fact: Any) -> None:
+    if isinstance(fact, torch.SymBool) and isinstance(fact.node.expr, sympy.Eq):
+        # PyTorch won't let a symbol that it has marked as a size be found to be 0 or 1.
+        fact.node.shape_env.size_like -= fact.node.expr.free_symbols
     torch._check(fact)
 
 
@@ -60,13 +72,56 @@ def varying_size(shapes: ShapeEnv, size: int, name: str) -> int | torch.SymInt:
     return shapes.create_symintnode(symbol, hint=size, source=ConstantSource(name))
 
 
-def size_test(shapes: ShapeEnv, sizes: Sequence[torch.SymInt]) -> Callable[[list[int]], bool]:
-    """Whether what was recorded for these symbols holds when they have some values."""
-    text = shapes.produce_guards_expression(sizes, ignore_static=False)
-    code = compile(text or "True", "<size guards>", "eval")
-    return lambda values: bool(
-        eval(code, SYMPY_INTERP, {"L": {f"t{i}": n for i, n in enumerate(values)}})
-    )
+def size_test(shapes: ShapeEnv, sizes: Sequence[Any]) -> Callable[..., bool]:
+    """A function of these sizes' values: whether what was recorded for them holds."""
+    text = shapes.produce_guards_expression(sizes, ignore_static=False) or "True"
+    names = ", ".join(f"t{i}" for i in range(len(sizes)))
+    source = f"lambda {names}: bool({_PLACEHOLDER.sub(lambda found: found[1], text)})"
+    test: Callable[..., bool] = eval(compile(source, "<size guards>", "eval"), dict(SYMPY_INTERP))
+    return test
+
+
+def has_symbols(tensor: torch.Tensor) -> bool:
+    return bool(tensor._has_symbolic_sizes_strides)
+
+
+def shapes_of(tensor: torch.Tensor) -> ShapeEnv | None:
+    return getattr(getattr(tensor, "fake_mode", None), "shape_env", None)
+
+
+def own_symbol(size: int | torch.SymInt) -> Any:
+    """The sympy expression that it was made with, before any was found to equal another."""
+    return size.node._expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def least_value(size: torch.SymInt) -> int:
+    """2 or 0, whichever is proved."""
+    return 2 if size.node.shape_env.bound_sympy(size.node.expr).lower >= 2 else 0
+
+
+def known_truth(condition: Any) -> bool | None:
+    """With no guard. None unless it follows from what is known."""
+    if statically_known_true(condition):
+        return True
+    return False if statically_known_false(condition) else None
+
+
+def assumed_equalities(shapes: ShapeEnv) -> list[Any]:
+    """The sympy equations, on sizes with no hint, that fake kernels have taken on trust."""
+    asserts = (x.expr for listed in shapes.deferred_runtime_asserts.values() for x in listed)
+    return [expr for expr in asserts if expr.has(sympy.Eq)]
+
+
+def failed_guard() -> str:
+    """Why Dynamo is compiling this frame again. It is empty the first time."""
+    from torch._dynamo.utils import guard_failures
+
+    context = torch._guards.TracingContext.try_get()
+    compile_id = torch._guards.CompileContext.current_compile_id()
+    if not (context and context.traced_code and compile_id and compile_id.frame_compile_id):
+        return ""
+    failures = guard_failures.get(context.traced_code[0])
+    return str(failures[-1]).partition("\n")[0].strip() if failures else "a guard failed"
 
 
 # The Python dispatcher would replace these with other operators than eager runs. Its dropout draws

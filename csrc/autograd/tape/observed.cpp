@@ -54,7 +54,7 @@ class Reader {
   int64_t word() { return *next_++; }
   double real() { return std::bit_cast<double>(word()); }
 
-  Shape words(int64_t count) {
+  Ints words(int64_t count) {
     next_ += count;
     return {next_ - count, next_};
   }
@@ -76,7 +76,8 @@ class Reader {
     if (tag != kTensor) return builder_.constant(constant(tag));
     const bool requires_grad = word() != 0;
     const int64_t rank = word();
-    return leaf(TensorType{static_cast<DType>(word()), device(), words(rank), words(rank)},
+    return leaf(TensorType{static_cast<DType>(word()), device(), shape_of(words(rank)),
+                           shape_of(words(rank))},
                 requires_grad);
   }
 
@@ -93,7 +94,7 @@ class Reader {
       case kComplex:
         return std::complex<double>{real(), real()};
       case kText: {
-        const Shape letters = words(word());
+        const Ints letters = words(word());
         return std::string(letters.begin(), letters.end());
       }
       case kDType:

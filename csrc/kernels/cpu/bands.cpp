@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels/cpu/any_rows.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/nodes.h"
 #include "kernels/cpu/routines.h"
@@ -54,7 +55,7 @@ std::optional<std::vector<RowUse>> uses_of(const Product& p, int64_t rows) {
            {0, p.m * p.n * bytes}}};
 }
 
-class BandedKernel final : public Kernel {
+class BandedKernel final : public Kernel, public KernelOfRows {
  public:
   explicit BandedKernel(const Bands& bands)
       : rows_(bands.rows), height_(bands.height), task_bytes_(bands.scratch_bytes) {
@@ -67,12 +68,14 @@ class BandedKernel final : public Kernel {
       }
       std::visit([&](const auto& work) { cut(work, uses, added); }, stage.work);
     }
-    useful_tasks_ = useful_tasks(cycles_, divide_up(rows_, height_));
   }
 
-  void run(void* const* pointers) const override {
-    const int64_t tasks = task_count(useful_tasks_);
-    const int64_t bands = divide_up(rows_, height_);
+  void run(void* const* pointers) const override { run(pointers, rows_); }
+
+  void run(void* const* pointers, int64_t rows) const override {
+    const int64_t bands = divide_up(rows, height_);
+    const double share = static_cast<double>(rows) / static_cast<double>(rows_);
+    const int64_t tasks = task_count(useful_tasks(cycles_ * share, bands));
     thread_local Scratch scratch;  // The stages use workspace().
     char* memory = scratch.at_least(tasks * task_bytes_);
     for (const auto& [kernel, from, to] : copies_) {
@@ -82,8 +85,8 @@ class BandedKernel final : public Kernel {
       }
     }
     const auto run_task = [&](int64_t task) {
-      run_bands(pointers, memory + task * task_bytes_, bands * task / tasks,
-                bands * (task + 1) / tasks);
+      run_bands(pointers, memory + task * task_bytes_, bands * task / tasks * height_,
+                std::min(bands * (task + 1) / tasks * height_, rows));
     };
     tasks == 1 ? run_task(0) : run_tasks(tasks, run_task);
     for (const Sum& sum : sums_) {
@@ -105,6 +108,7 @@ class BandedKernel final : public Kernel {
 
   struct Stage {
     std::array<std::unique_ptr<const Kernel>, 2> kernels;  // For a full band, and for the last
+    std::unique_ptr<const KernelOfRows> any_last;  // Takes the second one's place, under kAnyRows
     std::vector<Moving> pointers;
   };
 
@@ -129,10 +133,11 @@ class BandedKernel final : public Kernel {
 
   template <class Description>
   void prepare_both(Stage& stage, const Description& work, int64_t& rows) const {
+    if (rows_ == kAnyRows) stage.any_last = prepare_for_any_rows(work);
     rows = height_;
     stage.kernels[0] = prepare(work);
     rows = rows_ % height_;
-    if (rows != 0) stage.kernels[1] = prepare(work);
+    if (rows != 0 && !stage.any_last) stage.kernels[1] = prepare(work);
   }
 
   void cut(Region region, const std::vector<RowUse>& uses, Stage& stage) {
@@ -194,13 +199,15 @@ class BandedKernel final : public Kernel {
   void run_bands(void* const* operands, char* scratch, int64_t begin, int64_t end) const {
     for (const Sum& sum : sums_) std::memset(scratch + sum.total, 0, sum.total_bytes);
     c10::SmallVector<void*, 64> pointers;
-    for (int64_t row = begin * height_; row < end * height_; row += height_) {
+    for (int64_t row = begin; row < end; row += height_) {
       for (const Stage& stage : stages_) {
         pointers.clear();
         for (const auto& [start, stride] : stage.pointers) {
           pointers.push_back(find(start, operands, scratch) + row * stride);
         }
-        stage.kernels[row + height_ > rows_ ? 1 : 0]->run(pointers.data());
+        const bool is_short = row + height_ > end;
+        is_short&& stage.any_last ? stage.any_last->run(pointers.data(), end - row)
+                                  : stage.kernels[is_short ? 1 : 0]->run(pointers.data());
       }
       for (const Sum& sum : sums_) {
         if (sum.part < 0) continue;
@@ -238,7 +245,6 @@ class BandedKernel final : public Kernel {
   int64_t rows_, height_;
   int64_t task_bytes_;
   double cycles_ = 0;
-  int64_t useful_tasks_ = 1;
   std::vector<Stage> stages_;
   std::vector<Sum> sums_;
   std::vector<Copy> copies_;
@@ -251,6 +257,10 @@ std::optional<std::vector<RowUse>> row_uses(const Work& work, int64_t rows) {
 }
 
 std::unique_ptr<const Kernel> prepare(const Bands& bands) {
+  return std::make_unique<BandedKernel>(bands);
+}
+
+std::unique_ptr<const KernelOfRows> prepare_for_any_rows(const Bands& bands) {
   return std::make_unique<BandedKernel>(bands);
 }
 

@@ -39,5 +39,6 @@ struct Bands {
 };
 
 std::unique_ptr<const Kernel> prepare(const Bands& bands);
+std::unique_ptr<const KernelOfRows> prepare_for_any_rows(const Bands& bands);
 
 }  // namespace anf::kernels::cpu

@@ -1,4 +1,5 @@
 #include <cstring>
+#include <optional>
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/walk.h"
@@ -11,9 +12,10 @@ class JoinKernel final : public Kernel {
   explicit JoinKernel(const Join& join) : element_bytes_(join.element_bytes) {
     int64_t covered = 0;
     for (const Join::Part& part : join.parts) {
-      parts_.emplace_back(Walk(part.sizes, part.to, part.from), part.offset * element_bytes_);
       int64_t count = 1;
       for (const int64_t size : part.sizes) count *= size;
+      parts_.emplace_back(std::nullopt, part.offset * element_bytes_);
+      if (count > 0) parts_.back().first.emplace(part.sizes, part.to, part.from);
       covered += count;
     }
     if (covered < join.count) zeroed_bytes_ = join.count * element_bytes_;
@@ -22,13 +24,16 @@ class JoinKernel final : public Kernel {
   void run(void* const* pointers) const override {
     auto* out = static_cast<char*>(pointers[parts_.size()]);
     if (zeroed_bytes_ > 0) std::memset(out, 0, zeroed_bytes_);
-    for (const auto& [walk, offset] : parts_) walk.copy(out + offset, *pointers++, element_bytes_);
+    for (const auto& [walk, offset] : parts_) {
+      if (walk) walk->copy(out + offset, *pointers, element_bytes_);
+      ++pointers;
+    }
   }
 
  private:
   int64_t element_bytes_;
   int64_t zeroed_bytes_ = 0;
-  std::vector<std::pair<Walk, int64_t>> parts_;
+  std::vector<std::pair<std::optional<Walk>, int64_t>> parts_;  // An empty one has no walk.
 };
 
 }  // namespace

@@ -50,6 +50,16 @@ bool prefers_strips(const Product& p) {
          (!p.has_addend || p.addend[2] == 1) && (p.n <= 4 * lanes_of(p) || p.m * p.n <= 8192);
 }
 
+// A product of nothing is its addend, or zeros. The region has a product's pointers.
+Region without_terms(const Product& p) {
+  const Access unread{p.element, {0, 0, 0}};
+  return {p.element,
+          {p.batch, p.m, p.n},
+          {unread, unread, {p.element, {p.addend.begin(), p.addend.end()}}},
+          {p.has_addend ? Step{Math::Load, {2}} : Step{Math::Constant}},
+          {{0, {p.element, {p.m * p.n, p.n, 1}}}}};
+}
+
 template <class T>
 class ProductKernel final : public Kernel {
  public:
@@ -153,6 +163,8 @@ class ProductKernel final : public Kernel {
 }  // namespace
 
 std::unique_ptr<const Kernel> prepare(const Product& product) {
+  if (product.batch * product.m * product.n == 0 || product.k == 0)
+    return prepare(without_terms(product));
   if (prefers_blas(product)) return prepare_blas(product);
   if (product.element == Element::F32) {
     return std::make_unique<ProductKernel<float>>(product, routines().floats);

@@ -3,6 +3,7 @@
 #include <array>
 #include <utility>
 
+#include "kernels/cpu/any_rows.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/nodes.h"
 #include "kernels/cpu/routines.h"
@@ -231,6 +232,7 @@ int64_t footprint(const Region& region, const Tiling& tiling, const TileProgram&
 }  // namespace
 
 std::unique_ptr<const Kernel> prepare(const Region& region) {
+  if (std::ranges::count(region.shape, 0) > 0) return prepare_empty(region);
   const int64_t lanes = vector_bytes(routines().isa) / element_bytes(region.compute);
   const size_t operands = region.inputs.size() + region.outputs.size();
   Tiling tiling;

@@ -10,7 +10,8 @@ namespace anf::kernels::cpu {
 int64_t useful_tasks(double cycles, int64_t parts) {
   // A shorter task gains less than it costs to wake a core and to move the data to its cache.
   constexpr double kLeastCycles = 40'000;
-  return static_cast<int64_t>(std::clamp(cycles / kLeastCycles, 1.0, static_cast<double>(parts)));
+  return static_cast<int64_t>(
+      std::clamp(cycles / kLeastCycles, 1.0, static_cast<double>(std::max<int64_t>(parts, 1))));
 }
 
 int64_t task_count(int64_t useful) {

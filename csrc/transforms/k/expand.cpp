@@ -135,6 +135,7 @@ void differentiate(Graph* root) {
   for (bool goes_on = true; goes_on;) {
     const bool waits = lift_bodies(root);
     optimize(root);
+    if (name_sizes(root)) optimize(root);
     goes_on = expand_gradients(root) || waits;
   }
 }

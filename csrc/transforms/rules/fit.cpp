@@ -5,8 +5,8 @@ namespace {
 
 bool broadcasts_to(const Shape& from, const Shape& to) {
   if (from.size() > to.size()) return false;
-  return std::equal(from.rbegin(), from.rend(), to.rbegin(), [](int64_t a, int64_t b) {
-    return a == b || a == 1 || a == kUnknown || b == kUnknown;
+  return std::equal(from.rbegin(), from.rend(), to.rbegin(), [](const Size& a, const Size& b) {
+    return a == b || a == 1 || !a.constant() || !b.constant();
   });
 }
 

@@ -8,7 +8,7 @@ Expr adjoint(const Expr& x) { return transposed(conj(x)); }
 
 bool is_column_major(const Expr& x) {
   const std::optional<Shape>& strides = x.tensor().strides;
-  return strides && strides->end()[-2] == 1 && strides->back() > 1;
+  return strides && strides->end()[-2] == 1 && strides->back().hint() > 1;
 }
 
 // The gradients of a and b in a @ b. Each takes its input's layout, so that the gradient of a

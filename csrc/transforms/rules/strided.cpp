@@ -33,10 +33,11 @@ Memory memory_of(Bprop& g) {
   const Expr x = g["self"];
   const TensorType& layout = x.tensor();
   if (!layout.strides) throw NotCovered("its input's strides are not known");
-  int64_t span = 1;
+  Size span = 1;
   for (int64_t d = 0; d < x.rank(); ++d) {
-    span += std::max<int64_t>(layout.sizes[d] - 1, 0) * (*layout.strides)[d];
+    span = span + maximum(layout.sizes[d] - 1, 0) * (*layout.strides)[d];
   }
+  if (span.is_unknown()) throw NotCovered("its input's extent is not known");
   const Expr offset = g["storage_offset"];
   const Expr start = offset.is_none() ? g.constant(0) : offset - x.call("sym_storage_offset");
   const Expr view = addresses(g, g["size"].elements(), g["stride"].elements()) + (start + 1);

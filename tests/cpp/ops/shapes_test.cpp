@@ -17,22 +17,22 @@ class Shapes : public ::testing::Test {
     return std::uniform_int_distribution<int64_t>(low, high)(random_);
   }
 
-  Shape some_sizes() {
-    Shape sizes(pick(1, 4));
+  Ints some_sizes() {
+    Ints sizes(pick(1, 4));
     for (int64_t& size : sizes) size = pick(1, 4);
     return sizes;
   }
 
-  Shape some_order(size_t rank) {
-    Shape order(rank);
+  Ints some_order(size_t rank) {
+    Ints order(rank);
     std::iota(order.begin(), order.end(), 0);
     std::ranges::shuffle(order, random_);
     return order;
   }
 
   // Permuted in memory, and sometimes with gaps or a broadcast dimension.
-  at::Tensor some_tensor(const Shape& sizes) {
-    Shape strides(sizes.size());
+  at::Tensor some_tensor(const Ints& sizes) {
+    Ints strides(sizes.size());
     int64_t step = 1;
     for (int64_t d : some_order(sizes.size())) {
       strides[d] = pick(0, 9) == 0 ? 0 : step;
@@ -41,8 +41,8 @@ class Shapes : public ::testing::Test {
     return sample({step}).as_strided(sizes, strides);
   }
 
-  Shape regrouped(int64_t count) {
-    Shape sizes;
+  Ints regrouped(int64_t count) {
+    Ints sizes;
     while (count > 1) {
       const int64_t size = std::gcd(count, pick(1, 12));
       sizes.push_back(size);
@@ -67,7 +67,7 @@ class Shapes : public ::testing::Test {
     for (size_t i = 0; i < views.size(); ++i) {
       const at::Tensor& want = real[i].toTensor();
       SCOPED_TRACE(name + Type::tuple(types).str() + Value(rest).str());
-      EXPECT_EQ(views[i].type.sizes, want.sizes().vec());
+      EXPECT_EQ(views[i].type.sizes, shape_of(want.sizes()));
       if (want.numel() == 0) continue;
       EXPECT_TRUE(views[i].type.same_layout(*vm::type_of(want).tensor()));
       EXPECT_EQ(views[i].offset, want.is_alias_of(x) ? want.storage_offset() : kUnknown);
@@ -82,7 +82,7 @@ TEST_F(Shapes, ViewsLieWhereAtenPutsThem) {
   for (int trial = 0; trial < 300; ++trial) {
     const at::Tensor x = some_tensor(some_sizes());
     const int64_t dim = pick(-x.dim(), x.dim() - 1);
-    Shape wider = x.sizes().vec();
+    Ints wider = x.sizes().vec();
     std::ranges::replace(wider, 1, 3);
     wider.insert(wider.begin(), 2);
     check_view("view", x, {regrouped(x.numel())});
@@ -113,8 +113,8 @@ TEST_F(Shapes, ACopyIsLikeItsSourceUnlessAnOptionSaysOtherwise) {
 
 TEST_F(Shapes, ElementwiseResultsHaveAtensLayout) {
   for (int trial = 0; trial < 1000; ++trial) {
-    const Shape sizes = some_sizes();
-    Shape smaller(sizes.begin() + pick(0, std::ssize(sizes)), sizes.end());
+    const Ints sizes = some_sizes();
+    Ints smaller(sizes.begin() + pick(0, std::ssize(sizes)), sizes.end());
     for (int64_t& size : smaller) size = pick(0, 2) == 0 ? 1 : size;
     at::Tensor a = some_tensor(sizes);
     at::Tensor b = some_tensor(smaller);

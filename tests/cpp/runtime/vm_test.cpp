@@ -173,7 +173,7 @@ TEST(Lowering, SmallJoinsAreKernels) {
 }
 
 TEST(Lowering, ExtremesMatchAtenWithAndWithoutANan) {
-  for (const Shape& sizes : {Shape{2, 3, 5}, Shape{3, 19, 37}, Shape{1, 1, 16}}) {
+  for (const Ints& sizes : {Ints{2, 3, 5}, Ints{3, 19, 37}, Ints{1, 1, 16}}) {
     for (const DType dtype : {DType::Float, DType::Double}) {
       const at::Tensor x = sample(sizes).to(dtype);
       const at::Tensor spoilt = x.clone();

@@ -7,9 +7,10 @@ from torch import fx
 
 from torch_anf import _compat
 from torch_anf._capture.backward_graph import restore_grad_modes
-from torch_anf._capture.compiler import Flat, Job, compile_program, logged
+from torch_anf._capture.compiler import Flat, Job, compile_program
 from torch_anf._capture.fallback import Location, Reporter, Unsupported, caller_location
 from torch_anf._capture.interpreter import Runner
+from torch_anf._capture.log import CompilationLog
 from torch_anf._frontends.source.function import Variants, is_wrapper, make_wrapper
 
 
@@ -46,7 +47,8 @@ class _Backend:
         if options:
             raise TypeError(f"the anf backend has no option {min(options)!r}, only 'strict'")
         file, line, name = _compat.traced_function() or (*caller_location(), "graph")
-        job = Job(name, Location(file, line), reporter, gm)
+        location = Location(file, line)
+        job = Job(name, location, reporter, gm, CompilationLog(name, location))
 
         if _has_control_flow(gm):
             restore_grad_modes(gm)
@@ -63,7 +65,7 @@ class _Backend:
                 raise Unsupported("a graph whose results are not a tuple")
             return results
 
-        with logged(name, "a guard failed" if _compat.is_recompilation() else "first call"):
+        with job.log.recording(_compat.failed_guard()):
             restore_grad_modes(gm)
             try:
                 return compile_program(job, program, _compat.traced_shapes(), trusts_functions=True)

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from torch_anf import _compat
-from torch_anf._capture.compiler import RecordingError, logged, recording_lock
+from torch_anf._capture.compiler import RecordingError, recording_lock
 from torch_anf._capture.fallback import Location, Reporter, Unsupported
+from torch_anf._capture.log import CompilationLog
 from torch_anf._frontends.source import linking
+from torch_anf._frontends.source.causes import Cause
 from torch_anf._frontends.source.linking import Refused, Variant, WrongAssumption
 from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.values import Lessons, Raised, Restart
@@ -57,21 +59,18 @@ class Variants:
         self.reporter = reporter
         self.recent: list[Variant] = []  # The last to be used comes first.
         self._history: dict[Hashable, Any] = {}
+        self._log = CompilationLog(name, location)
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        root, cause = (function, args, kwargs), "first call"
+        root = function, args, kwargs
         try:
             for variant in self.recent:
                 fetched = variant.reader.read(root)
-                if isinstance(fetched, int):
-                    cause = variant.causes(fetched) if variant is self.recent[0] else cause
-                elif (result := self._run(variant, fetched)) is not _MISS:
+                if type(fetched) is tuple and (result := self._run(variant, fetched)) is not _MISS:
                     return result
-                else:
-                    cause = "a size or a run-time value changed"
             if _compat.is_dynamo_example((args, kwargs)):
                 return self._example_result(root)
-            return self._compile_and_run(root, cause)
+            return self._compile_and_run(root)
         except Refused:
             pass
         return function(*args, **kwargs)
@@ -80,8 +79,6 @@ class Variants:
         if variant.refusal:
             self.reporter.report(*variant.refusal)
             raise Refused
-        if variant.fits and not variant.fits(fetched):
-            return _MISS
         try:
             result = variant.run(fetched, self.reporter)
         except WrongAssumption:
@@ -90,16 +87,29 @@ class Variants:
             self.recent = [variant, *(x for x in self.recent if x is not variant)]
         return result
 
-    def _compile_and_run(self, root: tuple[Any, ...], cause: str) -> Any:
+    def _cause(self, root: tuple[Any, ...]) -> Cause:
+        """Why no variant would do, going by the one whose checks this call got furthest in."""
+        outcomes = [(variant, variant.reader.read(root)) for variant in self.recent]
+        for variant, outcome in outcomes:
+            if not isinstance(outcome, int):
+                return "a value that was assumed changed", variant.last_exit
+        if not outcomes:
+            return "", None
+        variant, position = max(outcomes, key=lambda pair: pair[1])
+        assert isinstance(position, int)
+        return variant.causes.of(position, variant.reader.slots_before(root, max(position, 0)))
+
+    def _compile_and_run(self, root: tuple[Any, ...]) -> Any:
         if _compat.is_under_transform():
             self.reporter.report("a call under a torch.func transform", self._location)
             raise Refused
+        cause, location = self._cause(root)
         if len(self.recent) >= MAX_VARIANTS:
             self.reporter.report(
                 f"{self._name} again, after {MAX_VARIANTS} times ({cause})", self._location
             )
             raise Refused
-        with logged(self._name, cause):
+        with self._log.recording(cause, location):
             variant, is_doubtful = self.compile(root)
         if variant.refusal and is_doubtful:
             # Only eager can tell a mistake in the program from a limit of ours.
@@ -127,6 +137,7 @@ class Variants:
         lessons = Lessons()
         for _ in range(MAX_RESTARTS):
             m = Machine(self._name, self._location, root, lessons, history, probe)
+            m.outside.guards.log = self._log
             with (
                 recording_lock,
                 _room_to_recurse(),

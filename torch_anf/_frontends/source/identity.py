@@ -132,11 +132,11 @@ class JoiningRecorder(Recorder):
     def is_written(self, value: Value) -> bool:
         return value in self._storages and self.writes_to(value) > 0
 
-    def add_lazy_input(self, value: Value, real: Tensor, sizes: Sequence[Any]) -> Tensor:
+    def add_lazy_input(self, value: Value, real: Tensor, geometry: Sequence[Any]) -> Tensor:
         """An input may be found at any time, but it has been there all along."""
         with self.at_root():
-            fake = self.fake_input(value, real, sizes)
-        if any(isinstance(size, torch.SymInt) for size in sizes):
+            fake = self.fake_input(value, real, geometry)
+        if _compat.has_symbols(fake):
             _compat.stop_caching_results(fake)
         memory = self.memory(fake)
         memory.birth, memory.last_use = 0, float("inf")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch_anf._capture.pieces import BadStep, Pieces
 from torch_anf._capture.trace import Trace, Value, is_own
 from torch_anf._frontends.source.autograd import cuts
 from torch_anf._frontends.source.autograd.engine import Engine
+from torch_anf._frontends.source.causes import Causes
 from torch_anf._frontends.source.guards import Input
 from torch_anf._frontends.source.machine import Exit, Machine
 from torch_anf._frontends.source.results import Maker, Template
@@ -53,14 +54,13 @@ class Variant:
     """The program for the calls that its reader accepts. Without a function, they fall back."""
 
     reader: _C.Reader
-    causes: Callable[[int], str]
+    causes: Causes
     function: _C.Function | Pieces | None = None
     refusal: tuple[str, Location] | None = None
     is_plain: bool = False  # Its one result is the program's, and it needs none of what follows.
     inputs: int = 0  # The reader gives the function's arguments, and then other objects.
     make: Maker | None = None
     exits: Sequence[Exit] = ()
-    fits: Callable[[Sequence[Any]], bool] | None = None  # Tests the sizes that are symbols.
     # Each gradient for inputs, by their places among the others, and its paths outside the call.
     gradients: Sequence[tuple[InnerGradient, tuple[Path, ...]]] = ()
     gaining_grad: Sequence[int] = ()
@@ -68,6 +68,7 @@ class Variant:
     may_rerun_draws: bool = False
     handler: Location | None = None
     location: Location = Location("", 0)  # Of the function.
+    last_exit: Location | None = None  # Of the assumption that failed last.
 
     def run(self, fetched: Sequence[Any], reporter: Reporter) -> Any:
         assert self.function and self.make
@@ -89,7 +90,8 @@ class Variant:
                     snapshot.restore()
                 if state:
                     _compat.restore_random_state(state)
-            if is_wrong:
+            if way and is_wrong:
+                self.last_exit = way.location
                 raise WrongAssumption from None
             if isinstance(error, BadStep):
                 reporter.report(str(error), self.location)
@@ -153,17 +155,12 @@ def _function(
     earlier = set(recorder.root.calls)
     taken = [x.value for x in inputs] + [x for x in trace.free_values() if x in earlier]
     root = dataclasses.replace(trace, parameters=taken + recorder.root.parameters)
-    tensors = [(i, x) for i, x in enumerate(inputs) if isinstance(x.real, Tensor)]
     function = _C.Function(
         root.build(_C.Program(), known),
         host=host,
         constants=recorder.constants,
-        fixed=[
-            i
-            for i, x in enumerate(inputs)
-            if recorder.symbols.decides_a_shape(getattr(x.stand_in, "symbol", None), x.value)
-        ],
-        loose=[(i, dim) for i, x in tensors for dim in outside.guards.loose_dims(x)],
+        varying=outside.guards.varying(taken),
+        on_plan=outside.guards.log.plan if outside.guards.log else None,
         **options,
     )
     return function, taken
@@ -266,7 +263,6 @@ def link(
         targets, sources = ([places[i] for i in x] for x in (gradient.targets, gradient.sources))
         gradients.append((InnerGradient(targets, sources, gradient.location), paths))
     gaining_grad = [want(x) for x in outside.inputs if x.gains_grad]
-    fits = outside.guards.size_test(lambda given: len(inputs) + want(given))
     operators = {c.op for t in recorder.root.all_traces() for c in t.calls if not is_own(c.op)}
     draws = any(operator_named(op).is_random for op in operators)
     may_give_up = is_cut or engine.exits_before is not None
@@ -280,7 +276,6 @@ def link(
         inputs=len(inputs),
         make=template.make,
         exits=m.exits,
-        fits=fits,
         gradients=gradients,
         gaining_grad=gaining_grad,
         written_early=[i for i, x in enumerate(inputs) if x in written_early],
