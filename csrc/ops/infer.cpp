@@ -69,6 +69,7 @@ Type infer_aten(const Primitive& primitive, Types operands, Host* host) {
   if (!host || any_operand(operands, is_unknown)) return Kind::Any;
   if (auto type = infer_from_example(primitive, operands, *host)) return *type;
   Type result = host->infer(run, operands);
+  if (result.is(Kind::Any)) result = infer_rank(run, operands, *host);
   if (!primitive.in_place || result.is(Kind::Any)) return result;
 
   std::vector<Type> results = run.results == 1 ? std::vector{result} : result.elements();

@@ -48,6 +48,9 @@ std::optional<Type> infer_shape(const Primitive& primitive, Types operands);
 // For symbolic sizes, where the operator's family says how they follow from its operands'.
 std::optional<Type> infer_from_example(const Primitive& primitive, Types operands, Host& host);
 
+// The dtype and rank alone, or Any, where the host can't follow a call with symbols.
+Type infer_rank(const Primitive& primitive, Types operands, Host& host);
+
 // Where a view lies in the memory of its operand.
 struct View {
   TensorType type;

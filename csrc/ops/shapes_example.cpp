@@ -10,7 +10,7 @@ namespace {
 
 Type example_of(const Type& type) {
   const auto at_hints = [](Shape& sizes) {
-    for (Size& size : sizes) size = size.is_unknown() ? size : size.hint();
+    for (Size& size : sizes) size = size.hint();
   };
   if (type.is(Kind::Tuple)) {
     std::vector<Type> elements = type.elements();
@@ -21,6 +21,7 @@ Type example_of(const Type& type) {
   TensorType tensor = *type.tensor();
   at_hints(tensor.sizes);
   if (tensor.strides) at_hints(*tensor.strides);
+  if (!tensor.strides) tensor.strides = contiguous_strides(tensor.sizes);
   return tensor;
 }
 
@@ -73,6 +74,7 @@ std::optional<Shape> counted(const Primitive& primitive, Types x) {
   const auto bound = [&](const char* name, int64_t otherwise) {
     return primitive.position(name) < 0 ? otherwise : x[primitive.position(name)].size();
   };
+  if (primitive.position("steps") >= 0) return Shape{maximum(bound("steps", 0), 0)};
   const Size step = bound("step", 1);
   return Shape{maximum(floor_divide(bound("end", 0) - bound("start", 0) + step - 1, step), 0)};
 }
@@ -96,7 +98,26 @@ std::optional<Shape> sizes_by_family(const Primitive& primitive, Types x) {
   }
 }
 
+Type without_sizes(const Type& example) {
+  if (const TensorType* tensor = example.tensor()) {
+    return TensorType::dense(tensor->dtype, tensor->device, Shape(tensor->rank(), kUnknown));
+  }
+  if (!example.is(Kind::Tuple)) return example;
+  std::vector<Type> elements = example.elements();
+  std::ranges::transform(elements, elements.begin(), without_sizes);
+  return Type::tuple(std::move(elements));
+}
+
 }  // namespace
+
+Type infer_rank(const Primitive& primitive, Types operands, Host& host) {
+  const Type given = Type::tuple({operands.begin(), operands.end()});
+  const Type examples = example_of(given);
+  // Sizes decide the rank of a squeeze, and the length of a list of results.
+  if (examples == given || primitive.traits.family == Family::Rearrange) return Kind::Any;
+  const Type answer = host.infer(primitive, examples.elements());
+  return answer.is(Kind::Tuple) && primitive.results == 1 ? Kind::Any : without_sizes(answer);
+}
 
 std::optional<Type> infer_from_example(const Primitive& primitive, Types operands, Host& host) {
   const std::optional<Shape> sizes = sizes_by_family(primitive, operands);

@@ -36,7 +36,7 @@ TraitTable make_trait_table() {
   rows({Fill},
        {"zeros", "zeros_like", "new_zeros", "ones", "ones_like", "new_ones", "full", "full_like",
         "new_full", "scalar_tensor"});
-  rows({Range}, {"arange", "arange.start", "arange.start_step"});
+  rows({Range}, {"arange", "arange.start", "arange.start_step", "linspace", "logspace"});
   rows({Rearrange},
        {"alias", "t", "transpose.int", "permute", "unsqueeze", "squeeze", "squeeze.dim",
         "squeeze.dims"});

@@ -95,9 +95,14 @@ def infer(op: Operator, args: Sequence[Any]) -> "TypeSpec":
             result = op(*(type(bound)(1) for bound in fakes[:bounds]), *fakes[bounds:])
             return result.dtype, result.device, (UNKNOWN,), None
         with _compat.symbolic_dispatch() if stand_ins.is_symbolic else contextlib.nullcontext():
-            found = type_of(op(*fakes), lambda size: to_size(size, stand_ins.symbols))
-    if stand_ins.may_broadcast and _compat.assumed_equalities(stand_ins.shapes):
-        raise TypeError(f"the type of {op.name} depends on whether a size is 1")
+            result = op(*fakes)
+        symbols = stand_ins.symbols
+        if stand_ins.may_broadcast and (assumed := _compat.assumed_equalities(stand_ins.shapes)):
+            # Sizes that were taken to be equal may broadcast, and then the result has the other.
+            if any(len(equality.free_symbols) < 2 for equality in assumed):
+                raise TypeError(f"the type of {op.name} depends on whether a size is 1")
+            symbols = {}
+        found = type_of(result, lambda size: to_size(size, symbols))
     return _without_strides(found) if stand_ins.has_unknown_strides else found
 
 
