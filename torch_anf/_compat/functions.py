@@ -72,3 +72,16 @@ def dtype_of(code: Any) -> torch.dtype | None:
 
 def is_scripted_no_grad(value: Any) -> bool:
     return bool(value.type().qualified_name() == "__torch__.torch.autograd.grad_mode.no_grad")
+
+
+einsum_along = torch._C._VariableFunctions.einsum  # It takes a path.
+
+
+def contraction_path(equation: str, shapes: list[tuple[int, ...]]) -> list[int] | None:
+    """The one that torch.einsum takes for operands of these shapes."""
+    planner: Any = torch.backends.opt_einsum
+    if not planner.enabled or not planner.is_available():
+        return None
+    plan = planner.get_opt_einsum().contract_path
+    steps, _ = plan(equation, *shapes, shapes=True, optimize=planner.strategy)
+    return [position for step in steps for position in step]

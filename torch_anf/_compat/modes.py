@@ -1,6 +1,7 @@
 """The thread's modes, and the dispatcher's state."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch.fx.experimental.symbolic_shapes import (
     ShapeEnv,
 )
 from torch.utils._python_dispatch import _disable_current_modes
+
+_FAKE_LOG = logging.getLogger(FakeTensorMode.__module__)
 
 enter_autocast = torch.amp.autocast_mode._enter_autocast
 exit_autocast = torch.amp.autocast_mode._exit_autocast
@@ -89,6 +92,9 @@ def faking(shapes: ShapeEnv) -> Iterator[None]:
         stack.callback(hide_hooks, hide_hooks(True))
         stack.callback(torch.set_autocast_cache_enabled, cache_enabled)
         torch.set_autocast_cache_enabled(False)
+        # PyTorch logs a traceback for each call that fails on fakes, even one that we then retry.
+        stack.callback(setattr, _FAKE_LOG, "disabled", _FAKE_LOG.disabled)
+        _FAKE_LOG.disabled = True
         stack.enter_context(shapes.ignore_fresh_unbacked_symbols())
         mode = FakeTensorMode(shape_env=shapes, allow_non_fake_inputs=True)
         mode.allow_scalar_outputs = True  # Passing a 0-d tensor as a Scalar calls item().

@@ -27,6 +27,7 @@ from torch_anf._frontends.source import (
     recurrent,  # noqa: F401 (It registers intrinsics.)
     registry,
     scopes,
+    size_functions,  # noqa: F401 (It registers intrinsics.)
     staging,
     tensors,
     transforms,

@@ -226,12 +226,3 @@ def _joining(join: Callable[..., Any]) -> Callable[..., Any]:
 
 intrinsic(torch.stack, _compat.aten.stack.default)(_joining(lists.stack))
 intrinsic(torch.cat, torch.concat, _compat.aten.cat.default)(_joining(lists.cat))
-
-
-@intrinsic(Tensor.fill_diagonal_)
-def _fill_diagonal(m: "Machine", tensor: Tensor, fill_value: Any, wrap: Any = False) -> Any:
-    """PyTorch's own form reads the sizes as plain ints, which would make constants of them."""
-    if tensor.dim() != 2 or m.fixed(wrap) or isinstance(fill_value, Tensor):
-        return MISSING
-    m.run_torch(Tensor.fill_, m.run_torch(Tensor.diagonal, tensor), fill_value)
-    return tensor

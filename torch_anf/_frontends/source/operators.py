@@ -103,6 +103,8 @@ def binary(m: "Machine", op: type, left: Any, right: Any) -> Any:
         if not isinstance(left, Tensor) and numbers.is_dynamic(left):
             return m.run_torch(getattr(Tensor, mirrored), right, left)
         return m.run_torch(function, left, right)
+    if name in ("eq", "ne") and (is_equal := _are_equal_ints(m, left, right)) is not None:
+        return is_equal if name == "eq" else numbers.apply(m, operator.not_, is_equal)
     has_size = isinstance(left, torch.Size) or isinstance(right, torch.Size)
     if has_size and name == "add" and isinstance(left, tuple) and isinstance(right, tuple):
         items = [*items_of(left), *items_of(right)]
@@ -130,6 +132,23 @@ def binary(m: "Machine", op: type, left: Any, right: Any) -> Any:
     return m.run_python(
         function, _shallow(m, left), _shallow(m, right) if name != "mod" else m.fixed(right)
     )
+
+
+def _are_equal_ints(m: "Machine", left: Any, right: Any) -> Any:
+    """Compares two shapes item by item, so that none need be a constant. None for other values."""
+    kinds = {type(left), type(right)}
+    if not (kinds <= {tuple, torch.Size} or kinds == {list}):
+        return None
+    left, right = (x if isinstance(x, tuple) else m.outside.contents(x) for x in (left, right))
+    if any(numbers.kind_of(x) is not int for x in (*left, *right)):
+        return None
+    result = len(left) == len(right)
+    for pair in zip(left, right):
+        if result is not False:
+            is_equal = truth(m, numbers.apply(m, operator.eq, *pair))
+            is_decided = result is True or is_equal is False
+            result = is_equal if is_decided else numbers.apply(m, operator.and_, result, is_equal)
+    return result
 
 
 def _shallow(m: "Machine", value: Any) -> Any:

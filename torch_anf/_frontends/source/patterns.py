@@ -100,6 +100,13 @@ def are_same(a: Any, b: Any) -> bool:
     return is_plain and repr(a) == repr(b)
 
 
+def _are_equal_sizes(a: Any, b: Any) -> bool:
+    """Two inputs' sizes that are equal in this call are taken to be equal, under a guard."""
+    first, second = (x.node.expr if isinstance(x, torch.SymInt) else x for x in (a, b))
+    is_known = all(isinstance(x, torch.SymInt) and x.node.has_hint() for x in (a, b))
+    return bool(first == second or (is_known and a.node.hint == b.node.hint and a == b))
+
+
 def _is_truth(value: Any) -> bool:
     """Whether a value, or all that a pattern covers, is a bool in some form."""
     if isinstance(value, Tensor | TensorLeaf):
@@ -229,7 +236,9 @@ class Joiner:
         if (value.dtype, value.device) != (leaf.dtype, leaf.device):
             raise Conflict
         self._m.outside.pin_sizes(value)
-        sizes = [old if are_same(old, new) else None for old, new in zip(leaf.sizes, value.shape)]
+        sizes = [
+            old if _are_equal_sizes(old, new) else None for old, new in zip(leaf.sizes, value.shape)
+        ]
         requires_grad = leaf.requires_grad or value.requires_grad
         if requires_grad == leaf.requires_grad and all(map(are_same, sizes, leaf.sizes)):
             return leaf

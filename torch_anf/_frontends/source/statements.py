@@ -13,7 +13,7 @@ from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch_anf._capture.fallback import Unsupported
-from torch_anf._frontends.source import numbers, objects, operators, scopes, staging
+from torch_anf._frontends.source import numbers, objects, operators, rotation, scopes, staging
 from torch_anf._frontends.source.expressions import Evaluator
 from torch_anf._frontends.source.objects import SHORT_LOOP
 from torch_anf._frontends.source.scopes import Scope
@@ -165,6 +165,10 @@ class Executor(Evaluator):
 
     def _run_While(self, node: ast.While) -> Steps:
         m = self.m
+        for statement in node.body:
+            is_unstaged = isinstance(statement, ast.If) and statement in m.lessons.unstaged
+            if is_unstaged and (block := rotation.rotated(node, statement)):
+                return (yield from self.block(block))
 
         def test(*_: Any) -> Any:
             self.locate(node)
