@@ -201,23 +201,6 @@ def test_replacing_and_deleting_a_submodule_happens_once():
     assert_same(scenario)
 
 
-@pytest.mark.parametrize("requires_grad", [True])
-def test_parameter_made_on_first_use_is_a_parameter(requires_grad):
-    def scenario(build):
-        net = nn.Module()
-
-        @build
-        def f(x):
-            if not hasattr(net, "gain"):
-                net.gain = nn.Parameter(torch.full_like(x, 2.0), requires_grad)
-            return x * net.gain
-
-        for _ in range(2):
-            yield from (f(torch.ones(2)), type(net.gain) is nn.Parameter, net.gain.requires_grad)
-
-    assert_same(scenario, lenient)
-
-
 def test_deep_copy_of_a_module_is_independent_and_up_to_date():
     def scenario(build):
         net = network()

@@ -194,3 +194,81 @@ def test_no_grad_inside_a_loop_leaves_it_staged():
         return x
 
     assert_parity(f, lambda: (leaf(3), 3000), build=source)
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_input_that_requires_a_gradient_only_for_a_while(requires_grad):
+    def scenario(build):
+        w = leaf(3)
+
+        def forces(x):
+            (slope,) = torch.autograd.grad(
+                (x.requires_grad_() * w).sin().sum(), x, create_graph=True
+            )
+            x.requires_grad_(False)
+            return slope
+
+        f = build(lambda x: (forces(x) * x + forces(x), x * 2, x))
+        for _ in range(2):
+            y, constant, same = f(x := leaf(3).detach().requires_grad_(requires_grad))
+            y.sum().backward()
+            yield from (
+                y,
+                w.grad,
+                constant.requires_grad,
+                x.requires_grad,
+                same is x,
+                x.grad is None,
+            )
+
+    assert_same(scenario)
+
+
+def test_shapes_are_compared_without_becoming_constants(caplog):
+    def f(x, y):
+        rows = x[x[:, 0] > 0]
+        assert rows.shape == (rows.shape[0], 2) and list(x.shape) != [x.shape.numel()]
+        pairs = torch.triu_indices(len(x), len(x), 1), torch.tril_indices(len(rows), len(rows), -1)
+        near = x[pairs[0]].prod(0).sum() + rows[pairs[1][0]].sum()
+        return near * torch.einsum("ni,nj,ij", x, x, y) * (2 if x.shape == y.shape else 3)
+
+    makers = [lambda n=n: (leaf(n, 2), leaf(2, 2)) for n in range(3, 9)]
+    assert recordings(caplog, lambda: assert_parity(f, *makers, build=source)) == 2
+
+
+def test_grid_up_to_a_run_time_float(caplog):
+    def scenario(build):
+        f = build(lambda end: torch.arange(1, end.item(), 2))
+        yield from (f(torch.tensor(end)) for end in (4.5, 5.0, 1.0, 20.1))
+        with pytest.raises(RuntimeError, match="step sign"):
+            f(torch.tensor(0.5))
+
+    assert recordings(caplog, lambda: assert_same(scenario)) == 1
+
+
+def finishes_inside(x):
+    facts = {"steps": 0}
+    while True:
+        x = x.sin() * 0.9
+        facts["steps"] += 1
+        if x.abs().max() > 1e-3:
+            continue
+        facts["last"] = x * 1e3
+        return facts["last"] * facts["steps"]
+
+
+def breaks_out(x):
+    facts = {}
+    while True:
+        x = x.sin()
+        if x.abs().max() < 1e-3:
+            facts["last"] = x * 1e3
+            break
+        x = x * 0.9
+    return facts["last"]
+
+
+@pytest.mark.parametrize("f", [finishes_inside, breaks_out])
+def test_loop_whose_last_trip_is_unlike_the_others_is_staged(f, caplog):
+    makers = [lambda: leaf(3), lambda: 0.01 * leaf(3), lambda: 1e-5 * leaf(3)]
+    assert recordings(caplog, lambda: assert_parity(f, *makers, build=source)) == 2

@@ -74,7 +74,7 @@ def is_scripted_no_grad(value: Any) -> bool:
     return bool(value.type().qualified_name() == "__torch__.torch.autograd.grad_mode.no_grad")
 
 
-einsum_along = torch._C._VariableFunctions.einsum  # It takes a path.
+einsum_along = torch._C._VariableFunctions.einsum  # type: ignore[attr-defined]
 
 
 def contraction_path(equation: str, shapes: list[tuple[int, ...]]) -> list[int] | None:

@@ -8,6 +8,7 @@ from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.operators import type_of
 from torch_anf._capture.trace import values_in
+from torch_anf._frontends.source.registry import intrinsic
 from torch_anf._frontends.source.values import MISSING
 
 if TYPE_CHECKING:
@@ -38,3 +39,22 @@ def set_data(m: "Machine", tensor: Tensor, value: Any) -> None:
     with recorder.paused():
         m.run_python(setattr, tensor, "data", detached)
     recorder.bind(tensor, recorder.emit("alias", [recorder.operand(detached)], type_of(tensor)))
+
+
+@intrinsic(Tensor.requires_grad_)
+def _set_requires_grad(m: "Machine", tensor: Tensor, requires_grad: Any = True) -> Any:
+    """An input keeps its flag during the run, and loses it after. Until then, it is detached."""
+    given, recorder = m.outside.input_for(tensor), m.recorder
+    if given is None or m.regions or m.fixed(requires_grad) == tensor.requires_grad:
+        return MISSING
+    if given in m.outside.losing_grad:
+        m.outside.keep_grad(given)
+        return tensor
+    if not tensor.requires_grad or not tensor.is_leaf:
+        return MISSING
+    m.outside.losing_grad.append(given)
+    recorder.freeze(given.value, 0, "a write to an input whose requires_grad changes")
+    with recorder.paused():
+        tensor.requires_grad_(False)
+    recorder.bind(tensor, recorder.emit("detach", [given.value], type_of(tensor)))
+    return tensor

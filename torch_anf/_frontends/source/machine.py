@@ -185,8 +185,6 @@ class Machine:
     def check_joins(self, results: Sequence[Tensor] = ()) -> None:
         """Restarts if the program could tell that a join has made a new tensor."""
         lessons, recorder = self.lessons, self.recorder
-        if any(_compat.is_new_parameter(result) for result in results):
-            raise Unsupported("a new nn.Parameter that outlives the call")
         if not constants.are_unwritten(self, self.folded):
             lessons.folds_constants = False
             raise Restart

@@ -64,6 +64,7 @@ class Outside:
         self.reals: list[Any] = [root]
         self.inputs: list[Input] = []
         self.pins: set[Any] = set()  # Inputs, and (input, dimension) pairs.
+        self.losing_grad: list[Input] = []  # Those whose requires_grad is cleared after the run.
         self._fetched: dict[Hashable, int] = {}
         self._checked: set[Hashable] = set()
         self._read: dict[int, Any] = {}
@@ -276,6 +277,13 @@ class Outside:
     def input_for(self, tensor: Any) -> Input | None:
         return self._tensors.get(id(tensor))
 
+    def keep_grad(self, given: Input) -> None:
+        """The fake of an input in `losing_grad` is the input itself again."""
+        self.losing_grad.remove(given)
+        with self._m.recorder.paused():
+            given.stand_in.requires_grad_()
+        self._m.recorder.bind(given.stand_in, given.value)
+
     def pin_sizes(self, tensor: Tensor) -> None:
         if given := self.input_for(tensor):
             self.pins.add(given)
@@ -418,6 +426,9 @@ class Outside:
             return m.convert(key, lambda x: m.fixed(x) if isinstance(x, Address) else x)
 
         found: list[tuple[Any, ...]] = []
+        for given in list(self.losing_grad):
+            self.keep_grad(given)
+            found.append((Tensor.requires_grad_, given.stand_in, False))
         for (_, key), (owner, action, cell) in self._cells.items():
             found.append((_SETTERS[action], owner, key, cell[0]))
         for real, mirror in list(self._mirrors.values()):
