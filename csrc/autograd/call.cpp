@@ -3,7 +3,10 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
+#include <list>
+
 #include "autograd/node.h"
+#include "runtime/loan.h"
 
 namespace anf {
 namespace {
@@ -59,8 +62,37 @@ class Call {
       edges_[slot] = autograd::impl::gradient_edge(slots_[slot].toTensor());
   }
 
+  // A run that leaves early has written nothing.
+  std::vector<IValue> run_program(std::list<vm::Loan>& loans) const {
+    try {
+      std::vector<IValue> arguments = slots_;
+      for (const Plan::Lent& lent : plan_.lent) {
+        arguments[lent.position] = loans.emplace_back(slots_[lent.position].toTensor()).stand_in();
+      }
+      return vm::unpack_tuple(compiled_->forward.run(std::move(arguments)));
+    } catch (...) {
+      for (vm::Loan& loan : loans) loan.undo();
+      throw;
+    }
+  }
+
+  // A final value that is already in its argument's memory becomes a view of that argument. The
+  // copy that commits it then has nothing to move, and what backward saves of it has its version.
+  void end_loan(vm::Loan& loan, const Plan::Lent& lent) {
+    const at::Tensor& argument = slots_[lent.position].toTensor();
+    for (size_t slot : lent.slots) {
+      if (!holds_tensor(slot) || !loan.is_shown_by(slots_[slot].toTensor())) continue;
+      slots_[slot] = loan.in_argument(slots_[slot].toTensor());
+      if (argument.is_inference()) continue;
+      autograd::impl::set_version_counter(slots_[slot].toTensor(),
+                                          autograd::impl::version_counter(argument));
+    }
+    loan.end();
+  }
+
   void run_forward() {
-    std::vector<IValue> values = vm::unpack_tuple(compiled_->forward.run(slots_));
+    std::list<vm::Loan> loans;
+    std::vector<IValue> values = run_program(loans);
     const size_t arguments = slots_.size();
     slots_.reserve(plan_.slots);
     slots_.resize(plan_.slots - values.size());
@@ -71,6 +103,7 @@ class Call {
       slots_.push_back(is_shared ? without_history(value.toTensor()) : std::move(value));
       value = IValue();
     }
+    for (auto lent = plan_.lent.begin(); vm::Loan& loan : loans) end_loan(loan, *lent++);
     for (size_t slot : plan_.opaque) settle(slot, arguments);
     for (auto [slot, owner] : plan_.aliases) {
       if (!holds_tensor(slot) || !holds_tensor(owner)) continue;

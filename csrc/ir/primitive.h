@@ -38,7 +38,8 @@ enum class Op : uint8_t {
   ListSize,    // list_size(list)
   ListStack,   // list_stack(list, dim, sizes) = a tensor of these sizes, whose slices are entries
   ListUnbind,  // list_unbind(x, dim) = the list of x's slices
-  AddAt,       // add_at(sum, d, sizes, dim, start, end, step) adds d to a slice, or to a select
+  WriteAt,     // write_at(whole, how, ...) changes a part. See ops/updates.h for this and the next.
+  AddAt,       // add_at(sum, sizes, how, ...) adds to a part
   Stop,        // stop(x) = x, as a tensor of its own with no gradient
   Present,     // present(tuple, i) = whether that gradient is there
   Exit,        // exit(unless, number, values) leaves the VM with these, if `unless` is false

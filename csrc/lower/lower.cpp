@@ -15,6 +15,7 @@
 #include "ops/infer.h"
 #include "ops/number.h"
 #include "ops/primitives.h"
+#include "ops/updates.h"
 #include "opt/passes.h"
 
 namespace anf::vm {
@@ -343,11 +344,11 @@ class Lowering {
     if (call->calls(Op::Exit)) instruction.opcode = Opcode::Check;
     if (call->calls(Op::ListSize)) instruction.opcode = Opcode::Length;
     if (call->calls(Op::ListAdd)) instruction.opcode = Opcode::Append;
+    if (call->calls(Op::WriteAt) || call->calls(Op::AddAt)) instruction.opcode = Opcode::Update;
     if (program_.tier != Tier::Raw) return;
     if (call->calls("_local_scalar_dense")) instruction.opcode = Opcode::Item;
-    if (call->calls("select.int") && is_addressable(call->type) &&
-        !call->operand(0)->is_constant()) {
-      instruction.opcode = Opcode::Select;
+    if (takes_part(call) && is_addressable(call->type) && !call->operand(0)->is_constant()) {
+      instruction.opcode = call->calls("select.int") ? Opcode::Select : Opcode::Slice;
       instruction.layout = layout_of(call);
     }
   }

@@ -28,6 +28,7 @@ Need need_of_operands(const Instruction& instruction) {
       return Need::Tensor;
     case Opcode::View:
     case Opcode::Select:
+    case Opcode::Slice:
       return std::max(instruction.need, Need::Register);
     case Opcode::Builtin: {
       const Op op = instruction.primitive->op;

@@ -45,6 +45,19 @@ Type refine(const Type& inferred, const Type& declared) {
   return TensorType::dense(mine->dtype, mine->device, std::move(sizes));
 }
 
+// A slice by run-time bounds has its operand's strides, whoever has supplied its length.
+Type refine_slice(const Type& inferred, const Type& declared, Types operands) {
+  const Type refined = refine(inferred, declared);
+  const TensorType* self = operands[0].tensor();
+  if (!self || !inferred.tensor() || inferred.tensor()->has_sizes() ||
+      !refined.tensor()->has_sizes() || operands[4].integer() != 1) {
+    return refined;
+  }
+  TensorType type = *refined.tensor();
+  if (self->strides) type.strides = self->strides;
+  return type;
+}
+
 // For what takes no sizes from a front end.
 Type with_names(const Type& inferred, const Type& declared) {
   const TensorType* named = declared.tensor();
@@ -118,8 +131,10 @@ Type infer_absorbing(const Primitive& primitive, Types operands, const Type& dec
     return Kind::Zero;
   Type result = declared;
   if (primitive.op == Op::Aten) {
-    result =
-        refine(infer_aten(primitive, operands.first(primitive.arguments.size()), host), declared);
+    static const Primitive* slice = anf::primitive("slice.Tensor");
+    const Type inferred = infer_aten(primitive, operands.first(primitive.arguments.size()), host);
+    result = &primitive == slice ? refine_slice(inferred, declared, operands)
+                                 : refine(inferred, declared);
   } else if (primitive.op == Op::Number) {
     result = infer_number(number_function(primitive.name), operands);
   } else if (primitive.op == Op::Size) {

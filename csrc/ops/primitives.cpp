@@ -72,7 +72,8 @@ class Table {
     add_core(Op::ListSize, "list_size", {"list"});
     add_core(Op::ListStack, "list_stack", {"list", "dim", "sizes"});
     add_core(Op::ListUnbind, "list_unbind", {"self", "dim"});
-    add_core(Op::AddAt, "add_at", {"sum", "part", "sizes", "dim", "start", "end", "step"});
+    add_core(Op::WriteAt, "write_at", {"whole", "how"}, true);
+    add_core(Op::AddAt, "add_at", {"sum", "sizes", "how"}, true);
     add_core(Op::Stop, "stop", {"value"});
     add_core(Op::Present, "present", {"tuple", "index"});
     add_core(Op::Exit, "exit", {"unless", "number", "values"});

@@ -1,11 +1,35 @@
 #include "ops/traits.h"
 
+#include <algorithm>
+#include <array>
 #include <unordered_map>
+
+#include "ops/updates.h"
 
 namespace anf {
 namespace {
 
 using TraitTable = std::unordered_map<std::string_view, Traits>;
+
+struct ScatterRow {
+  std::string_view name;
+  const char* in_place;
+  ScatterTraits traits;
+};
+
+constexpr auto kScatterRows = std::to_array<ScatterRow>({
+    {"index_put", "index_put_", {Indexing::Subscripts}},
+    {"index_add", "index_add_", {Indexing::Slices, true}},
+    {"index_copy", "index_copy_", {Indexing::Slices}},
+    {"index_fill.int_Scalar", "index_fill_.int_Scalar", {Indexing::Slices}},
+    {"index_fill.int_Tensor", "index_fill_.int_Tensor", {Indexing::Slices}},
+    {"index_reduce", "index_reduce_", {Indexing::Slices}},
+    {"scatter.src", "scatter_.src", {Indexing::Elements}},
+    {"scatter.value", "scatter_.value", {Indexing::Elements}},
+    {"scatter_add", "scatter_add_", {Indexing::Elements, true}},
+    {"scatter_reduce.two", "scatter_reduce_.two", {Indexing::Elements}},
+    {"put", "put_", {Indexing::Flat}},
+});
 
 TraitTable make_trait_table() {
   using enum Family;
@@ -53,13 +77,8 @@ TraitTable make_trait_table() {
   rows({Embed}, {"select_backward", "slice_backward", "diagonal_backward"});
   rows({.reads_storage = true}, {"as_strided", "as_strided_copy", "as_strided_scatter"});
   // clang-format on
-  for (const auto& [name, in_place] : {std::pair{"index_put", "index_put_"},
-                                       {"index_add", "index_add_"},
-                                       {"index_copy", "index_copy_"},
-                                       {"scatter.src", "scatter_.src"},
-                                       {"scatter.value", "scatter_.value"},
-                                       {"scatter_add", "scatter_add_"}}) {
-    table[name] = {.family = Scatter, .in_place = in_place};
+  for (const ScatterRow& row : kScatterRows) {
+    table[row.name] = {.family = Scatter, .in_place = row.in_place};
   }
   return table;
 }
@@ -70,6 +89,11 @@ Traits traits_of(std::string_view name, bool is_tagged_pointwise) {
   static const TraitTable table = make_trait_table();
   if (const auto row = table.find(name); row != table.end()) return row->second;
   return {is_tagged_pointwise ? Family::Elementwise : Family::Other};
+}
+
+ScatterTraits scatter_traits(const Primitive& primitive) {
+  const auto* row = std::ranges::find(kScatterRows, primitive.name, &ScatterRow::name);
+  return row == kScatterRows.end() ? ScatterTraits() : row->traits;
 }
 
 }  // namespace anf

@@ -6,6 +6,7 @@
 #include "ir/clone.h"
 #include "ops/aliasing.h"
 #include "ops/infer.h"
+#include "ops/updates.h"
 #include "opt/view_inverse.h"
 
 namespace anf {
@@ -63,6 +64,15 @@ Nodes written_bases(NodeSpan calls) {
   return bases;
 }
 
+// Whether a call that writes leaves some of its target's base as it was.
+bool writes_part(const Node* call, Node* target) {
+  if (functional_form(*call->primitive())->traits.in_place) return true;
+  for (const Node* view = target; view; view = parent_of(view)) {
+    if (is_part(view)) return true;
+  }
+  return false;
+}
+
 class Functionalizer {
  public:
   Functionalizer(Graph* graph, const Manager& manager, std::span<const Placement> placements)
@@ -73,6 +83,13 @@ class Functionalizer {
   std::vector<WrittenInput> run(bool returns_writes) {
     for (const Node* call : nested_calls({graph_}, manager_)) {
       has_as_strided_ |= call->calls("as_strided");
+      reads_storage_ |= call->primitive() && call->primitive()->traits.reads_storage;
+      for (size_t i = 0; is_writer(call) && i < call->primitive()->arguments.size(); ++i) {
+        if (!call->primitive()->arguments[i].is_written) continue;
+        for (Node* target : tensors_in(call->operand(i))) {
+          (writes_part(call, target) ? written_in_part_ : written_whole_).insert(base_of(target));
+        }
+      }
     }
     run_calls();
 
@@ -82,7 +99,7 @@ class Functionalizer {
     for (size_t i = 0; returns_writes && i < graph_->parameters.size(); ++i) {
       Node* parameter = graph_->parameters[i];
       if (!versions_.contains(parameter)) continue;
-      written.push_back({i, bumped_.contains(parameter)});
+      written.push_back({i, bumped_.contains(parameter), can_lend(parameter)});
     }
     if (!written.empty()) {
       Nodes all = builder_.items(results);
@@ -103,6 +120,12 @@ class Functionalizer {
     // For a view with a history of its own, such as detach(x): its value after the last write.
     Node* written = nullptr;
   };
+
+  bool can_lend(const Node* parameter) const {
+    const TensorType* type = parameter->type.tensor();
+    return type && type->is_dense() && !written_whole_.contains(parameter) && !reads_storage_ &&
+           !(is_argument(parameter) && placement(parameter).block >= 0);
+  }
 
   void run_calls() {
     for (Node* call : manager_.calls(graph_)) {
@@ -219,6 +242,11 @@ class Functionalizer {
     Node* parent = call->type.is(Kind::Token) ? nullptr : aliased(call);
     Node* base = parent ? state(parent).base : call;
     state(call) = {with_inputs(call, std::move(inputs)), base, version(base)};
+    // Were this copy dropped, backward would keep the whole base, which each write must then copy.
+    if ((call->calls("clone") || call->calls("_to_copy")) &&
+        written_in_part_.contains(base_of(call->operand(0)))) {
+      state(call).value->pinned = true;
+    }
   }
 
   // The value that an object holds now.
@@ -260,6 +288,13 @@ class Functionalizer {
     return with_inputs(view, std::move(inputs));
   }
 
+  // Whether a write to this view becomes a scatter into its parent.
+  static bool is_scattered(const Node* view) {
+    return takes_part(view) &&
+           !std::ranges::equal(view->type.tensor()->sizes, view->operand(0)->type.tensor()->sizes,
+                               are_same);
+  }
+
   void write(Node* call) {
     const Primitive& writer = *call->primitive();
     const Primitive* form = functional_form(writer);
@@ -268,6 +303,10 @@ class Functionalizer {
       operands.push_back(read(operand));
     }
     const bool returns_self = parent_of(call) != nullptr;
+    // The old part's gradient is zero, and the scatter's own rule says so more cheaply.
+    if (form->name == "copy" && is_scattered(call->operand(0))) {
+      operands[0] = builder_.call("detach", {operands[0]});
+    }
     Node* result = effects_[call] = builder_.call(
         form, std::move(operands), form->results == 1 && returns_self ? call->declared : Type());
     const Nodes results = form->results == 1 ? Nodes{result} : builder_.items(result);
@@ -372,6 +411,8 @@ class Functionalizer {
   std::span<const Placement> placements_;
   Builder builder_;
   bool has_as_strided_ = false;
+  bool reads_storage_ = false;
+  NodeSet written_in_part_, written_whole_;  // Bases. One may be in both.
   std::unordered_map<const Node*, State> states_;
   std::unordered_map<const Node*, int> versions_;  // Of the bases that have been written.
   NodeSet bumped_;

@@ -28,8 +28,9 @@ void optimize(Graph* root) {
 }
 
 void finalize(Graph* root) {
-  static constexpr std::array<Rewrite, 5> kRules = {
-      erase_gradient_marks, remove_tuples, remove_zeros, add_parts_in_place, split_reductions};
+  static constexpr std::array<Rewrite, 6> kRules = {erase_gradient_marks, remove_tuples,
+                                                    remove_zeros,         write_parts_in_place,
+                                                    add_parts_in_place,   split_reductions};
   const Manager manager(root);
   for (const Graph* graph : manager.graphs()) {
     for (Node* call : manager.calls(graph)) {
@@ -38,10 +39,13 @@ void finalize(Graph* root) {
         call->operand(0)->pinned = true;
     }
   }
-  rewrite(root, std::span(kRules).first(is_optimizing ? kRules.size() : kRules.size() - 2));
-  if (manager.graphs().size() == 1 || !is_optimizing) return;
-  hoist_transposes(root);
-  prune_control(root);
+  rewrite(root, std::span(kRules).first(is_optimizing ? kRules.size() : kRules.size() - 3));
+  if (!is_optimizing) return;
+  if (manager.graphs().size() > 1) {
+    hoist_transposes(root);
+    prune_control(root);
+  }
+  order_reads_before_updates(root);
 }
 
 }  // namespace anf

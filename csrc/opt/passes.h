@@ -35,6 +35,10 @@ bool lift_bodies(Graph* root);
 // Transposes a loop's weights once, before it starts. Only for code that won't be differentiated.
 void hoist_transposes(Graph* root);
 
+// Has whatever reads a tensor do so before a part of it is changed, which can then be done in
+// place. Only for code that won't be rewritten again.
+void order_reads_before_updates(Graph* root);
+
 // Pins every tensor whose identity or memory can be observed: the root's results and what they
 // are views of, the targets of a gradient, and the operands of as_strided.
 void pin_observed(Graph* root);

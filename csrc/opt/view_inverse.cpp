@@ -1,5 +1,7 @@
 #include "opt/view_inverse.h"
 
+#include <algorithm>
+
 #include "ops/aliasing.h"
 
 namespace anf {
@@ -42,6 +44,8 @@ Expr write_through(const Node* view, const Expr& parent, const Expr& value) {
   }
   if (name == "select.int") return parent.call("select_scatter", {value, argument(1), argument(2)});
   if (name == "slice.Tensor") {
+    if (std::ranges::equal(view->type.tensor()->sizes, parent.tensor().sizes, are_same))
+      return value;
     return parent.call("slice_scatter",
                        {value, argument(1), argument(2), argument(3), argument(4)});
   }

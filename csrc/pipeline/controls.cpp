@@ -5,6 +5,8 @@
 #include "ir/clone.h"
 #include "ops/aliasing.h"
 #include "ops/control.h"
+#include "ops/updates.h"
+#include "opt/passes.h"
 #include "transforms/k/pullback.h"
 
 namespace anf {
@@ -20,6 +22,29 @@ Device device_of(const Node* draw) {
 Node*& token_of(Node* call) {
   return *std::ranges::find(call->inputs, Kind::Token,
                             [](Node* node) { return node->type.kind(); });
+}
+
+// A replay is run only for its lists and its token. Saving a large buffer that it merely writes to
+// would cost a copy of that buffer.
+std::vector<size_t> unread_inputs(const Node* call) {
+  if (updated_by(call).empty()) return {};
+  Module scratch(call->graph->module->host());
+  const Builder builder(scratch.add_graph("replay"));
+  Nodes inputs = call->inputs;
+  for (Node*& input : inputs) {
+    if (Graph* body = input->as_graph()) input = scratch.constant(clone(body, scratch));
+    if (!input->is_constant()) input = builder.graph->add_parameter("", input->type);
+  }
+  Nodes kept = builder.items(copy_call(call, builder.graph, inputs));
+  std::erase_if(kept, [](const Node* result) { return result->type.is(Kind::Tensor); });
+  builder.graph->output = builder.tuple(std::move(kept));
+  prune_control(builder.graph);
+  const Manager manager(builder.graph);
+  std::vector<size_t> unread;
+  for (size_t i = first_argument(call); i < inputs.size(); ++i) {
+    if (inputs[i]->type.tensor() && manager.uses(inputs[i]).empty()) unread.push_back(i);
+  }
+  return unread;
 }
 
 }  // namespace
@@ -46,6 +71,17 @@ Controls::Controls(Graph* graph, NodeSpan sources, const NodeSet& overwritten) {
     token = builder.call(Op::After, {token, state});
   }
   tapes_.record(calls, active);
+  for (const Node* call : calls) {
+    if (tapes_.has(call)) unread_[call] = unread_inputs(call);
+  }
+}
+
+Nodes Controls::replayed_inputs(const Node* call, Module& module) const {
+  Nodes inputs = call->inputs;
+  if (const auto unread = unread_.find(call); unread != unread_.end()) {
+    for (const size_t position : unread->second) inputs[position] = module.constant(Zero{});
+  }
+  return inputs;
 }
 
 Nodes Controls::replay_inputs(NodeSpan values, const NodeSet& active) const {
@@ -65,7 +101,7 @@ Nodes Controls::replay_inputs(NodeSpan values, const NodeSet& active) const {
     if (const auto state = random_states_.find(call); state != random_states_.end()) {
       inputs.push_back(state->second);
     }
-    for (Node* input : call->inputs) {
+    for (Node* input : replayed_inputs(call, *call->graph->module)) {
       if (input->is_constant() || input->type.is(Kind::Token) || !seen.insert(input).second)
         continue;
       (is_replayed(input) ? todo : inputs).push_back(input);
@@ -76,7 +112,7 @@ Nodes Controls::replay_inputs(NodeSpan values, const NodeSet& active) const {
 
 Node* Controls::replay(const Node* call, Graph* into, Nodes& unclosed) const {
   Module& module = *into->module;
-  Node* copy = unclosed.emplace_back(copy_call(call, into, call->inputs));
+  Node* copy = unclosed.emplace_back(copy_call(call, into, replayed_inputs(call, module)));
   copy->pinned = false;
   for (Node*& input : copy->inputs) {
     if (Graph* body = input->as_graph()) input = module.constant(clone(body, module));

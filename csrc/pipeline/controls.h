@@ -10,7 +10,7 @@ namespace anf {
 
 class Controls {
  public:
-  // Edits the graph. `overwritten` are the parameters that it writes to.
+  // Edits the graph. `overwritten` are the parameters that it writes to, and isn't lent.
   Controls(Graph* graph, NodeSpan sources, const NodeSet& overwritten);
 
   const Tapes& tapes() const { return tapes_; }
@@ -23,8 +23,13 @@ class Controls {
   Node* replay(const Node* call, Graph* into, Nodes& unclosed) const;
 
  private:
+  // The call's own, with a zero for each that a replay doesn't read.
+  Nodes replayed_inputs(const Node* call, Module& module) const;
+
   Tapes tapes_;
   NodeMap random_states_;  // From just before each taped call that draws.
+  // For each taped call, the positions among its inputs of those that no list depends on.
+  std::unordered_map<const Node*, std::vector<size_t>> unread_;
 };
 
 }  // namespace anf

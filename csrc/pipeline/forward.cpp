@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/aliasing.h"
+#include "ops/control.h"
 #include "opt/passes.h"
 #include "transforms/k/pullback.h"
 
@@ -32,6 +33,15 @@ bool is_transient(const Node* call, const Manager& manager) {
   return call->origin.recompute != 0 && std::ranges::all_of(manager.uses(call), stays_inside);
 }
 
+bool calls_back(Graph* root) {
+  const Manager manager(root);
+  const auto is_callback = [](const Node* call) { return call->calls(Op::Callback); };
+  // A rule's graph runs only in backward.
+  return std::ranges::any_of(manager.calls(root), [&](const Node* call) {
+    return is_callback(call) || find_inside(call, is_callback);
+  });
+}
+
 }  // namespace
 
 Forward::Forward(Graph* graph, const std::vector<bool>& requires_grad,
@@ -41,10 +51,15 @@ Forward::Forward(Graph* graph, const std::vector<bool>& requires_grad,
   for (size_t i = 0; i < requires_grad.size(); ++i) {
     if (requires_grad[i]) sources.push_back(graph->parameters[i]);
   }
-  for (const WrittenInput& input : this->written) {
+  // A dispatch mode must see the argument itself, and a callback could free its memory.
+  const bool can_lend = tier == vm::Tier::Raw && !this->written.empty() && !calls_back(graph);
+  NodeSet unlent;
+  for (WrittenInput& input : this->written) {
     overwritten.insert(graph->parameters[input.position]);
+    input.is_lent &= can_lend;
+    if (!input.is_lent) unlent.insert(graph->parameters[input.position]);
   }
-  controls = std::make_shared<Controls>(graph, sources, overwritten);
+  controls = std::make_shared<Controls>(graph, sources, unlent);
 
   const Manager manager(graph);
   for (Node* call : manager.calls(graph)) {
@@ -67,6 +82,9 @@ Forward::Forward(Graph* graph, const std::vector<bool>& requires_grad,
 
   shared.insert(graph->parameters.begin(), graph->parameters.end());
   for (Node* result : results) shared.insert(memory_owner(result));
+  for (size_t i = 0; i < finals.size(); ++i) {
+    if (this->written[i].is_lent) shared.insert(memory_owner(finals[i]));
+  }
 }
 
 }  // namespace anf

@@ -49,6 +49,9 @@ class Slots {
                                                   : std::nullopt);
     }
     find_aliases();
+    for (size_t i = 0; i < forward.written.size(); ++i) {
+      if (forward.written[i].is_lent) lend(forward.written[i].position, forward.finals[i]);
+    }
   }
 
   Nodes values;  // What forward must return.
@@ -99,6 +102,26 @@ class Slots {
       if (is_opaque(memory_owner(value))) plan_.opaque.push_back(computed_[value]);
       const auto [owner, is_new] = owners.try_emplace(memory_owner(value), computed_[value]);
       if (!is_new) plan_.aliases.push_back({computed_[value], owner->second});
+    }
+  }
+
+  void lend(size_t position, Node* final) {
+    Plan::Lent& lent = plan_.lent.emplace_back(Plan::Lent{position});
+    const auto shows_final = [&](Node* value) {
+      return value->type.tensor() && memory_owner(value) == memory_owner(final);
+    };
+    // A replay reads tensors that eager would not have saved. They must outlast the next write to
+    // the argument, so they keep a copy of it.
+    for (const Segment& segment : plan_.segments) {
+      const auto& saved = segment.saved();
+      if (std::ranges::count(saved, Segment::Saved::History::Replayed, &Segment::Saved::history) >
+              0 &&
+          std::ranges::any_of(saved, shows_final, &Segment::Saved::value)) {
+        return;
+      }
+    }
+    for (Node* value : values) {
+      if (shows_final(value)) lent.slots.push_back(computed_[value]);
     }
   }
 

@@ -22,6 +22,12 @@ struct Plan {
     size_t owner;
   };
 
+  // An argument that forward writes in place, with the slots that show its final value.
+  struct Lent {
+    size_t position;
+    std::vector<size_t> slots;
+  };
+
   struct Step {
     WiringStep::Sort sort;
     std::vector<size_t> inputs;
@@ -40,6 +46,7 @@ struct Plan {
   std::vector<Segment> segments;
   std::vector<std::vector<size_t>> saved;  // Slots, for each segment.
   std::vector<Alias> aliases;
+  std::vector<Lent> lent;
   std::vector<size_t>
       opaque;  // Slots whose memory may, on some path, be an argument's or a tape's.
   std::vector<Step> steps;

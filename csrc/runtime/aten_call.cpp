@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "ops/schema.h"
+#include "runtime/loan.h"
 #include "runtime/shortcuts.h"
 
 namespace anf::vm {
@@ -58,26 +59,12 @@ std::optional<c10::OperatorHandle> in_place_twin(const Primitive& primitive) {
   return name ? std::optional(operator_handle(name)) : std::nullopt;
 }
 
-// select_scatter and slice_scatter, in their first argument's memory. Returns whether that could be
-// done.
-bool scatter_in_place(const std::string& name, const std::vector<IValue>& x) {
-  const at::Tensor& self = x[0].toTensor();
-  const at::Tensor part = name == "select_scatter"
-                              ? self.select(x[2].toInt(), x[3].toInt())
-                              : self.slice(x[2].toInt(), x[3].toOptional<int64_t>(),
-                                           x[4].toOptional<int64_t>(), x[5].toInt());
-  if (!is_plain(x[1].toTensor()) || part.sizes() != x[1].toTensor().sizes()) return false;
-  part.copy_(x[1].toTensor());
-  return true;
-}
-
 }  // namespace
 
 struct AtenCall::Operator {
   const Primitive& primitive;
   c10::OperatorHandle handle;
   std::optional<c10::OperatorHandle> in_place;
-  bool is_scatter;
   Shortcut shortcut = nullptr;
 
   // The functional form of an operator that writes: its results, then the copies that it wrote.
@@ -104,9 +91,9 @@ AtenCall::AtenCall(const Primitive& primitive, std::span<const Value* const> con
   // The IR is free to change a value's layout, so its `view` copies where it must.
   const bool is_view = primitive.traits.family == Family::Reshape;
   const std::string& name = (primitive.in_place ? *primitive.in_place : primitive).name;
-  operator_ = std::make_unique<Operator>(
-      Operator{primitive, operator_handle(is_view ? "reshape" : name), in_place_twin(primitive),
-               name == "select_scatter" || name == "slice_scatter", find_shortcut(name)});
+  operator_ =
+      std::make_unique<Operator>(Operator{primitive, operator_handle(is_view ? "reshape" : name),
+                                          in_place_twin(primitive), find_shortcut(name)});
   for (size_t i = 0; i < constants.size(); ++i) {
     IValue& value = constants_.emplace_back();
     if (!constants[i]) {
@@ -119,8 +106,8 @@ AtenCall::AtenCall(const Primitive& primitive, std::span<const Value* const> con
 }
 
 AtenCall::AtenCall(const Primitive& primitive)
-    : operator_(std::make_unique<Operator>(
-          Operator{primitive, operator_handle(primitive.name), {}, false})),
+    : operator_(
+          std::make_unique<Operator>(Operator{primitive, operator_handle(primitive.name), {}})),
       variables_(primitive.arguments.size()) {
   std::iota(variables_.begin(), variables_.end(), 0);
 }
@@ -128,15 +115,28 @@ AtenCall::AtenCall(const Primitive& primitive)
 AtenCall::AtenCall(AtenCall&&) noexcept = default;
 AtenCall::~AtenCall() = default;
 
+void AtenCall::write(std::vector<IValue>& stack, Loan* loan) const {
+  const Operator& op = *operator_;
+  for (size_t i : variables_) convert(stack[i], op.handle.schema().arguments()[i].type());
+  if (loan) {
+    loan->keep(stack[0].toTensor(), scatter_traits(op.primitive).indexing,
+               std::span(stack).subspan(1));
+  }
+  op.in_place.value().callBoxed(stack);
+}
+
 IValue AtenCall::operator()(std::vector<IValue>& stack) const {
   const Operator& op = *operator_;
+  if (Loan* loan =
+          op.in_place && stack[0].isTensor() ? Loan::held_by(stack[0].toTensor()) : nullptr;
+      loan && std::ranges::all_of(stack, is_plain_or_no_tensor)) {
+    write(stack, loan);
+    return std::move(stack[0]);
+  }
   if (IValue result; op.shortcut && op.shortcut(stack, result)) return result;
   for (size_t i : variables_) convert(stack[i], op.handle.schema().arguments()[i].type());
   if (op.primitive.in_place) {
     op.run_on_copies(stack);
-  } else if (op.is_scatter && can_overwrite(stack[0]) &&
-             scatter_in_place(op.primitive.name, stack)) {
-    stack.resize(1);
   } else if (op.in_place && can_overwrite(stack[0]) &&
              std::ranges::all_of(stack, is_plain_or_no_tensor)) {
     op.in_place->callBoxed(stack);

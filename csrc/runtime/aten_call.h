@@ -8,6 +8,8 @@
 
 namespace anf::vm {
 
+class Loan;
+
 class AtenCall {
  public:
   // `constants` has an entry for each argument. Those that are known are converted once, here.
@@ -22,6 +24,10 @@ class AtenCall {
   // The stack holds every argument, with constant() for those that were known. Lists go in and
   // come out as tuples.
   IValue operator()(std::vector<IValue>& stack) const;
+
+  // For an operator with an in-place twin: writes to the first argument, whoever else holds it.
+  // `loan` is that memory's, or null.
+  void write(std::vector<IValue>& stack, Loan* loan) const;
 
  private:
   struct Operator;

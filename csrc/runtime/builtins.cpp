@@ -88,8 +88,6 @@ Slot run_builtin(const Instruction& instruction, const Bytecode& bytecode, std::
       return env_get(x[0], x[1].to_int());
     case Op::Accumulate:
       return accumulate(std::move(x[0]), std::move(x[1]));
-    case Op::AddAt:
-      return add_at(x);
     case Op::ListAdd:
       return list_add(std::move(x[0]), x[1].to_int(), x.subspan(2));
     case Op::ListStack:

@@ -39,6 +39,8 @@ std::string instruction_text(const Instruction& instruction, const Bytecode& byt
     case Opcode::Entries:
       return results + " = entries(" + operands + ")";
     case Opcode::Select:
+    case Opcode::Slice:
+    case Opcode::Update:
     case Opcode::Item:
     case Opcode::Length:
     case Opcode::Append:

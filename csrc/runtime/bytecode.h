@@ -17,6 +17,8 @@ enum class Opcode : uint8_t {
   Conform,     // result = operands[0] in `layout`, copied only if it has another
   View,        // result = operands[0]'s memory from `offset` on, seen in `layout`
   Select,      // as Aten, for a select that is expected to have `layout`
+  Slice,       // the same, for a slice
+  Update,      // result = write_at or add_at(operands...)
   Item,        // as Aten, for the number in a tensor
   Closure,     // result = code `target`, capturing operands...
   Call,        // result = operands[0](operands[1:]...)

@@ -5,17 +5,20 @@
 #include <c10/core/InferenceMode.h>
 
 #include "ops/host.h"
+#include "ops/updates.h"
 #include "runtime/aten_call.h"
 #include "runtime/bindings.h"
 #include "runtime/builtins.h"
 #include "runtime/raw_call.h"
 #include "runtime/sums.h"
+#include "runtime/update.h"
 
 namespace anf::vm {
 
 struct Executable::Prepared {
   std::vector<Slot> constants;
   std::vector<AtenCall> calls;  // By the `target` of each instruction that may call ATen.
+  std::vector<Update> updates;  // Likewise.
   // What the last run left. A run takes it, so one that starts meanwhile makes its own.
   mutable std::atomic<Bindings*> bindings = nullptr;
 
@@ -187,6 +190,24 @@ class Executable::Machine {
         if (!part.is_tensor()) break;
         finish_with(operands[0]);
         return part;
+      }
+      case Opcode::Slice: {
+        const Slot& start = peek(operands[2]);
+        const Slot& end = peek(operands[3]);
+        const Slot& step = peek(operands[4]);
+        const auto is_int = [](const Slot& x) { return x.is(Slot::Tag::Int); };
+        if (!is_int(start) || !is_int(end) || !is_int(step) || step.to_int() != 1) break;
+        Slot part = take_slice(at(operands[0].index), peek(operands[1]).to_int(), start.to_int(),
+                               end.to_int(), layout_of(instruction.layout), instruction.need);
+        if (!part.is_tensor()) break;
+        finish_with(operands[0]);
+        return part;
+      }
+      case Opcode::Update: {
+        load_operands(instruction);
+        Slot result = executable_.prepared_->updates[instruction.target](stack_);
+        stack_.clear();
+        return result;
       }
       case Opcode::Item: {
         Slot item = peek(operands[0]).item();
@@ -463,6 +484,12 @@ Executable::Executable(Bytecode bytecode, std::shared_ptr<Host> host)
     prepared->constants.emplace_back(constant.is_symbolic() ? IValue() : to_runtime(constant));
   }
   const auto prepare = [&](Instruction& instruction) {
+    if (instruction.opcode == Opcode::Update) {
+      const Op op = instruction.primitive->op;
+      instruction.target = static_cast<int>(prepared->updates.size());
+      prepared->updates.emplace_back(
+          op, bytecode_.constants[instruction.operands[position_of_how(op)].index]);
+    }
     if (!instruction.primitive || instruction.primitive->op != Op::Aten) return;
     std::vector<const Value*> known;
     for (const Source& source : instruction.operands) {

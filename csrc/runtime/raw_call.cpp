@@ -1,5 +1,6 @@
 #include "runtime/raw_call.h"
 
+#include <algorithm>
 #include <array>
 
 #include "kernels/cpu/walk.h"
@@ -16,6 +17,27 @@ namespace {
   slot.own();
   slot.conform(*input.layout);
   return slot.data();
+}
+
+// The elements of `base` from `data` on, which have the layout's sizes and these strides.
+Slot part_of(Slot& base, std::byte* data, std::span<const int64_t> strides, const Layout& layout,
+             Need need) {
+  if (std::ranges::equal(strides, layout.strides)) return Slot(base).view(layout, data);
+  // Its strides depend on a size that the plan doesn't know, so its readers would copy it anyway.
+  if (need != Need::Memory || !layout.fits_block) return {};
+  Slot copy = Slot::empty(layout);
+  kernels::cpu::Walk(layout.sizes, layout.strides, strides)
+      .copy(copy.data(), data, layout.item_bytes);
+  return copy;
+}
+
+// Unless the part must be a tensor, and `base` is none.
+std::optional<Elements> elements_for(const Slot& base, const Layout& layout, Need need) {
+  const bool needs_tensor = need == Need::Tensor || !layout.fits_block;
+  const std::optional<Elements> from = base.elements();
+  if (!from || from->dtype != layout.dtype || (needs_tensor && base.is(Slot::Tag::Block)))
+    return {};
+  return from;
 }
 
 }  // namespace
@@ -69,31 +91,36 @@ Slot take_view(Slot base, const Layout& layout, int64_t offset) {
 }
 
 Slot take_select(Slot& base, int64_t dim, int64_t index, const Layout& layout, Need need) {
-  const bool needs_tensor = need == Need::Tensor || !layout.fits_block;
-  if (needs_tensor && base.is(Slot::Tag::Block)) return {};
-  const std::optional<Elements> from = base.elements();
+  const std::optional<Elements> from = elements_for(base, layout, need);
   if (dim < 0) dim += layout.rank() + 1;
-  if (!from || from->dtype != layout.dtype || std::ssize(from->sizes) != layout.rank() + 1 ||
-      dim < 0 || dim > layout.rank()) {
+  if (!from || std::ssize(from->sizes) != layout.rank() + 1 || dim < 0 || dim > layout.rank()) {
     return {};
   }
   if (index < 0) index += from->sizes[dim];
   if (index < 0 || index >= from->sizes[dim]) return {};
-  bool has_strides = true;
   c10::SmallVector<int64_t, 4> strides;
   for (int64_t d = 0; d < layout.rank(); ++d) {
     const int64_t source = d < dim ? d : d + 1;
     if (from->sizes[source] != layout.sizes[d]) return {};
-    has_strides &= strides.emplace_back(from->strides[source]) == layout.strides[d];
+    strides.push_back(from->strides[source]);
   }
-  std::byte* data = from->data + index * from->strides[dim] * layout.item_bytes;
-  if (has_strides) return Slot(base).view(layout, data);
-  // Its strides depend on a size that the plan doesn't know, so its readers would copy it anyway.
-  if (need != Need::Memory || !layout.fits_block) return {};
-  Slot copy = Slot::empty(layout);
-  kernels::cpu::Walk(layout.sizes, layout.strides, strides)
-      .copy(copy.data(), data, layout.item_bytes);
-  return copy;
+  return part_of(base, from->data + index * from->strides[dim] * layout.item_bytes, strides, layout,
+                 need);
+}
+
+Slot take_slice(Slot& base, int64_t dim, int64_t start, int64_t end, const Layout& layout,
+                Need need) {
+  const std::optional<Elements> from = elements_for(base, layout, need);
+  if (dim < 0) dim += layout.rank();
+  if (!from || std::ssize(from->sizes) != layout.rank() || dim < 0 || dim >= layout.rank() ||
+      start < 0 || end <= start || end > from->sizes[dim] || layout.elements == 0) {
+    return {};
+  }
+  for (int64_t d = 0; d < layout.rank(); ++d) {
+    if (layout.sizes[d] != (d == dim ? end - start : from->sizes[d])) return {};
+  }
+  return part_of(base, from->data + start * from->strides[dim] * layout.item_bytes, from->strides,
+                 layout, need);
 }
 
 }  // namespace anf::vm

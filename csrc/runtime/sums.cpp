@@ -84,37 +84,6 @@ Slot add_lists(Slot a, Slot b) {
   return a;
 }
 
-Ints integers(const Slot& tuple) {
-  Ints values;
-  for (const IValue& element : tuple.items()) values.push_back(element.toInt());
-  return values;
-}
-
-at::Tensor zeros_on_cpu(DType dtype, c10::IntArrayRef sizes) {
-  const at::Tensor zeros = allocate(dtype, sizes);
-  if (zeros.numel() > 0) std::memset(zeros.mutable_data_ptr(), 0, zeros.nbytes());
-  return zeros;
-}
-
-bool add_at_raw(std::span<Slot> x) {
-  const std::optional<Elements> sum = x[0].prepare_to_write() ? x[0].elements() : std::nullopt;
-  const int64_t dim = x[3].to_int();
-  if (!sum || dim < 0 || dim >= std::ssize(sum->sizes)) return false;
-  const int64_t size = sum->sizes[dim];
-  const int64_t start = x[4].to_int() + (x[4].to_int() < 0 ? size : 0);
-  if (start < 0 || start >= size) return false;
-  const auto bytes = static_cast<int64_t>(c10::elementSize(sum->dtype));
-  std::byte* data = sum->data + start * sum->strides[dim] * bytes;
-  if (x[6].is(Slot::Tag::None)) {
-    return add_raw({data, sum->dtype, without(sum->sizes, dim), without(sum->strides, dim)}, x[1]);
-  }
-  const int64_t end = std::min(size, x[5].to_int() + (x[5].to_int() < 0 ? size : 0));
-  if (x[6].to_int() != 1 || end <= start) return false;
-  c10::DimVector sizes(sum->sizes);
-  sizes[dim] = end - start;
-  return add_raw({data, sum->dtype, sizes, sum->strides}, x[1]);
-}
-
 std::optional<Slot> stack_raw(std::span<const Slot> entries, const Slot& model, int64_t dim,
                               int64_t count) {
   const std::optional<Elements> first = walkable(model);
@@ -140,6 +109,18 @@ std::optional<Slot> stack_raw(std::span<const Slot> entries, const Slot& model, 
 
 }  // namespace
 
+Ints integers_in(const Slot& tuple) {
+  Ints values;
+  for (const IValue& element : tuple.items()) values.push_back(element.toInt());
+  return values;
+}
+
+at::Tensor zeros_on_cpu(DType dtype, c10::IntArrayRef sizes) {
+  const at::Tensor zeros = allocate(dtype, sizes);
+  if (zeros.numel() > 0) std::memset(zeros.mutable_data_ptr(), 0, zeros.nbytes());
+  return zeros;
+}
+
 Slot accumulate(Slot a, Slot b) {
   if (a.is_zero() || b.is_zero()) return std::move(a.is_zero() ? b : a);
   if (a.is_tensor()) return add_tensors(std::move(a), std::move(b));
@@ -150,29 +131,6 @@ Slot accumulate(Slot a, Slot b) {
     sums.push_back(accumulate(Slot(std::move(term)), Slot(b.items().at(sums.size()))));
   }
   return Slot::tuple(sums);
-}
-
-Slot add_at(std::span<Slot> x) {
-  if (x[1].is_zero()) return std::move(x[0]);
-  if (const auto part = x[0].is_zero() ? walkable(x[1]) : std::nullopt) {
-    x[0] = Slot(zeros_on_cpu(part->dtype, integers(x[2])));
-  }
-  if (add_at_raw(x)) return std::move(x[0]);
-  const at::Tensor part = tensor_in(std::move(x[1]));
-  at::Tensor sum = tensor_in(std::move(x[0]));
-  if (!sum.defined()) {
-    sum = part.new_zeros(integers(x[2]));
-  } else if (!can_add_to(sum, part)) {
-    // The sum takes after the part, which may be batched.
-    sum = is_plain(part) ? sum.clone(at::MemoryFormat::Contiguous)
-                         : part.new_zeros(integers(x[2])).add(sum);
-  }
-  const int64_t dim = x[3].to_int();
-  const int64_t start = x[4].to_int();
-  const bool is_select = x[6].is(Slot::Tag::None);
-  (is_select ? sum.select(dim, start) : sum.slice(dim, start, x[5].to_int(), x[6].to_int()))
-      .add_(part);
-  return Slot(std::move(sum));
 }
 
 Slot env_add(const Slot& env, std::span<const int64_t> keys, std::span<const Slot> values) {
@@ -207,7 +165,7 @@ Slot list_add(Slot list, int64_t index, std::span<Slot> values) {
 
 Slot list_stack(const Slot& list, int64_t dim, const Slot& sizes) {
   const std::span<const Slot> all = entries_of(list);
-  const int64_t count = integers(sizes).at(dim);
+  const int64_t count = integers_in(sizes).at(dim);
   const std::span<const Slot> entries = all.first(std::min(count, std::ssize(all)));
   const auto present = std::ranges::find_if_not(entries, &Slot::is_zero);
   if (present == entries.end()) return Slot::zero();

@@ -8,10 +8,10 @@
 
 namespace anf::vm {
 
-Slot accumulate(Slot a, Slot b);
+Ints integers_in(const Slot& tuple);
+at::Tensor zeros_on_cpu(DType dtype, c10::IntArrayRef sizes);
 
-// (sum, part, sizes, dim, start, end, step). Without a step, `start` is the index of a select.
-Slot add_at(std::span<Slot> operands);
+Slot accumulate(Slot a, Slot b);
 
 // Adds to whatever the key holds, which for env_set is nothing.
 Slot env_add(const Slot& env, std::span<const int64_t> keys, std::span<const Slot> values);

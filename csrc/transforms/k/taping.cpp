@@ -6,6 +6,7 @@
 #include "ops/aliasing.h"
 #include "ops/control.h"
 #include "ops/infer.h"
+#include "ops/updates.h"
 #include "transforms/k/pullback.h"
 
 namespace anf {
@@ -89,6 +90,9 @@ class BodyTaper {
     }
     set_results(forward_, results_);
     const Nodes calls = Manager(forward_).calls(forward_);
+    for (const Node* call : calls) {
+      for (Node* operand : updated_by(call)) updated_.insert({memory_owner(operand), call});
+    }
     tapes.record(calls, active_nodes(calls, sources));
     const Nodes found = pull_back(builder_, calls, seeds, sources, &tapes);
     Nodes gradients;
@@ -102,6 +106,14 @@ class BodyTaper {
   Node* save(Node* node) {
     saved_.push_back(node);
     return holes_.emplace_back(forward_->module->add_hole(node->type));
+  }
+
+  // A tape that held such a view would make each update copy the whole tensor.
+  bool is_part_of_updated(Node* node) const {
+    if (!node->type.tensor() || !is_part(node)) return false;
+    const Node* owner = memory_owner(node);
+    return updated_.contains(owner) ||
+           (owner->calls(Op::GetItem) && updated_.contains(owner->operand(0)));
   }
 
   // What reads one result or one size of a forward value is saved in place of that value.
@@ -128,7 +140,11 @@ class BodyTaper {
       if (position != forward_->parameters.end())
         is_read[position - forward_->parameters.begin()] = true;
       Node*& local = local_[node];
-      if (!local && is_free(node)) {
+      if (!local && is_part_of_updated(node)) {
+        Node* copy = Builder(forward_, node->origin).call("clone", {node});
+        copy->pinned = true;
+        local = save(copy);
+      } else if (!local && is_free(node)) {
         local = todo.emplace_back(copy_call(node, backward, node->inputs));
         local->origin.order = INT64_MAX;  // Computed only when its first reader is.
         local->pinned = false;
@@ -184,6 +200,7 @@ class BodyTaper {
   const std::vector<bool>& is_active_;
   Nodes results_;
   size_t carries_;
+  NodeSet updated_;  // What the body changes a part of, and the calls that do so.
   NodeMap local_;
   Nodes saved_;
   Nodes holes_;

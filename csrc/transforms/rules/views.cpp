@@ -1,4 +1,5 @@
 // Operators that only move elements. The gradient of each moves them back.
+#include <algorithm>
 #include <limits>
 
 #include "transforms/rules/terms.h"
@@ -7,12 +8,23 @@ namespace anf::rules {
 namespace {
 
 // Calls `name` on `leading`, and then on the call's own inputs from position `rest` on.
-Expr recall(Bprop& g, std::string_view name, Operands leading, size_t rest) {
+Expr recall(Bprop& g, std::string_view name, Operands leading, size_t rest,
+            const Type& declared = {}) {
   const Builder& builder = g.out.builder();
   Nodes operands;
   for (const Operand& operand : leading) operands.push_back(operand.in(builder).node());
   for (Node* input : g.inputs.subspan(rest)) operands.push_back(input);
-  return {builder, builder.call(name, std::move(operands))};
+  return {builder, builder.call(primitive(name), std::move(operands), declared)};
+}
+
+// The part of dout that `view` reads. It has the sizes of the call's input number `part`, which
+// the bounds of a slice don't tell if they are known only at run time.
+Expr part_of_dout(Bprop& g, std::string_view view, size_t part) {
+  const TensorType* known = g.inputs[part]->type.tensor();
+  if (!known) return recall(g, view, {g.dout}, 2);
+  TensorType type{known->dtype, known->device, known->sizes};
+  std::ranges::replace_if(type.sizes, &Size::is_symbolic, kUnknown);
+  return recall(g, view, {g.dout}, 2, type);
 }
 
 std::vector<Expr> negated(const Expr& numbers) {
@@ -76,7 +88,7 @@ void define_orders(Registry& rules) {
 // `view` reads a part of a tensor, and `embed` puts such a part among zeros. They are adjoint.
 void define_embedding(Registry& rules, const char* view, const char* embed) {
   rules.define(embed).wrt_all({"grad_output", "grad_in"}, [view](Bprop& g) {
-    return std::vector(2, recall(g, view, {g.dout}, 2));
+    return std::vector(2, part_of_dout(g, view, 0));
   });
 }
 
@@ -84,7 +96,7 @@ void define_embedding(Registry& rules, const char* view, const char* embed) {
 void define_replacement(Registry& rules, const char* view, const char* scatter) {
   // The part is copied out first, so that the rest can be blanked in dout's own memory.
   rules.define(scatter)
-      .wrt("src", [view](Bprop& g) { return recall(g, view, {g.dout}, 2).call("clone"); })
+      .wrt("src", [view](Bprop& g) { return part_of_dout(g, view, 1).call("clone"); })
       .wrt("self", [scatter](Bprop& g) {
         const Expr blank = expand(zeros(List(), g.out), g["src"].sizes());
         return recall(g, scatter, {g.dout, blank}, 2);
