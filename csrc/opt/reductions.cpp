@@ -1,4 +1,5 @@
 // logsumexp(x) and the Euclidean norm  =>  their formulas, whose steps fuse with their neighbours
+// mse_loss(x, y)                  =>  its formula too
 // mean(x), over symbolic sizes    =>  sum(x) / count
 #include <algorithm>
 #include <limits>
@@ -45,10 +46,23 @@ Node* mean_as_sum(const Builder& builder, const Node* call) {
   return (sum(x, dims, call->type.tensor()->rank() == x.rank()) / count).node();
 }
 
+Node* squared_error(const Builder& builder, const Node* call) {
+  const Expr x(builder, call->operand(0));
+  const Expr y(builder, call->operand(1));
+  const auto reduction = call->operand(2)->type.integer();
+  if (!x.type().tensor() || !y.type().tensor() || !x.tensor().device.is_cpu() || !reduction ||
+      !is_float_or_double(x.dtype()) || y.dtype() != x.dtype() || *reduction == 0) {
+    return nullptr;
+  }
+  const Expr gap = x - y;
+  return (gap * gap).call(*reduction == 1 ? "mean" : "sum").node();
+}
+
 }  // namespace
 
 Node* split_reductions(const Builder& builder, Node* call) {
   if (call->calls(Family::Mean)) return mean_as_sum(builder, call);
+  if (call->calls("mse_loss")) return squared_error(builder, call);
   const bool is_norm =
       call->calls("linalg_vector_norm") && Expr(builder, call->operand(1)).equals(2);
   const auto dims = is_norm || call->calls("logsumexp") ? fusible_dims(call) : std::nullopt;

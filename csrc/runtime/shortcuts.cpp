@@ -1,5 +1,6 @@
 #include "runtime/shortcuts.h"
 
+#include <ATen/Parallel.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <algorithm>
@@ -52,18 +53,33 @@ bool are_below(const Picks& picks, int64_t end) {
 
 // The rows of a contiguous tensor that a vector of indices names, if all are in range.
 std::optional<Picks> rows_of(const IValue& self, const IValue& index) {
-  constexpr int64_t kMaxElements = 1 << 18;
-  if (!is_simple(self) || !is_small(index)) return std::nullopt;
+  constexpr int64_t kMaxElements = 1 << 18;  // Past this, ATen's threads may pay.
+  if (!is_simple(self) || !is_simple(index)) return std::nullopt;
   const at::Tensor& table = self.toTensor();
   const at::Tensor& rows = index.toTensor();
   if (!is_real(table) || !table.is_contiguous() || table.dim() == 0 || table.numel() == 0 ||
-      rows.dim() != 1 || rows.scalar_type() != DType::Long) {
+      rows.dim() != 1 || rows.numel() == 0 || !rows.is_contiguous() ||
+      rows.scalar_type() != DType::Long) {
     return std::nullopt;
   }
   const Picks found{rows.const_data_ptr<int64_t>(), rows.numel(), table.numel() / table.size(0)};
-  const bool fits = found.count * found.width <= kMaxElements && table.numel() <= kMaxElements &&
-                    are_below(found, table.size(0));
-  return fits ? std::optional(found) : std::nullopt;
+  const bool is_ours = std::max(found.count * found.width, table.numel()) <= kMaxElements ||
+                       at::get_num_threads() == 1;
+  return is_ours && are_below(found, table.size(0)) ? std::optional(found) : std::nullopt;
+}
+
+// Graph libraries spread one index over each whole row, to suit gather and scatter_add. This gives
+// the vector that was spread, or else none.
+IValue spread_vector(const IValue& self, const IValue& index) {
+  if (!is_simple(self) || !is_simple(index)) return {};
+  const at::Tensor& table = self.toTensor();
+  const at::Tensor& spread = index.toTensor();
+  if (spread.dim() == 0 || spread.dim() != table.dim()) return {};
+  for (int64_t d = 1; d < spread.dim(); ++d) {
+    if (spread.size(d) != table.size(d) || (spread.size(d) != 1 && spread.stride(d) != 0))
+      return {};
+  }
+  return view_of(spread, spread.sizes().slice(0, 1), spread.strides().slice(0, 1), 0);
 }
 
 template <typename Work>
@@ -131,6 +147,14 @@ bool index_add(std::vector<IValue>& x, IValue& result) {
   return is_int(x[1], 0) && is_int(x[4], 1) && add_rows(x[0], x[2], x[3], result);
 }
 
+bool gather(std::vector<IValue>& x, IValue& result) {
+  return is_int(x[1], 0) && gather_rows(x[0], spread_vector(x[0], x[2]), result);
+}
+
+bool scatter_add(std::vector<IValue>& x, IValue& result) {
+  return is_int(x[1], 0) && add_rows(x[0], spread_vector(x[0], x[2]), x[3], result);
+}
+
 // (scores, classes, weight, reduction, ignored), for a plain mean in which no class is ignored.
 std::optional<Picks> classes_of(std::span<const IValue> x) {
   if (!is_small(x[0]) || !is_small(x[1]) || !x[2].isNone() || !is_int(x[3], 1) || !x[4].isInt()) {
@@ -193,6 +217,8 @@ Shortcut find_shortcut(std::string_view name) {
   if (name == "index_select") return index_select;
   if (name == "index_put") return index_put;
   if (name == "index_add") return index_add;
+  if (name == "gather") return gather;
+  if (name == "scatter_add") return scatter_add;
   if (name == "select.int") return select;
   if (name == "nll_loss_forward") return likelihood;
   return name == "nll_loss_backward" ? likelihood_backward : nullptr;
