@@ -71,7 +71,9 @@ def as_number(m: "Machine", number: Any) -> Any:
     if not isinstance(number, _compat.Symbolic):
         return number
     value = m.recorder.operand(number)
-    return value if isinstance(value, int | float) else Number(value, number.node.pytype)
+    if isinstance(value, int | float):
+        return value
+    return Number(value, number.node.pytype, made_from=(operator.pos, (number,)))
 
 
 def converted(m: "Machine", number: Any, kind: type) -> Any:
@@ -113,6 +115,7 @@ def apply(m: "Machine", function: Callable[..., Any], *operands: Any) -> Any:
     if not numbers:
         return m.run_python(function, *operands)
     result = Number(m.recorder.emit(f"num.{name}", [operand(m, x) for x in operands], kind), kind)
+    result.made_from = function, operands
     result.loop = next((x.loop for x in numbers if x.loop), None)
     if all(x.hint is not None for x in numbers):
         hints = (x.hint if isinstance(x, Number) else x for x in operands)

@@ -211,6 +211,8 @@ class Executor(Evaluator):
         apply = functools.partial(numbers.apply, m)
 
         def trip(index: Any) -> Steps:
+            if isinstance(index, Number) and index.loop is node:
+                index.made_from = range, (first, end)
             return self._trip(node, lambda: items.item(index))
 
         if node in m.lessons.first_peeled:

@@ -11,7 +11,7 @@ from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.interpreter import OUTSIDE_THE_IR
 from torch_anf._capture.trace import Value
-from torch_anf._frontends.source import numbers
+from torch_anf._frontends.source import numbers, windows
 from torch_anf._frontends.source.values import MISSING, Number
 
 if TYPE_CHECKING:
@@ -161,8 +161,21 @@ def _take_positions(m: "Machine", tensor: Tensor, index: Any) -> tuple[Tensor, A
     return tensor, tuple(rest)
 
 
+def _take_windows(m: "Machine", tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
+    """Applies the slices of an index that move with a loop's counter, and gives the rest."""
+    parts = list(index) if type(index) is tuple else [index]
+    spare, dim, view = tensor.dim() - sum(map(_dims_taken, parts)), 0, tensor
+    if spare < 0 or any(isinstance(part, list) for part in parts):
+        return tensor, index
+    for i, part in enumerate(parts):
+        if type(part) is slice and (length := windows.length_of(m, part, tensor.shape[dim])):
+            view, parts[i] = windows.take(m, view, dim, part, length), slice(None)
+        dim += spare if part is ... else _dims_taken(part)
+    return (tensor, index) if view is tensor else (view, tuple(parts))
+
+
 def item(m: "Machine", tensor: Tensor, index: Any) -> Any:
-    view, rest = _take_positions(m, tensor, index)
+    view, rest = _take_windows(m, *_take_positions(m, tensor, index))
     is_done = view is not tensor and all(
         x is ... or (type(x) is slice and x == slice(None)) for x in rest
     )
@@ -171,7 +184,7 @@ def item(m: "Machine", tensor: Tensor, index: Any) -> Any:
 
 def set_item(m: "Machine", tensor: Tensor, index: Any, value: Any) -> None:
     m.outside.pin_sizes(tensor)
-    view, rest = _take_positions(m, tensor, index)
+    view, rest = _take_windows(m, *_take_positions(m, tensor, index))
     if isinstance(value, Number) and not m.can_pin(value):
         value = m.run_torch(torch.full, (), value, dtype=tensor.dtype, device=tensor.device)
     m.run_torch(operator.setitem, view, ... if type(rest) is tuple and not rest else rest, value)

@@ -30,6 +30,8 @@ class Number:
     sources: frozenset[Any] = frozenset()  # What to guard, so as to rely on the hint.
     loop: Site | None = None  # The loop whose counter it follows.
     symbol: torch.SymInt | torch.SymFloat | None = None
+    # The function and the operands that gave it. A loop's counter has `range`, and its bounds.
+    made_from: tuple[Any, tuple[Any, ...]] | None = None
 
 
 @dataclass(eq=False)
