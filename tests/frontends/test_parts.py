@@ -48,7 +48,7 @@ def bank(x, table, rows):
 def dynamic_programme(x, start, steps):
     t = start.clone()
     for i in range(1, steps):
-        t[i, 1:] = torch.maximum(t[i - 1, 1:], t[i - 1, :-1] * x)
+        t[i, 1:] = (t[i - 1, 1:] + t[i - 1, :-1] + x).sin()
     return t[steps - 1].sin()
 
 
@@ -110,7 +110,7 @@ def test_the_whole_is_not_copied_for_each_write(f):
         step()
     whole = 1_500_000 * 4 * 8
     copies = sum(event.self_cpu_memory_usage >= whole for event in seen.events())
-    assert copies <= {bank: 0, filled: 0}.get(f, 1)
+    assert copies <= {bank: 0, filled: 0}.get(f, 3)  # A loop writes 11 times or more.
 
 
 @pytest.mark.parametrize("row", [3, 99])

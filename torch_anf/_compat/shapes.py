@@ -15,6 +15,7 @@ from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import (
     SYMPY_INTERP,
     DimDynamic,
+    GuardOnDataDependentSymNode,
     ShapeEnv,
     statically_known_false,
     statically_known_true,
@@ -104,6 +105,15 @@ def known_truth(condition: Any) -> bool | None:
     if statically_known_true(condition):
         return True
     return False if statically_known_false(condition) else None
+
+
+def open_question(shapes: ShapeEnv, error: BaseException | None) -> torch.SymBool | None:
+    """The condition on sizes that PyTorch could not decide, if that is what the error is about."""
+    condition = error.cond if isinstance(error, GuardOnDataDependentSymNode) else None
+    if not getattr(condition, "is_Relational", False):
+        return None
+    question: torch.SymBool = shapes.create_symboolnode(condition)
+    return question
 
 
 def assumed_equalities(shapes: ShapeEnv) -> list[Any]:

@@ -43,6 +43,7 @@ from torch_anf._frontends.source.values import (
 )
 
 MAX_DECISIONS = 32  # Run-time values that one compiled variant may assume.
+MAX_QUESTIONS = 4  # That one torch function may ask of sizes, before they are taken as constants.
 MAX_CALLS = 200_000  # Of torch functions, once everything has been unrolled and inlined.
 
 _OURS = (Raised, Restart, Diverges, Unsupported, RecursionError)
@@ -309,12 +310,18 @@ class Machine:
             return item
 
         given = self.convert((args, kwargs), leaf)
-        try:
-            return self.record(function, *given)
-        except Unsupported as refusal:
-            sizes = {id(n): n for x in tensors for n in x.shape if not self.is_outer_size(n)}
-            if refusal.__cause__ is None or not (symbols or sizes):
-                raise
+        for _ in range(MAX_QUESTIONS):
+            try:
+                return self.record(function, *given)
+            except Unsupported as refusal:
+                sizes = {id(n): n for x in tensors for n in x.shape if not self.is_outer_size(n)}
+                if refusal.__cause__ is None or not (symbols or sizes):
+                    raise
+                question = _compat.open_question(self.shapes, refusal.__cause__)
+            if question is None:
+                break
+            # Many sizes share the answer to a question such as "is it empty?".
+            _compat.assume(question if self.static(question) else torch.sym_not(question))
         # PyTorch needed the value of a number or a size.
         for size in sizes.values():
             _compat.assume(size == self.static(size))
