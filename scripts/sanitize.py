@@ -13,9 +13,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from batches import write_batches
-
 import build
+from batches import write_batches
 from build import BUILD, ROOT
 
 # The checks of pointers, which ASan largely repeats, would double the time of the build.

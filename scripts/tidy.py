@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from batches import ROOT, write_batches
-
 from build import BUILD, INSTRUCTION_SETS, KERNELS, common_flags, job_count, kernel_flags, sources
 
 

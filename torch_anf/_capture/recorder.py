@@ -5,8 +5,9 @@ functionalises them. The IR has no grad mode, so a call under `no_grad` reads de
 """
 
 import contextlib
+import weakref
 from collections import ChainMap
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -70,6 +71,17 @@ class Recorder(_compat.TorchDispatchMode):
         self._in_step = False
         self._step_has_grad = True
         self._step_results: list[tuple[Tensor, bool | None]] = []
+        self._callbacks: list[Callable[..., Any]] = []
+
+    def weakly(self, callback: Callable[..., Any]) -> Callable[..., Any]:
+        """The form of a callback that a fake may hold.
+
+        Python cannot collect a cycle through autograd's graph, so a plain reference would keep the
+        whole recording alive, and with it the arguments and modules of the first call.
+        """
+        self._callbacks.append(callback)
+        proxy: Callable[..., Any] = weakref.proxy(callback)
+        return proxy
 
     # Values
 

@@ -171,7 +171,7 @@ class FunctionCall:
     def join(self, backward: Run) -> None:
         """Gives the outputs' fakes a history. `backward` takes and gives what `gradients` does."""
         with self._recorder.paused():
-            _Joined.apply(lambda: self.outputs, backward, *self.inputs)
+            _Joined.apply(lambda: self.outputs, self._recorder.weakly(backward), *self.inputs)
 
     def gradients(self, backward: Run, douts: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Of the inputs, given those of the outputs. `backward` takes one for every result."""
@@ -322,7 +322,7 @@ def register_hook(
     recorder.bind(tensor, hooked)
     # In eager the hook would stay with the value from before the write.
     recorder.freeze(hooked, recorder.write_count, "a write to a tensor that has a hook")
-    tensor.register_hook(lambda dout: hook(dout, *captured))
+    tensor.register_hook(recorder.weakly(lambda dout: hook(dout, *captured)))
     return tensor
 
 

@@ -1,11 +1,9 @@
-"""What torch's own functions do, and the operators behind TorchScript's nodes."""
+"""What torch's own functions do."""
 
 import types
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import _disable_current_modes
 
 
 def is_tensor_function(target: Any) -> bool:
@@ -38,40 +36,6 @@ def is_recordable(function: Any) -> bool:
     if home in ("torch", "torch._C", "torch._C._functorch"):
         return name.startswith(_QUESTIONS + _SETTINGS) or name in ("from_numpy", "_jit_is_tracing")
     return home in ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
-
-
-def operator_of_node(node: Any) -> OpOverload | None:
-    """The operator that a TorchScript node calls."""
-    if node.schema() == "(no schema)":
-        return None
-    signature = torch._C.parse_schema(node.schema())
-    namespace, _, name = signature.name.partition("::")
-    packet = getattr(getattr(torch.ops, namespace), name)
-    found: OpOverload = getattr(packet, signature.overload_name or "default")
-    return found
-
-
-def is_endless(trips: Any) -> bool:
-    """Whether a TorchScript loop's bound is the one that `while` gets."""
-    return bool(trips.toIValue() == 2**63 - 1)
-
-
-def dtype_code(dtype: torch.dtype) -> int:
-    """In TorchScript, a dtype is an int."""
-    with _disable_current_modes():
-        return int(torch.ops.prim.dtype(torch.empty(0, dtype=dtype, device="meta")))
-
-
-def dtype_of(code: Any) -> torch.dtype | None:
-    if code is None:
-        return None
-    with _disable_current_modes():
-        found: torch.dtype = torch.ops.aten.empty([0], dtype=code, device="meta").dtype
-    return found
-
-
-def is_scripted_no_grad(value: Any) -> bool:
-    return bool(value.type().qualified_name() == "__torch__.torch.autograd.grad_mode.no_grad")
 
 
 einsum_along = torch._C._VariableFunctions.einsum  # type: ignore[attr-defined]

@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 from torch_anf import _compat, _functional
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.operators import type_of
-from torch_anf._frontends.script import translate
+from torch_anf._frontends.script import graphs
 from torch_anf._frontends.source import (
     containers,
     copying,  # noqa: F401 (It registers intrinsics.)
@@ -103,8 +103,8 @@ def call(m: "Machine", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return result
     if isinstance(function, types.BuiltinFunctionType) and numbers.can_apply(function, args):
         return numbers.apply(m, function, *args)
-    if isinstance(function, torch.ScriptFunction):
-        return translate.call(m, function, "", *args, **kwargs)
+    if isinstance(function, torch.ScriptFunction | torch.ScriptMethod):
+        return graphs.call(m, function, args, kwargs)
     if isinstance(function, nn.Module) and is_library(type(function).__call__.__module__):
         return modules.call_module(m, function, args, kwargs)
     if isinstance(function, types.FunctionType):

@@ -54,7 +54,9 @@ class Guards:
         self._size_guards: list[tuple[Any, Location]] = []
         self._steps_in_use: list[tuple[tuple[str, int, Any], Location | None]] = []
         recorder = m.recorder
-        m.shapes.on_guard = lambda guard: self._size_guards.append((guard, recorder.location))
+        m.shapes.on_guard = recorder.weakly(
+            lambda guard: self._size_guards.append((guard, recorder.location))
+        )
         recorder.assumptions.decide = m.static
         recorder.assumptions.can_decide = lambda: not m.regions and m.decisions < _MOST_PROBES
         recorder.assumptions.require = lambda fact: m.exit_unless(recorder.symbols.condition(fact))

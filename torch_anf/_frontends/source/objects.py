@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
-from torch_anf._frontends.script import translate
+from torch_anf._frontends.script import members
 from torch_anf._frontends.source import leaves, lists, numbers, tensors
 from torch_anf._frontends.source.heap import CONTAINERS, snapshot
 from torch_anf._frontends.source.outside import is_library
@@ -168,7 +168,7 @@ def _look_up(m: "Machine", thing: Any, name: str) -> Any:
     if isinstance(thing, types.ModuleType):
         return _module_attribute(m, thing, name)
     if isinstance(thing, torch.jit.ScriptModule):
-        return translate.attribute(m, thing, name)
+        return members.of_wrapper(m, thing, name)
     if isinstance(thing, type):
         return _class_attribute(m, thing, name)
     if isinstance(thing, Super):
