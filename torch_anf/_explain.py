@@ -26,7 +26,7 @@ class Fallback:
 
 @dataclass
 class Report:
-    """Print it for a summary. A program that falls back as a whole has empty stages."""
+    """Print it for a summary. A program that is not compiled whole has empty stages."""
 
     name: str
     fallbacks: list[Fallback]
@@ -43,7 +43,7 @@ class Report:
 
     def __str__(self) -> str:
         count, is_compiled = self._counts, bool(self.stages["bytecode"])
-        lines = [f"{self.name}: {'compiled' if is_compiled else 'runs through PyTorch'}"]
+        lines = [f"{self.name}: {'compiled' if is_compiled else 'not compiled whole'}"]
         if is_compiled:
 
             def some(key: str, noun: str) -> str:
@@ -67,7 +67,7 @@ class _Collector(Reporter):
         super().__init__(strict=False)
         self.found: list[Fallback] = []
 
-    def report(self, construct: str, location: Location) -> None:
+    def report(self, construct: str, location: Location, caller: Location | None = None) -> None:
         if (fallback := Fallback(*location, construct)) not in self.found:
             self.found.append(fallback)
 
@@ -75,8 +75,10 @@ class _Collector(Reporter):
 def explain(obj: Any, /, *args: Any, **kwargs: Any) -> Report:
     """Compiles `obj` for these arguments, and reports on it. No input or buffer changes."""
     from torch_anf._compat import import_dynamo
-    from torch_anf._frontends.source.function import Variants
-    from torch_anf._module import forward_of
+    from torch_anf._frontends.source.outlining.outliner import forward_of
+    from torch_anf._frontends.source.outlining.survey import refusals_in
+    from torch_anf._frontends.source.recording import call_root
+    from torch_anf._frontends.source.variants import VariantCache
 
     import_dynamo()
     if isinstance(obj, torch.export.ExportedProgram):
@@ -84,11 +86,12 @@ def explain(obj: Any, /, *args: Any, **kwargs: Any) -> Report:
     name, location = describe(obj)
     report = Report(name, (collector := _Collector()).found)
     root = functools.partial(forward_of, obj) if isinstance(obj, nn.Module) else obj, args, kwargs
-    start = time.perf_counter()
-    variant, _ = Variants(name, location, collector).compile(root)
+    start, cache = time.perf_counter(), VariantCache(name, location, collector)
+    variant = cache.link(cache.record(root, call_root))
     report._seconds["recording"] = time.perf_counter() - start
     if variant.refusal:
-        collector.report(*variant.refusal)
+        for refusal in (variant.refusal, *refusals_in(cache, root)):
+            collector.report(*refusal)
     elif facts := variant.explain(root):
         report._seconds["gradients and lowering"] = (
             time.perf_counter() - start - report._seconds["recording"]

@@ -5,6 +5,7 @@ front end carries out itself. Their bodies here are what runs when a program fal
 """
 
 import functools
+import types
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -168,20 +169,51 @@ def check_primals(primals: Sequence[Any]) -> None:
 
 # What the front end carries out itself
 
+_MAX_KINDRED = 256  # Caches for the closures of one piece of code.
+
 _variants: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 def run_compiled(key: Function, function: Function, *args: Any) -> Any:
-    """Compiles function(*args). Closures of the same code as `key` share what has been compiled."""
+    """Compiles function(*args). Keys made of the same code share what has been compiled."""
     from torch_anf._frontends.source.function import Variants
 
-    code = getattr(key, "__code__", key if isinstance(key, nn.Module) else type(key))
-    table = _variants.setdefault(code, {})
-    purpose = getattr(function, "__code__", None)
-    purpose = None if purpose is code else purpose  # Or it would keep itself alive.
-    if purpose not in table:
-        table[purpose] = Variants(*describe(key), Reporter(strict=False))
-    return table[purpose].call(function, args, {})
+    first, *rest = _code_behind(key)
+    table = _variants.setdefault(first, {})
+    # Ids keep nothing alive. One that is used again only makes two programs share a cache.
+    kind = id(getattr(function, "__code__", None)), *map(id, rest)
+    if (variants := table.get(kind)) is None:
+        if len(table) >= _MAX_KINDRED:
+            table.pop(next(iter(table)), None)
+        variants = table[kind] = Variants(*describe(key), Reporter(strict=False))
+    return variants.call(function, args, {})
+
+
+def _code_behind(key: Function) -> list[Any]:
+    """A callable's code, and that of each callable that it holds, as `grad(f)` holds `f`."""
+    found: dict[int, Any] = {}
+    todo = [key]
+    for item in todo:
+        if isinstance(item, functools.partial):
+            todo += [item.func, *filter(callable, (*item.args, *item.keywords.values()))]
+        elif isinstance(item, types.MethodType):
+            todo.append(item.__func__)
+        elif not isinstance(item, types.FunctionType):
+            is_itself = isinstance(item, types.BuiltinFunctionType) or (
+                item is key and isinstance(item, nn.Module)
+            )
+            found[id(item)] = item if is_itself else type(item)
+        elif id(item) not in found:
+            found[id(item)] = item.__code__
+            todo += filter(callable, map(_contents, item.__closure__ or ()))
+    return list(found.values())
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # It is empty.
+        return None
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:

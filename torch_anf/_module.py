@@ -9,10 +9,7 @@ from torch import nn
 
 from torch_anf._capture.fallback import Reporter, describe
 from torch_anf._frontends.source.function import Variants, make_wrapper
-
-
-def forward_of(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return module.forward(*args, **kwargs)
+from torch_anf._frontends.source.outlining.outliner import forward_of
 
 
 class CompiledModule(nn.Module):

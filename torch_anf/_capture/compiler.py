@@ -1,5 +1,6 @@
 """From a recording to a callable: the steps that every front end shares."""
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,9 +26,10 @@ class RecordingError(Unsupported):
     @staticmethod
     def of(error: Exception) -> Unsupported:
         """A plain refusal, where the error is known to be about fakes alone."""
-        summary = str(error).strip().partition("\n")[0]
-        kind = Unsupported if _compat.is_undecidable(error) else RecordingError
-        return kind(f"a call that fails on fake tensors ({summary})")
+        logging.getLogger("torch_anf").debug("a recording failed", exc_info=error)
+        if _compat.is_undecidable(error):
+            return Unsupported("an operation that needs the values in a tensor")
+        return RecordingError("an operation whose result cannot be worked out without running it")
 
 
 @dataclass

@@ -1,16 +1,21 @@
 """Telling the user what runs through PyTorch, and where it is in their code."""
 
+import contextlib
+import contextvars
 import functools
 import os
 import re
 import traceback
 import warnings
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
-_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_LIBRARIES = os.path.dirname(torch.__file__) + os.sep, _PACKAGE + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
 class FallbackWarning(UserWarning):
@@ -28,6 +33,14 @@ class UnsupportedError(RuntimeError):
 class Location(NamedTuple):
     file: str
     line: int
+
+
+class Refusal(NamedTuple):
+    """What cannot be compiled, as `Reporter.report` takes it."""
+
+    construct: str
+    location: Location
+    caller: Location | None = None
 
 
 class Unsupported(Exception):
@@ -68,20 +81,50 @@ def describe(obj: object) -> tuple[str, Location]:
     return name, Location(code.co_filename, code.co_firstlineno)
 
 
+@functools.lru_cache(maxsize=1024)
+def is_installed(file: str) -> bool:
+    """Whether a file belongs to Python or to an installed package, and so is not the user's."""
+    return file.startswith((*_LIBRARIES, _STANDARD_LIBRARY, "<frozen")) or bool(
+        {"site-packages", "dist-packages"}.intersection(file.split(os.sep))
+    )
+
+
+def _calling_line() -> Location | None:
+    stack = (Location(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+    return next((place for place in stack if not is_installed(place.file)), None)
+
+
 class Reporter:
-    """Warns once for each source line that falls back or, if strict, raises."""
+    """Warns once for each source line and cause that falls back or, if strict, raises."""
 
     def __init__(self, strict: bool) -> None:
         self.strict = strict
-        self._warned: set[Location] = set()
+        self.warned: dict[tuple[str, Location], None] = {}  # In the order of the warnings.
 
-    def report(self, construct: str, location: Location) -> None:
+    def report(self, construct: str, location: Location, caller: Location | None = None) -> None:
+        """`caller` is the user's line that led to a library's. By default, it is running now."""
+        others = () if self.strict else _enclosing.get()
+        if any((construct, location) in reporter.warned for reporter in (self, *others)):
+            return
         facts = f"{location.file}:{location.line}: torch_anf cannot compile {construct}"
+        if is_installed(location.file) and (caller := caller or _calling_line()):
+            facts += f" (reached from {caller.file}:{caller.line})"
         if self.strict:
             raise UnsupportedError(facts) from None
-        if location not in self._warned:
-            warnings.warn_explicit(f"{facts}; it runs through PyTorch", FallbackWarning, *location)
-            self._warned.add(location)
+        warnings.warn_explicit(f"{facts}; it runs through PyTorch", FallbackWarning, *location)
+        self.warned[construct, location] = None
 
     def forget(self) -> None:
-        self._warned.clear()
+        self.warned.clear()
+
+    @contextlib.contextmanager
+    def enclosing(self) -> Iterator[None]:
+        """Compiled functions that are called meanwhile do not repeat this one's warnings."""
+        token = _enclosing.set((self, *(x for x in _enclosing.get() if x is not self)))
+        try:
+            yield
+        finally:
+            _enclosing.reset(token)
+
+
+_enclosing = contextvars.ContextVar[tuple[Reporter, ...]]("enclosing", default=())

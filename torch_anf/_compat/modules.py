@@ -1,5 +1,9 @@
 """The inside of nn.Module."""
 
+import functools
+import inspect
+import textwrap
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +28,33 @@ def call_with_hooks(module: Any, args: Any, kwargs: Any) -> Any:
         if (changed := hook(module, *given, result)) is not None:
             result = changed
     return result
+
+
+_CALL = torch.nn.Module._call_impl
+
+
+def has_usual_call(module: Any) -> bool:
+    return type(module)._call_impl is _CALL and module._compiled_call_impl is None
+
+
+def call_with_forward(module: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A module's call, with all its hooks, in which `forward` takes the place of its own."""
+    own_hooks = module._forward_hooks, module._forward_pre_hooks
+    own_hooks += module._backward_hooks, module._backward_pre_hooks
+    if any(own_hooks) or any(GLOBAL_HOOKS) or torch._C._get_tracing_state():
+        return functools.partial(_call_taking_forward(), forward, module)
+    return forward
+
+
+@functools.cache
+def _call_taking_forward() -> Any:
+    """PyTorch's own function, compiled again with one more parameter."""
+    lines, first = inspect.getsourcelines(_CALL)
+    text = "\n" * (first - 1) + textwrap.dedent("".join(lines))
+    text = text.replace("(self,", "(forward, /, self,", 1).replace("self.forward", "forward", 1)
+    made: dict[str, Any] = {}
+    exec(compile(text, _CALL.__code__.co_filename, "exec"), _CALL.__globals__, made)
+    return made[_CALL.__name__]
 
 
 def mark_as_parameter(fake: Any) -> Any:

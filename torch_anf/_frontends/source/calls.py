@@ -232,7 +232,7 @@ def _call_function(m: "Machine", function: types.FunctionType, args: Any, kwargs
         return call(m, m.attribute(function, "__wrapped__"), args, kwargs)
     if m.outside.owns(function):
         m.outside.pin(m.outside.attribute(function, "__code__"))
-    definition = definition_of(function.__code__, function.__globals__.get("__file__"))
+    definition = definition_of(function.__code__, function.__globals__)
     return _interpret(m, function, definition, args, kwargs)
 
 

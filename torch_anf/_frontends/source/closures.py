@@ -1,15 +1,14 @@
 """What it takes to make a real function of one that the program defines as it runs."""
 
 import dataclasses
-import functools
-from collections.abc import Iterator
+import itertools
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source.heap import Variables
 from torch_anf._frontends.source.scopes import Closure, Scope
-from torch_anf._frontends.source.syntax import Definition, definition_of
+from torch_anf._frontends.source.syntax import Definition, codes_in, definition_of
 from torch_anf._frontends.source.values import MISSING, Lost, Maybe
 
 if TYPE_CHECKING:
@@ -20,23 +19,12 @@ _OWN_FIELDS = {field.name for field in dataclasses.fields(Closure)}
 
 def code_of(closure: Closure) -> CodeType:
     """Python has compiled it along with the function that it is written in."""
-    outer = closure.scope.function
-    return _find(closure.definition, outer.__code__, outer.__globals__.get("__file__"))
-
-
-@functools.lru_cache(maxsize=1024)
-def _find(wanted: Definition, outer: CodeType, file: str | None) -> CodeType:
-    for code in _nested(outer):
-        if code.co_name == wanted.name and _place(definition_of(code, file)) == _place(wanted):
+    outer, wanted = closure.scope.function, closure.definition
+    for code in itertools.islice(codes_in(outer.__code__), 1, None):
+        is_namesake = code.co_name == wanted.name
+        if is_namesake and _place(definition_of(code, outer.__globals__)) == _place(wanted):
             return code
     raise Unsupported(f"the function {wanted.name}, which outlives the call")
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from _nested(constant)
 
 
 def _place(definition: Definition) -> tuple[int, int]:

@@ -6,7 +6,16 @@ from collections.abc import Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any
 
 from torch_anf._capture.fallback import Location, Unsupported
-from torch_anf._frontends.source import numbers, objects, operators, scopes, staging, tensors, text
+from torch_anf._frontends.source import (
+    blame,
+    numbers,
+    objects,
+    operators,
+    scopes,
+    staging,
+    tensors,
+    text,
+)
 from torch_anf._frontends.source.scopes import Closure, Scope
 from torch_anf._frontends.source.syntax import Comprehension, FunctionNode, as_loops, define
 from torch_anf._frontends.source.values import Number, Raised, Site
@@ -209,7 +218,11 @@ class Evaluator:
                 scope = scope.parent  # type: ignore[assignment]
             args = [scopes.load(self.m, scope, name) for name in ("__class__", names[0].arg)]
         self.locate(node)
-        result = self.m.call(function, *args, **kwargs)
+        try:
+            result = self.m.call(function, *args, **kwargs)
+        except Exception as error:
+            blame.note_call(error, self.scope.function, node)
+            raise
         self.locate(node)
         return result
 

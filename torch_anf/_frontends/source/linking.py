@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_anf import _C, _compat
-from torch_anf._capture.fallback import Location, Reporter, Unsupported
+from torch_anf._capture.fallback import Location, Refusal, Reporter, Unsupported
 from torch_anf._capture.gradients import InnerGradient, Path
 from torch_anf._capture.host import Host, no_rule
 from torch_anf._capture.operators import operator_named
@@ -23,6 +23,8 @@ from torch_anf._frontends.source.guards import Input
 from torch_anf._frontends.source.machine import Exit, Machine
 from torch_anf._frontends.source.results import Maker, Template
 from torch_anf._frontends.source.values import Number, Raised
+
+RAISED_IN_TRY = "a try statement around operators, one of which raised"
 
 
 class Refused(Exception):
@@ -56,7 +58,7 @@ class Variant:
     reader: _C.Reader
     causes: Causes
     function: _C.Function | Pieces | None = None
-    refusal: tuple[str, Location] | None = None
+    refusal: Refusal | None = None
     is_plain: bool = False  # Its one result is the program's, and it needs none of what follows.
     inputs: int = 0  # The reader gives the function's arguments, and then other objects.
     make: Maker | None = None
@@ -97,9 +99,7 @@ class Variant:
                 reporter.report(str(error), self.location)
                 raise Refused from None
             if self.handler and not isinstance(error, Refused):
-                reporter.report(
-                    "a try statement around operators, one of which raised", self.handler
-                )
+                reporter.report(RAISED_IN_TRY, self.handler)
                 raise Refused from None
             if way is None or way.error is None:
                 raise
@@ -190,10 +190,16 @@ def probe(m: Machine, value: Value) -> Any:
     raise AssertionError("a probe always leaves early")
 
 
-def refusing(m: Machine, refusal: Unsupported) -> Variant:
-    facts = str(refusal), refusal.location or m.recorder.location
+def can_repeat(m: Machine) -> bool:
+    """Whether Python may start again after a run that raised: it calls none of the user's code."""
+    calls = [call for trace in m.recorder.root.all_traces() for call in trace.calls]
+    return not any(x.step or (not is_own(x.op) and operator_named(x.op).is_custom) for x in calls)
+
+
+def refusing(m: Machine, refusal: Refusal | None) -> Variant:
+    """A variant that leaves its calls to Python. Without a refusal, it does so silently."""
     return Variant(
-        m.outside.guards.reader([], is_refused=True), m.outside.guards.causes(), refusal=facts
+        m.outside.guards.reader([], is_refused=True), m.outside.guards.causes(), refusal=refusal
     )
 
 

@@ -88,6 +88,8 @@ class Machine:
         self.folded: list[Value] = []  # Tensors whose values the recording relies on.
         self.decisions = 0
         self.torch_calls = 0
+        # Whether to go on after an error in a function's statement. Only `explain` does.
+        self.passes_over: Callable[[Exception, Any, ast.stmt], bool] = lambda *_: False
         self._probe = probe
 
     # Calls, for the modules that calls.py itself uses

@@ -78,19 +78,27 @@ class Executor(Evaluator):
         for position, statement in enumerate(statements):
             self.locate(statement)
             rest = statements[position + 1 :]
-            if isinstance(statement, ast.If):
-                if (yield from self._if(statement, rest)):
+            try:
+                if (yield from self._statement(statement, rest)):
                     return
-            elif run := getattr(self, f"_run_{type(statement).__name__}", None):
-                yield from run(statement) or ()
-            else:
-                raise Unsupported(f"a {type(statement).__name__.lower()} statement")
+            except Exception as error:
+                if not self.m.passes_over(error, self.scope.function, statement):
+                    raise
             if self._variables["$jump"] is not NONE:
                 if rest:
                     yield from self._unless_jumped(
                         (statement, "rest"), functools.partial(self.block, rest)
                     )
                 return
+
+    def _statement(self, node: ast.stmt, rest: Sequence[ast.stmt]) -> Generator[Any, Any, bool]:
+        """Says whether it has run the rest of its block too."""
+        if isinstance(node, ast.If):
+            return (yield from self._if(node, rest))
+        if not (run := getattr(self, f"_run_{type(node).__name__}", None)):
+            raise Unsupported(f"a statement that starts with `{ast.unparse(node).split()[0]}`")
+        yield from run(node) or ()
+        return False
 
     # Branches and loops
 

@@ -1,18 +1,26 @@
 """Finds the syntax tree that a code object was compiled from."""
 
+import __future__
+
 import ast
+import copy
 import functools
 import linecache
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
+from typing import Any
 
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source import matching
 
 FunctionNode = ast.FunctionDef | ast.Lambda
 Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+
+FUTURE_FLAGS = __future__.annotations.compiler_flag
+
+_NAME_FIELDS = {ast.Name: "id", ast.Attribute: "attr", ast.arg: "arg", ast.ExceptHandler: "name"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,59 +35,79 @@ class Definition:
     is_generator: bool
 
 
-def definition_of(code: CodeType, module_file: str | None) -> Definition:
-    file = code.co_filename
-    if file.startswith("<frozen") and module_file:
-        file = module_file
-    linecache.checkcache(file)
-    found = _find(code, "".join(linecache.getlines(file)))
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A function as it was written. Its tree is shared, and must not be changed."""
+
+    node: FunctionNode
+    owner: str  # The name of the class that it is written in, if there is one.
+
+
+def definition_of(code: CodeType, module_globals: dict[str, Any]) -> Definition:
+    return prepare(source_of(code, module_globals))
+
+
+def source_of(code: CodeType, module_globals: dict[str, Any]) -> Source:
+    found = _find(code, _text_of(code.co_filename, module_globals))
     if found is None:
         raise Unsupported(f"{code.co_name}, whose source is missing or has been edited")
-    return define(found)
+    return found
+
+
+def _text_of(file: str, module_globals: dict[str, Any]) -> str:
+    if file.startswith("<frozen"):
+        file = module_globals.get("__file__") or file
+    linecache.checkcache(file)
+    # A notebook puts its cells in linecache. With the globals, it also asks a zip file's loader.
+    return "".join(linecache.getlines(file, module_globals)).removeprefix("\ufeff")
 
 
 @functools.lru_cache(maxsize=4096)
-def _find(code: CodeType, text: str) -> FunctionNode | None:
+def _find(code: CodeType, text: str) -> Source | None:
+    # A notebook's cell inherits the `from __future__` imports of earlier cells.
+    flags = code.co_flags & FUTURE_FLAGS
     try:
-        tree, codes = _parse(text)
-    except SyntaxError:
+        tree, codes = _parse(text, flags)
+    except (SyntaxError, ValueError):
         return None
     line = code.co_firstlineno
     statements = [s for s in tree.body if _first_line(s) <= line <= (s.end_lineno or 0)]
     # A notebook compiles each statement alone, and pytest rewrites `assert`.
-    is_rewritten = any(name.startswith("@py") for c in _codes(code) for name in c.co_varnames)
-    if not (code in codes or is_rewritten or code in _compile(ast.Module(statements, []))):
+    is_rewritten = any(name.startswith("@py") for c in codes_in(code) for name in c.co_varnames)
+    if not (code in codes or is_rewritten or code in _compile(ast.Module(statements, []), flags)):
         return None
     candidates = [
-        (node, owner)
+        Source(node, owner)
         for statement in statements
         for node, owner in _functions(statement, "")
         if _first_line(node) == line and _holds(node, code)
     ]
-    if not candidates:
-        return None
-    node, owner = candidates[-1]  # The innermost.
-    matching.as_branches(node)
-    _mangle(node, owner)
-    return node
+    return candidates[-1] if candidates else None  # The innermost.
 
 
 @functools.lru_cache(maxsize=64)
-def _parse(text: str) -> tuple[ast.Module, set[CodeType]]:
+def _parse(text: str, flags: int) -> tuple[ast.Module, set[CodeType]]:
     with warnings.catch_warnings(action="ignore"):  # Importing it has already given them.
         tree = ast.parse(text)
-        return tree, _compile(tree)
+    return tree, _compile(tree, flags)
 
 
-def _compile(tree: ast.Module) -> set[CodeType]:
-    return set(_codes(compile(tree, "", "exec", dont_inherit=True)))
+def _compile(tree: ast.Module, flags: int) -> set[CodeType]:
+    return set(codes_in(compile_quietly(tree, "", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)))
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
+def compile_quietly(tree: ast.Module, file: str, flags: int) -> CodeType:
+    with warnings.catch_warnings(action="ignore"):
+        code: CodeType = compile(tree, file, "exec", flags, dont_inherit=True)
+    return code
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    """This one, and all that are nested in it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _codes(constant)
+            yield from codes_in(constant)
 
 
 def _first_line(node: ast.stmt | ast.expr) -> int:
@@ -104,12 +132,30 @@ def _holds(node: FunctionNode, code: CodeType) -> bool:
     return code.co_name == "<lambda>" and all(inside[:-1] or inside)
 
 
-def _mangle(function: FunctionNode, owner: str) -> None:
-    for node in ast.walk(function) if owner.strip("_") else ():
-        field = {ast.Name: "id", ast.Attribute: "attr", ast.arg: "arg"}.get(type(node))
-        name = getattr(node, field) if field else ""
-        if field and name.startswith("__") and not name.endswith("__"):
-            setattr(node, field, f"_{owner.lstrip('_')}{name}")
+def mangled(name: str, owner: str) -> str:
+    """What a name means inside a class: `__x` is `_Owner__x`."""
+    is_private = name.startswith("__") and not name.endswith("__") and owner.strip("_")
+    return f"_{owner.lstrip('_')}{name}" if is_private else name
+
+
+@functools.lru_cache(maxsize=4096)
+def prepare(source: Source) -> Definition:
+    """The form that the interpreter takes: with no `match`, and with private names spelt out."""
+    node, owner = source.node, source.owner
+
+    def private_field(part: ast.AST) -> str | None:
+        field = _NAME_FIELDS.get(type(part))
+        name = (field and getattr(part, field)) or ""
+        return field if mangled(name, owner) != name else None
+
+    if any(isinstance(part, ast.Match) or private_field(part) for part in ast.walk(node)):
+        matching.as_branches(node := copy.deepcopy(node))
+        for part in ast.walk(node):
+            if isinstance(part, ast.Global | ast.Nonlocal):
+                part.names = [mangled(name, owner) for name in part.names]
+            elif field := private_field(part):
+                setattr(part, field, mangled(getattr(part, field), owner))
+    return define(node)
 
 
 def _own_nodes(roots: list[ast.stmt]) -> Iterator[ast.AST]:
@@ -133,19 +179,27 @@ def define(function: FunctionNode) -> Definition:
     outer: dict[type, set[str]] = {ast.Global: set(), ast.Nonlocal: set()}
     is_generator = False
     for node in _own_nodes(body):
+        if isinstance(node, ast.Global | ast.Nonlocal):
+            outer[type(node)].update(node.names)
+        is_generator |= isinstance(node, ast.Yield | ast.YieldFrom)
+    own = (bound_names(body) | names) - outer[ast.Global] - outer[ast.Nonlocal]
+    return Definition(name, function.args, body, own, frozenset(outer[ast.Global]), is_generator)
+
+
+def bound_names(body: list[ast.stmt]) -> frozenset[str]:
+    """The variables that these statements may bind or delete."""
+    names = set()
+    for node in _own_nodes(body):
         match node:
-            case ast.Name(id=bound, ctx=ast.Store() | ast.Del()) | ast.FunctionDef(name=bound):
+            case (
+                ast.Name(id=bound, ctx=ast.Store() | ast.Del()) | ast.ExceptHandler(name=str(bound))
+            ):
                 names.add(bound)
-            case ast.ExceptHandler(name=str(bound)):
-                names.add(bound)
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                names.add(node.name)
             case ast.alias():
                 names.add(node.asname or node.name.partition(".")[0])
-            case ast.Global() | ast.Nonlocal():
-                outer[type(node)].update(node.names)
-            case ast.Yield() | ast.YieldFrom():
-                is_generator = True
-    own = frozenset(names - outer[ast.Global] - outer[ast.Nonlocal])
-    return Definition(name, function.args, body, own, frozenset(outer[ast.Global]), is_generator)
+    return frozenset(names)
 
 
 def _at(place: ast.AST, statement: ast.stmt) -> ast.stmt:

@@ -1,0 +1,109 @@
+"""Interprets a run of a driver's statements, whose variables are the cells of `$frame`."""
+
+import ast
+import bisect
+import dataclasses
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from torch_anf._capture.fallback import Unsupported
+from torch_anf._frontends.source import closures, scopes, statements, syntax
+from torch_anf._frontends.source.machine import Machine
+from torch_anf._frontends.source.outlining.driver import RESULT, Driver
+from torch_anf._frontends.source.outlining.liveness import Names
+from torch_anf._frontends.source.scopes import Scope
+from torch_anf._frontends.source.values import MISSING, Number
+
+
+class Unbound:
+    """Among a run's results: a variable that has no value, or none that anything will read."""
+
+
+class _Executor(statements.Executor):
+    """Remembers how far it has got, so that a refusal can be blamed on one statement."""
+
+    reached: ast.stmt | None = None
+
+    def locate(self, node: ast.stmt | ast.expr) -> None:
+        super().locate(node)
+        if isinstance(node, ast.stmt):
+            self.reached = node
+
+
+class RunProgram:
+    """Its result is how the run has jumped, and then a value for each variable in `written`."""
+
+    def __init__(self, driver: Driver, block: Sequence[ast.stmt], cells: Sequence[str]) -> None:
+        self._block = block
+        self._liveness = liveness = driver.liveness
+        node = driver.source.node
+        function = ast.FunctionDef(driver.original.co_name, node.args, list(block), [])
+        made = syntax.prepare(syntax.Source(ast.copy_location(function, node), driver.source.owner))
+        self._body = made.body[:-1]  # Without the `return` that ends a function.
+        # The others are read and written in their cells, as any closure's variables are.
+        self._own = frozenset(cells) - liveness.captured - {*driver.original.co_freevars, RESULT}
+        temporaries = {name for name in made.local_names if name.startswith("$")}
+        self._definition = dataclasses.replace(made, local_names=self._own | temporaries)
+        bound = syntax.bound_names(self._body)
+        self._has_private_definition = any(
+            syntax.mangled(name, driver.source.owner) != name for name in bound
+        )
+        self.written = [*sorted(self._own & bound), RESULT]
+        self.blamed: int | None = None  # The position of the statement that failed last.
+
+    def __call__(self, m: Machine) -> tuple[Any, ...]:
+        (frame,) = m.outside.root()
+        scope = scopes.new_scope(m, self._definition, None, frame)
+        executor, self.blamed = _Executor(m, scope), None
+        try:
+            if self._has_private_definition:
+                raise Unsupported("a function or an import with a private name, inside a class")
+            self._load(m, executor, frame)
+            statements.drain(executor.block(self._body))
+        except Exception:
+            if executor.reached:
+                self.blamed = self.position_of(executor.reached.lineno, executor.reached.col_offset)
+            raise
+        return self._results(m, scope)
+
+    def position_of(self, line: int, column: int) -> int | None:
+        """Of the statement that holds a place in the source."""
+        ends = [(x.end_lineno or 0, x.end_col_offset or 0) for x in self._block]
+        position = bisect.bisect_right(ends, (line, column))
+        return position if position < len(ends) and line >= self._block[0].lineno else None
+
+    def _load(self, m: Machine, executor: _Executor, frame: types.FunctionType) -> None:
+        """Each variable is read at the first statement that mentions it, which gets any blame."""
+        cells = dict(zip(frame.__code__.co_freevars, m.outside.attribute(frame, "__closure__")))
+        variables = executor.scope.variables
+        wanted = self._own & self._liveness.before[self._block[0]]
+        for statement in self._block:
+            executor.locate(statement)
+            for name in sorted(wanted & (mentioned := self._liveness.mentioned(statement))):
+                if (value := m.outside.attribute(cells[name], "cell_contents")) is not MISSING:
+                    variables[name] = value
+            wanted -= mentioned
+        m.outside.name_arguments(variables)
+
+    def _results(self, m: Machine, scope: Scope) -> tuple[Any, ...]:
+        variables, jump = scope.variables, scope.variables["$jump"]
+        result = closures.final_value(m, variables, RESULT)
+        jump = jump if result is MISSING else statements.RETURN
+        live = self._live_after(jump)
+        values = [
+            closures.final_value(m, variables, name) if name in live else MISSING
+            for name in self.written[:-1]
+        ]
+        return jump, *(Unbound if value is MISSING else value for value in (*values, result))
+
+    def _live_after(self, jump: Number | int) -> Names:
+        exits = self._liveness.after[self._block[-1]]
+        if isinstance(jump, Number):
+            return exits.next | exits.broken | exits.continued | exits.raised
+        live = {
+            statements.NONE: exits.next,
+            statements.CONTINUE: exits.continued,
+            statements.BREAK: exits.broken,
+        }
+        return exits.raised.union(live.get(jump, ()))

@@ -1,0 +1,101 @@
+"""Calls a callable that cannot be compiled whole, and chooses which of its callees get drivers."""
+
+import functools
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from torch_anf import _compat
+from torch_anf._capture.fallback import Reporter, Unsupported
+from torch_anf._frontends.source import blame, registry, syntax
+from torch_anf._frontends.source.outlining.driver import driver_for
+from torch_anf._frontends.source.outlining.runs import Outline
+
+
+def forward_of(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """What a compiled module compiles. It reads `forward` afresh, which may be replaced."""
+    return module.forward(*args, **kwargs)
+
+
+class _Doubts(threading.local):
+    """What to do if Python gets through statements that raised when they were compiled."""
+
+    def __init__(self) -> None:
+        self.actions: dict[object, Callable[[], None]] = {}
+
+
+class Outliner:
+    """Holds the outlines of all the functions that one compiled callable runs."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self.reporter = reporter
+        # By the id of a function's code, which is held too, so that no other can take its id.
+        self._outlines: dict[int, tuple[types.CodeType, Outline | None]] = {}
+        self._doubts = _Doubts()
+
+    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        actions = self._doubts.actions
+        try:
+            with self.reporter.enclosing():
+                result = self.enter(function)(*args, **kwargs)
+        except BaseException:
+            actions.clear()  # The program was at fault.
+            raise
+        while actions:
+            actions.pop(next(iter(actions)))()
+        return result
+
+    def once_passed(self, key: object, action: Callable[[], None]) -> None:
+        """Puts an action off until the call has ended without an error, or `key` comes again."""
+        self._doubts.actions[key] = action
+
+    def has_passed(self, key: object) -> bool:
+        """Carries out the action that was put off under this key, if there is one."""
+        if action := self._doubts.actions.pop(key, None):
+            action()
+        return action is not None
+
+    def enter(self, function: Any) -> Any:
+        """What to call in a callable's place, so that as much of it is compiled as can be."""
+        kind = type(function)
+        if kind is types.BuiltinFunctionType:
+            return function
+        if kind is types.FunctionType:
+            known = self._outlines.get(id(function.__code__)) or self._add(function)
+            return known[1].stand_in(function) if known[1] else function
+        if kind is types.MethodType:
+            return types.MethodType(self.enter(function.__func__), function.__self__)
+        if kind is functools.partial and function.func is forward_of:
+            return self.enter(function.args[0].forward)
+        if kind is functools.partial:
+            return kind(self.enter(function.func), *function.args, **function.keywords)
+        if isinstance(function, type):
+            return function
+        method = next((vars(c)["__call__"] for c in kind.__mro__ if "__call__" in vars(c)), None)
+        if method is nn.Module.__call__ and _compat.has_usual_call(function):
+            return _compat.call_with_forward(function, self.enter(function.forward))
+        is_python = type(method) is types.FunctionType
+        return types.MethodType(self.enter(method), function) if is_python else function
+
+    def _add(self, function: types.FunctionType) -> tuple[types.CodeType, Outline | None]:
+        code, outline = function.__code__, None
+        is_tensor_code = blame.is_tensor_code(function)
+        if (is_tensor_code or _leads_to_tensor_code(function)) and not registry.find(function):
+            try:
+                source = syntax.source_of(code, function.__globals__)
+            except Unsupported:
+                source = None
+            if source and (driver := driver_for(source, code, code.co_filename)):
+                outline = Outline(driver, self, is_quiet=not is_tensor_code)
+        return self._outlines.setdefault(id(code), (code, outline))
+
+
+def _leads_to_tensor_code(function: types.FunctionType) -> bool:
+    """Of a library's function: it is a module's forward, or the wrapper that a decorator made."""
+    is_ours = str(function.__globals__.get("__name__")).startswith("torch_anf")
+    is_wrapper = bool(function.__closure__) and "__wrapped__" in vars(function)
+    is_way_in = is_wrapper or function.__name__ == "forward"
+    return is_way_in and not is_ours and not _compat.is_recordable(function)
