@@ -22,6 +22,9 @@ PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --maxprocess
 build/googletest:
 	scripts/get_googletest.sh
 
+build/editors: .venv/ready
+	$(BIN)/python scripts/build.py --for-editors
+
 build: .venv/installed
 	$(BIN)/python scripts/build.py extension
 
@@ -29,7 +32,7 @@ demo: build
 	$(BIN)/python examples/poisson_pinn.py
 
 test-cpp: build build/googletest
-	$(BIN)/python scripts/build.py tests
+	$(BIN)/python scripts/build.py anf_tests
 	build/anf_tests --gtest_brief=1
 	ATEN_CPU_CAPABILITY=default build/anf_tests --gtest_brief=1 --gtest_filter='Kernel*'
 	! grep -sq avx512f /proc/cpuinfo || ATEN_CPU_CAPABILITY=avx2 build/anf_tests --gtest_brief=1 --gtest_filter='Kernel*'

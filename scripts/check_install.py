@@ -7,6 +7,7 @@ then run against the wheel. FOLDER keeps the sdist, the wheel and the last envir
 """
 
 import argparse
+import importlib.metadata
 import os
 import shutil
 import subprocess
@@ -15,7 +16,9 @@ import tempfile
 import venv
 from pathlib import Path
 
-from build import ROOT, torch_version
+from build import ROOT
+
+TORCH = importlib.metadata.version("torch").partition("+")[0]
 
 # It does not import torch_anf first: PyTorch must find the backend by its name.
 TRIAL = """
@@ -50,7 +53,7 @@ def pip(folder: Path, *arguments: object) -> None:
 
 def new_environment(folder: Path, *packages: str) -> None:
     venv.create(folder / "environment", clear=True, with_pip=True)
-    pip(folder, "install", "--no-compile", f"torch=={torch_version()}", "numpy", *packages)
+    pip(folder, "install", "--no-compile", f"torch=={TORCH}", "numpy", *packages)
 
 
 def try_backend(folder: Path, way: str) -> None:
@@ -59,7 +62,7 @@ def try_backend(folder: Path, way: str) -> None:
 
 
 def check(folder: Path) -> None:
-    build_tools = "setuptools>=77", "ninja"
+    build_tools = "setuptools>=77", "cmake>=4", "ninja"
     from_source = "--no-build-isolation", "--no-cache-dir"
     clone, dist = folder / "clone", folder / "dist"
 

@@ -1,36 +1,42 @@
-"""Runs clang-tidy on the given C++ files, or on all, with the flags that the build uses."""
+"""Runs clang-tidy on the unity batches in build/compile_commands.json, or on those of some targets.
 
+python scripts/tidy.py core_opt test_objects
+"""
+
+import json
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from batches import ROOT, write_batches
-from build import BUILD, INSTRUCTION_SETS, KERNELS, common_flags, job_count, kernel_flags, sources
+from build import BUILD, ROOT, build, job_count, tool
+
+# The other targets compile the same files with other options, or are not ours.
+TARGETS = r"core_(?!AVX512|DEFAULT)\w+|bindings|test_objects|benchmark_objects"
+# The commands are written for GCC.
+FOR_CLANG = "--extra-arg=-Wno-unknown-warning-option", "--removed-arg=-fopenmp"
 
 
-def is_clean(batch: Path, flags: list[str]) -> bool:
-    tidy = Path(sys.executable).with_name("clang-tidy")
-    options = ["--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
-    command = [str(tidy), *options, str(batch), "--", *common_flags(), *flags]
-    done = subprocess.run(command, cwd=BUILD, capture_output=True, text=True, check=False)
+def is_clean(file: str) -> bool:
+    options = "--quiet", f"--config-file={ROOT / '.clang-tidy'}", *FOR_CLANG
+    command = [tool("clang-tidy"), "-p", str(BUILD / "tidy"), *options, file]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode != 0:
         print(done.stdout or done.stderr, flush=True)
     return done.returncode == 0
 
 
 def main() -> None:
-    every_file = [path for folder in ("csrc", "tests", "benchmarks") for path in sources(folder)]
-    files = [Path(name).resolve() for name in sys.argv[1:]] or every_file
-    kernels = [path for path in files if path in KERNELS]
-    others = [path for path in files if path not in KERNELS]
-    # One instruction set is enough.
-    vectors = kernel_flags("AVX2" if "AVX2" in INSTRUCTION_SETS else "DEFAULT").split()
-    jobs = [(batch, []) for batch in write_batches(others, BUILD / "tidy" / "batch", 6000)]
-    jobs += [(batch, vectors) for batch in write_batches(kernels, BUILD / "tidy" / "kernels")]
+    build("build.ninja")
+    wanted = re.compile(rf"CMakeFiles/({'|'.join(sys.argv[1:]) or TARGETS})\.dir/")
+    commands = json.loads((BUILD / "compile_commands.json").read_text())
+    commands = [command for command in commands if wanted.search(command["output"])]
+    (BUILD / "tidy").mkdir(exist_ok=True)
+    Path(BUILD, "tidy", "compile_commands.json").write_text(json.dumps(commands))
     with ThreadPoolExecutor(job_count()) as pool:
-        results = list(pool.map(lambda job: is_clean(*job), jobs))
-    print(f"clang-tidy: {sum(results)} of {len(results)} batches are clean ({len(files)} files)")
+        results = list(pool.map(is_clean, [command["file"] for command in commands]))
+    print(f"clang-tidy: {sum(results)} of {len(results)} batches are clean")
     sys.exit(not all(results))
 
 

@@ -1,8 +1,11 @@
 import pytest
 import torch
 
+import torch_anf
+
 
 def pytest_configure(config):
+    torch_anf._C.set_verifying(True)
     # A fallback gives eager's answer, so one that nobody asked for must not pass as a success.
     config.addinivalue_line("filterwarnings", "error::torch_anf.FallbackWarning")
     config.addinivalue_line("filterwarnings", "ignore::DeprecationWarning:torch")

@@ -11,7 +11,7 @@ struct Tuples {
   using Tree = Node*;
 
   const Builder& builder;
-  Node* function;
+  const MetaGraph& function;
 
   Origin origin() const { return builder.origin; }
   static bool is_branch(Node* x) { return x->current()->type.is(Kind::Tuple); }
@@ -27,19 +27,13 @@ struct Tuples {
   }
   Node* child(Node* x, size_t position) const { return builder.item(x, position); }
   Node* rebuild(Node*, Nodes children) const { return builder.tuple(std::move(children)); }
-  Node* apply(const Nodes& leaves) const { return apply_now(builder, function, leaves); }
+  Node* apply(const Nodes& leaves) const { return function.emit(builder, leaves); }
 };
-
-Node* map(const Builder& builder, Node* function, NodeSpan trees) {
-  return map_trees(Tuples{builder, function}, Nodes(trees.begin(), trees.end()));
-}
 
 }  // namespace
 
 Node* HyperMap::emit(const Builder& builder, NodeSpan arguments) const {
-  if (leaf_) return map(builder, builder.constant(Value(leaf_)), arguments);
-  if (arguments.empty()) throw TypeError("HyperMap needs a function to map", builder.origin);
-  return map(builder, arguments[0], arguments.subspan(1));
+  return map_trees(Tuples{builder, *leaf_}, Nodes(arguments.begin(), arguments.end()));
 }
 
 }  // namespace anf

@@ -8,11 +8,10 @@ namespace anf {
 // A symbolic zero stands for any structure. Other unequal structures are a TypeError.
 class HyperMap : public MetaGraph {
  public:
-  // Without a leaf function, the first argument is the function.
-  explicit HyperMap(std::shared_ptr<const MetaGraph> leaf = nullptr) : leaf_(std::move(leaf)) {}
+  explicit HyperMap(std::shared_ptr<const MetaGraph> leaf) : leaf_(std::move(leaf)) {}
 
   Node* emit(const Builder& builder, NodeSpan arguments) const override;
-  std::string name() const override { return leaf_ ? "hyper_map." + leaf_->name() : "hyper_map"; }
+  std::string name() const override { return "hyper_map." + leaf_->name(); }
 
  private:
   std::shared_ptr<const MetaGraph> leaf_;

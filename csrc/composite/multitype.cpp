@@ -42,10 +42,6 @@ TypeClass classify(const Type& type) {
                                                       : TypeClass::RealTensor;
     case Kind::Tuple:
       return TypeClass::Tuple;
-    case Kind::Function:
-      return TypeClass::Function;
-    case Kind::Env:
-      return TypeClass::Env;
     default:
       return TypeClass::Any;
   }
@@ -65,7 +61,7 @@ bool TypeClasses::within(const Signature& narrow, const Signature& wide) {
 std::string TypeClasses::name(TypeClass type) {
   static constexpr std::array kNames = {
       "any",    "none",        "zero",           "number", "int",      "bool", "float",
-      "tensor", "real tensor", "complex tensor", "tuple",  "function", "env"};
+      "tensor", "real tensor", "complex tensor", "tuple"};
   return kNames[static_cast<size_t>(type)];
 }
 

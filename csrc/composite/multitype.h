@@ -21,8 +21,6 @@ enum class TypeClass : uint8_t {
   RealTensor,
   ComplexTensor,
   Tuple,
-  Function,
-  Env,
 };
 
 struct TypeClasses {

@@ -1,5 +1,7 @@
 #include "ir/clone.h"
 
+#include <algorithm>
+
 namespace anf {
 namespace {
 
@@ -76,6 +78,23 @@ Graph* clone(Graph* root, Module& into, NodeMap& copies) {
 Graph* clone(Graph* root, Module& into) {
   NodeMap copies;
   return clone(root, into, copies);
+}
+
+Graph* copy_own_calls(Graph* graph, std::string name) {
+  Graph* copy = graph->module->add_graph(std::move(name));
+  NodeMap copies;
+  for (const Node* parameter : graph->parameters) {
+    copies[parameter] = copy->add_parameter(parameter->name, parameter->type);
+  }
+  const auto copy_of = [&](Node* node) { return node->is_constant() ? node : copies.at(node); };
+  const Manager manager(graph);
+  for (const Node* call : manager.calls(graph)) {
+    Nodes inputs = call->inputs;
+    std::ranges::transform(inputs, inputs.begin(), copy_of);
+    copies[call] = copy_call(call, copy, std::move(inputs));
+  }
+  copy->output = copy_of(graph->output);
+  return copy;
 }
 
 Node* inline_call(const Node* call, const Manager& callee) {

@@ -16,22 +16,21 @@ enum class Op : uint8_t {
   Tuple,        // tuple(a, b, ...)
   GetItem,      // getitem(tuple, i)
   Switch,       // switch(c, a, b) = a if c else b
-  SwitchLayer,  // switch_layer(i, tuple) = tuple[i], for an i known only at run time
   Place,        // place(i, x, n) = a tuple of n zeros, but for x at i
-  Partial,      // partial(f, a...) = b... -> f(a..., b...)
   After,        // after(x, y) = x, once y has been computed
-  EnvSet,       // env_set(env, key, x). The empty env is zero.
-  EnvGet,       // env_get(env, key), or zero
+  Closure,      // closure(code, captures...) = a list of these, whose gradient is an env
+  EnvSet,       // env_set(env, key, x) adds x at that position. The empty env is zero.
+  EnvGet,       // env_get(env, key) reads a position of an env or of a closure, or gives zero
   Accumulate,   // accumulate(a, b) = a + b, for sensitivities of one type
   Materialize,  // materialize(d, dense) = d, or `dense` if d is zero
   Attach,       // attach(x, history) = x, with its gradient going to `history`
   WithRule,     // with_rule(rule, values, inputs, saved) = values, differentiated by `rule`
   Grad,         // grad(ys, xs, douts), as torch.autograd.grad
-  J,            // J(f, args, weights) = (f(args...), dout -> (dargs, dweights))
   Callback,     // callback(function, args...) calls out of the VM
   Fail,         // fail(message, d) raises, unless d is zero
-  Invoke,       // invoke(f, args...) = f(args...). See ops/control.h for this and the next two.
+  Invoke,       // invoke(f, args...) = f(args...). See ops/control.h for this and the next three.
   Branch,       // branch(c, f, g, args...) = f(args...) if c else g(args...)
+  SwitchLayer,  // switch_layer(i, f0, f1, ..., args...) = fi(args...)
   Loop,         // loop(f, carries..., invariants...) repeats f while the first carry is true
   ListAdd,     // list_add(list, i, xs...) adds xs to the entries from i on. The empty list is zero.
   ListGet,     // list_get(list, i, n) = the n entries from i on, with zeros past the end

@@ -40,7 +40,7 @@ int64_t floor_quotient(int64_t a, int64_t b) { return a / b - (a % b < 0 ? 1 : 0
 
 // One copy of each value, which lasts as long as the process. The tables grow with compilations.
 template <typename T, typename Key, typename Make>
-const T* intern(const Key& key, Make make) {
+const T* interned(const Key& key, Make make) {
   static std::mutex mutex;
   static auto& table = *new std::map<Key, T>();
   const std::scoped_lock lock(mutex);
@@ -118,7 +118,7 @@ class Polynomial {
     const bool has_constant = terms.contains({});  // It comes first.
     Size result(has_constant ? terms.begin()->second : 0);
     const Size::Terms::List list(std::next(terms.begin(), has_constant ? 1 : 0), terms.end());
-    if (!list.empty()) result.terms_ = intern<Size::Terms>(list, [&] { return Size::Terms{list}; });
+    if (!list.empty()) result.terms_ = interned<Size::Terms>(list, [&] { return Size::Terms{list}; });
     return result;
   }
 
@@ -129,7 +129,7 @@ class Polynomial {
     const std::string text = name + a.str() + ", " + b.str() + ")";
     if (a.is_unknown() || b.is_unknown() || text.size() > kLongestText) return kUnknown;
     const auto key = std::tuple(kind, a.constant_, a.terms_, b.constant_, b.terms_);
-    return Polynomial(intern<Atom>(key, [&] { return Atom{kind, {}, a, b, least, text}; })).size();
+    return Polynomial(interned<Atom>(key, [&] { return Atom{kind, {}, a, b, least, text}; })).size();
   }
 
   // The value of a size, given the value of each symbol.
@@ -165,7 +165,7 @@ class Polynomial {
 };
 
 Size::Size(const Symbol& symbol) {
-  const Atom* atom = intern<Atom>(symbol, [&] {
+  const Atom* atom = interned<Atom>(symbol, [&] {
     std::optional<int64_t> least;
     if (symbol.range != Symbol::Range::AnyInt) {
       least = symbol.range == Symbol::Range::AtLeastTwo ? 2 : 0;

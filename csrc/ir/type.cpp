@@ -101,7 +101,6 @@ struct Type::Data {
   bool is_symbolic = false;  // Of the constant.
   TensorType tensor;
   std::vector<Type> elements;
-  std::vector<Graph*> graphs;  // Sorted.
   size_t hash = 0;
 };
 
@@ -112,7 +111,6 @@ Type::Type(Data data) {
   hash = mix(hash, static_cast<size_t>(data.tensor.dtype));
   for (const Size& size : data.tensor.sizes) hash = mix(hash, size.hash());
   for (const Type& element : data.elements) hash = mix(hash, element.hash());
-  for (const Graph* graph : data.graphs) hash = mix(hash, std::hash<const Graph*>()(graph));
   data.hash = hash;
   data_ = std::make_shared<const Data>(std::move(data));
 }
@@ -139,9 +137,7 @@ Type Type::of(const Value& constant) {
   if (constant.is<Zero>()) return Kind::Zero;
   // A token has no known value, or the effects that it orders would be folded away.
   if (constant.is<Token>()) return Kind::Token;
-  if (const auto* graph = constant.as<Graph*>()) {
-    return Type(Data{.kind = Kind::Function, .graphs = {*graph}});
-  }
+  if (constant.is<Graph*>()) return Kind::Function;
   if (const auto* values = constant.tuple()) {
     std::vector<Type> elements;
     for (const Value& value : *values) elements.push_back(of(value));
@@ -167,16 +163,11 @@ Type Type::tuple(std::vector<Type> elements) {
   return Type(std::move(data));
 }
 
-Type Type::returning(Type result) {
-  return Type(Data{.kind = Kind::Function, .elements = {std::move(result)}});
-}
-
 Kind Type::kind() const { return data_->kind; }
 const Value* Type::constant() const { return data_->is_symbolic ? nullptr : value(); }
 const Value* Type::value() const { return data_->constant ? &*data_->constant : nullptr; }
 const TensorType* Type::tensor() const { return is(Kind::Tensor) ? &data_->tensor : nullptr; }
 const std::vector<Type>& Type::elements() const { return data_->elements; }
-const std::vector<Graph*>& Type::graphs() const { return data_->graphs; }
 bool Type::maybe_zero() const { return data_->maybe_zero; }
 size_t Type::hash() const { return data_->hash; }
 
@@ -220,11 +211,7 @@ bool Type::can_have_gradient() const {
     return c10::isFloatingType(type->dtype) || c10::isComplexType(type->dtype);
   }
   if (is(Kind::Tuple)) return std::ranges::any_of(elements(), &Type::can_have_gradient);
-  return is(Kind::Function) || is(Kind::Env) || is(Kind::List) || is(Kind::Any);
-}
-
-bool Type::holds_function() const {
-  return is(Kind::Function) || std::ranges::any_of(elements(), &Type::holds_function);
+  return is(Kind::List) || is(Kind::Any);
 }
 
 Type Type::sensitivity() const {
@@ -233,7 +220,7 @@ Type Type::sensitivity() const {
     return Type(TensorType::dense(type->dtype, type->device, type->sizes)).or_zero();
   }
   if (is(Kind::List)) return or_zero();
-  if (!is(Kind::Tuple)) return is(Kind::Any) ? *this : Type(Kind::Env).or_zero();
+  if (!is(Kind::Tuple)) return *this;
   std::vector<Type> parts;
   for (const Type& element : elements()) parts.push_back(element.sensitivity());
   return tuple(std::move(parts)).or_zero();
@@ -259,15 +246,9 @@ Type Type::join(const Type& other) const {
     data.tensor =
         mine->same_layout(theirs) ? *mine : TensorType::dense(mine->dtype, mine->device, sizes);
   }
-  std::ranges::set_union(graphs(), other.graphs(), std::back_inserter(data.graphs));
-  if (elements().size() == other.elements().size()) {
-    for (size_t i = 0; i < elements().size(); ++i) {
-      data.elements.push_back(elements()[i].join(other.elements()[i]));
-    }
-  } else if (is(Kind::Function)) {
-    data.elements = elements().empty() ? other.elements() : elements();
-  } else {
-    return Kind::Any;
+  if (elements().size() != other.elements().size()) return Kind::Any;
+  for (size_t i = 0; i < elements().size(); ++i) {
+    data.elements.push_back(elements()[i].join(other.elements()[i]));
   }
   return Type(std::move(data));
 }
@@ -278,13 +259,13 @@ bool Type::operator==(const Type& other) const {
   return &mine == &theirs || (mine.hash == theirs.hash && mine.kind == theirs.kind &&
                               mine.maybe_zero == theirs.maybe_zero &&
                               mine.constant == theirs.constant && mine.tensor == theirs.tensor &&
-                              mine.elements == theirs.elements && mine.graphs == theirs.graphs);
+                              mine.elements == theirs.elements);
 }
 
 std::string Type::str() const {
   static constexpr std::array kNames = {"never", "none",  "zero",    "token",     "bool",
                                         "int",   "float", "complex", "",          "",
-                                        "fn",    "env",   "list",    "attribute", "any"};
+                                        "fn",    "list",    "attribute", "any"};
   const auto dims = [](const Shape& shape) {
     return comma_separated(shape, std::mem_fn(&Size::str));
   };

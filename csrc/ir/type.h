@@ -48,9 +48,8 @@ enum class Kind : uint8_t {
   Complex,
   Tensor,
   Tuple,
-  Function,
-  Env,
-  List,       // Of a length known only at run time. Whoever reads an entry declares its type.
+  Function,   // A graph, as the operand that names a body or a rule.
+  List,       // Or a closure or an env. Whoever reads an entry declares its type.
   Attribute,  // A string, dtype, device or Object.
   Any,
 };
@@ -63,8 +62,6 @@ class Type {
   static Type of(const Value& constant);
   static Type of_size(const Size& size);  // An int.
   static Type tuple(std::vector<Type> elements);
-  // A function that isn't a graph yet, such as the bprop of a gradient that awaits expansion.
-  static Type returning(Type result);
 
   Kind kind() const;
   bool is(Kind other) const { return kind() == other; }
@@ -78,10 +75,7 @@ class Type {
   // Appends the symbols in it that aren't listed yet.
   void list_symbols(std::vector<Symbol>& symbols) const;
   const TensorType* tensor() const;
-  // Of a tuple. For returning(), the one result.
-  const std::vector<Type>& elements() const;
-  // The graphs that a function may be. Only inference keeps these up to date.
-  const std::vector<Graph*>& graphs() const;
+  const std::vector<Type>& elements() const;  // Of a tuple.
 
   // A gradient that may turn out to be absent at run time.
   bool maybe_zero() const;
@@ -89,7 +83,6 @@ class Type {
   Type not_zero() const;
 
   bool can_have_gradient() const;
-  bool holds_function() const;
   // The type of this type's gradient.
   Type sensitivity() const;
 

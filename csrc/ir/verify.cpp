@@ -20,8 +20,8 @@ void verify_call(const Node* call) {
     expect(primitive->arguments.size() + (primitive->has_effect ? 1 : 0), primitive->is_variadic);
   } else if (const Graph* graph = call->callee()->as_graph()) {
     expect(graph->parameters.size(), false);
-  } else if (call->callee()->is_constant() && !call->callee()->value.object()) {
-    throw Error(call->callee()->value.str() + " can't be called", call->origin);
+  } else {
+    throw Error("only a primitive or a graph can be called", call->origin);
   }
 }
 
@@ -33,9 +33,7 @@ void verify_input(const Node* input, const Graph* user) {
   }
 }
 
-}  // namespace
-
-void verify(Graph* root) {
+void verify_graphs(Graph* root, bool may_capture) {
   const Manager manager(root);  // Finds cycles.
   NodeSet checked;
   for (const Graph* graph : manager.graphs()) {
@@ -49,7 +47,20 @@ void verify(Graph* root) {
   }
   // A variable used outside its owner climbs through every mention, up to the root.
   for (const Node* variable : manager.free_variables(root)) {
+    if (may_capture && !manager.contains(variable->graph)) continue;
     throw Error("a variable of " + variable->graph->name + " is used outside it", variable->origin);
+  }
+}
+
+}  // namespace
+
+void verify(Graph* root) { verify_graphs(root, false); }
+
+void verify_after(const char* pass, Graph* root) {
+  try {
+    verify_graphs(root, true);
+  } catch (const Error& fault) {
+    throw std::logic_error(std::string("after ") + pass + ": " + fault.what());
   }
 }
 

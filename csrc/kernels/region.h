@@ -6,6 +6,8 @@
 #include <variant>
 #include <vector>
 
+#include "ops/steps.h"
+
 namespace anf::kernels {
 
 // How elements are stored. Arithmetic is always in F32 or F64, where a Bool is 0 or 1. Only
@@ -18,29 +20,6 @@ struct Access {
   Element element = Element::F32;
   std::vector<int64_t> strides;
   bool is_on_host = false;  // One input value, which a kernel on a device takes as an argument.
-};
-
-// Each has the meaning of the ATen operator of that name, NaN and infinities included.
-enum class Math : uint8_t {
-  // clang-format off
-  // No operand.
-  Load,      // Region::inputs[operands[0]], converted to the compute type
-  Constant,  // Step::constant
-  // One operand.
-  Neg, Abs, Sign, Sqrt, Rsqrt, Reciprocal, Exp, Expm1, Log, Log1p, Tanh, Sigmoid, Erf, Sin, Cos,
-  Floor, Ceil,
-  // Two operands. Comparisons give 0 or 1.
-  Add, Sub, Mul, Div, Pow, Maximum, Minimum, Less, LessEqual, Equal, NotEqual,
-  // Three operands.
-  Where,  // operands[0] != 0 ? operands[1] : operands[2]
-  // clang-format on
-};
-
-// One operation. Its operands are the positions of earlier steps.
-struct Step {
-  Math math = Math::Constant;
-  std::array<int, 3> operands{};
-  double constant = 0;
 };
 
 struct Output {

@@ -43,8 +43,6 @@ class Lowering {
     code_.name = graph_->name;
     code_.parameters = static_cast<int>(graph_->parameters.size());
     for (const Node* parameter : graph_->parameters) define(parameter);
-    for (const Node* variable : program_.manager.free_variables(graph_)) define(variable);
-    code_.captures = code_.registers - code_.parameters;
 
     const std::vector<Unit> units =
         fuse(graph_, program_.manager, program_.tier == Tier::Raw ? &locations_ : nullptr);
@@ -86,10 +84,7 @@ class Lowering {
 
   void need(Node* node) {
     node = local(node);
-    if (const Graph* closure = node->as_graph()) {
-      for (Node* variable : program_.manager.free_variables(closure))
-        needed_.insert(local(variable));
-    } else if (!node->is_constant()) {
+    if (!node->is_constant()) {
       needed_.insert(node);
     } else if (node->value.is_symbolic() && needed_.insert(node).second) {
       symbolic_constants_.push_back(node);
@@ -99,21 +94,21 @@ class Lowering {
   std::optional<RawWork> plan(const Unit& unit) {
     Node* first = unit.members[0];
     if (unit.sort == Unit::Sort::Plain) {
-      // A function may have effects, whether or not its result is read.
       if (has_registers(first) && needed_.contains(first)) whole_.insert(first);
       if (first->calls(Op::Bind)) {
         needed_.insert(first);
         need(first->operand(0));
         return std::nullopt;
       }
-      if (!first->primitive() || first->primitive()->has_effect || has_registers(first)) {
+      if (!first->primitive()) throw Unsupported("a call that was never inlined", first->origin);
+      // A body may have effects, whether or not its results are read.
+      if (first->primitive()->has_effect || has_registers(first)) {
         needed_.insert(first);
       }
       if (!needed_.contains(first) || reads_register(first)) return std::nullopt;
       if (locations_.is_view(first)) {
         need(locate(first).base);
       } else {
-        need(first->callee());
         for (Node* argument : arguments_of(first)) need(argument);
       }
       return std::nullopt;
@@ -236,15 +231,14 @@ class Lowering {
     const std::vector<Graph*> bodies = bodies_of(call);
     const Opcode opcode = bodies.empty()          ? Opcode::Entries
                           : call->calls(Op::Loop) ? Opcode::Loop
+ : call->calls(Op::SwitchLayer) ? Opcode::SwitchLayer
                                                   : Opcode::Branch;
     Instruction& instruction = add(opcode, call->origin);
     instruction.operands = std::move(operands);
-    size_t count = call->type.elements().size();
-    if (!bodies.empty()) {
-      instruction.target = program_.codes.at(bodies.front());
-      instruction.otherwise = program_.codes.at(bodies.back());
-      count = program_.results.at(bodies[0]).size();
-    }
+    instruction.primitive = call->primitive();
+    for (const Graph* body : bodies) instruction.bodies.push_back(program_.codes.at(body));
+    const size_t count =
+        bodies.empty() ? call->type.elements().size() : program_.results.at(bodies[0]).size();
     first_results_[call] = code_.registers;
     std::vector<Source> results;
     for (size_t i = 0; i < count; ++i) {
@@ -277,15 +271,6 @@ class Lowering {
 
   Source source(Node* node, const Origin& origin) {
     node = local(node);
-    if (const Graph* graph = node->as_graph()) {
-      std::vector<Source> captures;
-      for (Node* variable : program_.manager.free_variables(graph))
-        captures.push_back(source(variable, origin));
-      Instruction& closure = add(Opcode::Closure, origin);
-      closure.target = program_.codes.at(graph);
-      closure.operands = std::move(captures);
-      return {closure.result = code_.registers++};
-    }
     if (!node->is_constant() || registers_.contains(node)) return {registers_.at(node)};
     std::vector<Value>& constants = program_.bytecode.constants;
     const auto [entry, is_new] =
@@ -327,15 +312,12 @@ class Lowering {
       return;
     }
     const Primitive* primitive = call->primitive();
-    if (primitive && !can_run(*primitive)) {
+    if (!can_run(*primitive)) {
       throw Unsupported(primitive->name + " is left in code that is about to run", call->origin);
     }
     std::vector<Source> operands;
-    if (!primitive) operands.push_back(source(call->callee(), call->origin));
     for (Node* argument : arguments_of(call)) operands.push_back(source(argument, call->origin));
-    const Opcode opcode = !primitive                  ? Opcode::Call
-                          : primitive->op == Op::Aten ? Opcode::Aten
-                                                      : Opcode::Builtin;
+    const Opcode opcode = primitive->op == Op::Aten ? Opcode::Aten : Opcode::Builtin;
     Instruction& instruction = add(opcode, call->origin);
     instruction.primitive = primitive;
     instruction.operands = std::move(operands);
@@ -354,7 +336,7 @@ class Lowering {
   }
 
   static bool can_run(const Primitive& primitive) {
-    constexpr std::array kCompileTime = {Op::Partial, Op::Attach, Op::WithRule, Op::Grad, Op::J};
+    constexpr std::array kCompileTime = {Op::Attach, Op::WithRule, Op::Grad};
     return !primitive.writes && std::ranges::count(kCompileTime, primitive.op) == 0;
   }
 
@@ -421,14 +403,7 @@ class Lowering {
       return;
     }
     const Source result = source(graph_->output, {});
-    Instruction* last = code_.instructions.empty() ? nullptr : &code_.instructions.back();
-    if (last && last->opcode == Opcode::Call && !result.is_constant &&
-        last->result == result.index) {
-      last->opcode = Opcode::TailCall;
-      last->result = -1;
-    } else {
-      add(Opcode::Return, {}).operands = {result};
-    }
+    add(Opcode::Return, {}).operands = {result};
   }
 
   Program& program_;
@@ -461,10 +436,10 @@ void finish_kernels(Code& code, Bytecode& bytecode) {
 
 std::shared_ptr<Layouts> layouts_for(Graph* root, const Manager& manager) {
   const bool has_bodies = manager.graphs().size() > 1;
-  const auto adds_to_list = [](const Node* call) { return call->calls(Op::ListAdd); };
+  const auto makes_list = [](const Node* call) { return call->type.is(Kind::List); };
   return std::make_shared<Layouts>(
       has_bodies || !symbols_of(root).empty(),
-      has_bodies || std::ranges::any_of(manager.calls(root), adds_to_list));
+      has_bodies || std::ranges::any_of(manager.calls(root), makes_list));
 }
 
 Bytecode lower_program(Graph* root, Tier tier) {

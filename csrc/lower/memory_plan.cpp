@@ -64,7 +64,7 @@ void each_register(Instruction& instruction, const Visit& visit) {
 
 // Values that aren't alive together share a register, since each call makes and clears a frame.
 void share_registers(Code& code, const std::vector<Life>& lives) {
-  const int fixed = code.parameters + code.captures;
+  const int fixed = code.parameters;
   std::vector<int> numbers(std::exchange(code.registers, fixed), -1);
   std::vector<int> unused;
   for (int at = 0; at < std::ssize(code.instructions); ++at) {
@@ -99,8 +99,7 @@ std::vector<Life> mark_last_uses(Code& code) {
     const auto is_last = [&](int index) {
       return lives[index].last_use < 0 && (lives[index].last_use = at, true);
     };
-    if (instruction.result >= 0 && instruction.opcode != Opcode::Call &&
-        is_last(instruction.result)) {
+    if (instruction.result >= 0 && is_last(instruction.result)) {
       instruction.releases.push_back(instruction.result);
     }
     const auto ask = [&](int index, Need need) {
@@ -147,9 +146,7 @@ int64_t plan_memory(Code& code) {
   // Frames share one workspace, so a callee would overwrite it.
   std::vector<int> calls_before = {0};
   for (const Instruction& instruction : code.instructions) {
-    const Opcode opcode = instruction.opcode;
-    const bool calls = opcode == Opcode::Call || opcode == Opcode::Branch || opcode == Opcode::Loop;
-    calls_before.push_back(calls_before.back() + (calls ? 1 : 0));
+    calls_before.push_back(calls_before.back() + (instruction.bodies.empty() ? 0 : 1));
   }
   FirstFit workspace;
   for (int at = 0; at < std::ssize(code.instructions); ++at) {

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "lower/devices.h"
-#include "lower/formulas.h"
+#include "ops/elementwise.h"
 #include "lower/symbolic_region.h"
 #include "ops/infer.h"
 #include "ops/shapes.h"
@@ -108,7 +108,7 @@ class RegionBuilder {
   int step_of(Node* node) {
     if (const auto found = values_.find(node); found != values_.end()) return found->second;
     if (const auto number = known_value(node)) {
-      return steps_.add({kernels::Math::Constant, {}, *number});
+      return steps_.add({Math::Constant, {}, *number});
     }
     kernels::Access access{.element = Element::F64, .is_on_host = true};
     Shape& strides = input_strides_.emplace_back(shape_.size());
@@ -123,7 +123,7 @@ class RegionBuilder {
     region_.inputs.push_back(std::move(access));
     inputs_.push_back({node});
     return values_[node] =
-               steps_.add({kernels::Math::Load, {static_cast<int>(inputs_.size()) - 1}});
+               steps_.add({Math::Load, {static_cast<int>(inputs_.size()) - 1}});
   }
 
   // Of a number, or of every element of a filled tensor.

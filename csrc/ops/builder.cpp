@@ -45,11 +45,6 @@ Node* Builder::call(std::string_view name, Nodes operands) const {
 
 Node* Builder::apply(Node* function, Nodes operands, const Type& result) const {
   function = function->current();
-  while (function->calls(Op::Partial)) {
-    const NodeSpan bound = function->operands().subspan(1);
-    operands.insert(operands.begin(), bound.begin(), bound.end());
-    function = function->operand(0);
-  }
   if (const auto* held = function->value.as<const Primitive*>()) {
     return call(*held, std::move(operands));
   }

@@ -8,9 +8,17 @@
 
 namespace anf {
 
+size_t first_argument(const Node* call) {
+  if (!call->calls(Op::SwitchLayer)) return call->calls(Op::Branch) ? 4 : 2;
+  size_t position = 3;
+  while (position < call->inputs.size() && call->inputs[position]->as_graph()) ++position;
+  return position;
+}
+
 std::vector<Graph*> bodies_of(const Node* call) {
   std::vector<Graph*> bodies;
-  for (size_t i = first_body(call); is_control(call) && i < first_argument(call); ++i) {
+  const size_t end = is_control(call) ? first_argument(call) : 0;
+  for (size_t i = first_body(call); i < end; ++i) {
     bodies.push_back(call->inputs[i]->as_graph());
     if (!bodies.back()) throw TypeError("a body must be a graph", call->origin);
   }
@@ -58,7 +66,7 @@ const Node* find_inside(const Node* call, bool (*predicate)(const Node*)) {
 }
 
 bool is_opaque(const Node* owner) {
-  if (owner->calls(Op::Stop)) return true;
+  if (owner->calls(Op::Stop) || owner->calls(Op::EnvGet)) return true;
   return owner->calls(Op::GetItem) &&
          (is_control(owner->operand(0)) || owner->operand(0)->calls(Op::ListGet));
 }

@@ -1,4 +1,4 @@
-// Calls of known graphs: `invoke`, `branch` and `loop`.
+// Calls of graphs: `invoke`, `branch`, `switch_layer` and `loop`.
 //
 // Each passes its arguments to a body's parameters, and gives the tuple that the body returns. A
 // loop feeds that tuple back into its leading parameters, the carries, for as long as the first is
@@ -10,15 +10,21 @@
 namespace anf {
 
 inline bool is_control(const Primitive& primitive) {
-  return primitive.op == Op::Invoke || primitive.op == Op::Branch || primitive.op == Op::Loop;
+  const Op op = primitive.op;
+  return op == Op::Invoke || op == Op::Branch || op == Op::SwitchLayer || op == Op::Loop;
 }
 inline bool is_control(const Node* call) {
   return call->primitive() && is_control(*call->primitive());
 }
 
+// Whether it runs one of several bodies, which its first operand chooses.
+inline bool chooses_body(const Node* call) {
+  return call->calls(Op::Branch) || call->calls(Op::SwitchLayer);
+}
+
 // The positions, among a control call's inputs, of its first body and its first argument.
-inline size_t first_body(const Node* call) { return call->calls(Op::Branch) ? 2 : 1; }
-inline size_t first_argument(const Node* call) { return call->calls(Op::Branch) ? 4 : 2; }
+inline size_t first_body(const Node* call) { return chooses_body(call) ? 2 : 1; }
+size_t first_argument(const Node* call);
 
 // The bodies share one signature, and are always called together. None, for any other call.
 std::vector<Graph*> bodies_of(const Node* call);

@@ -174,8 +174,6 @@ Type infer(const Primitive& primitive, Types x, const Type& declared, Host* host
       return with_names(infer_element(x[0], x[1]), declared);
     case Op::Bind:
       return Kind::Token;
-    case Op::SwitchLayer:
-      return infer_element(x[1], x[0]);
     case Op::Switch: {
       const auto known = x[0].constant() ? x[0].constant()->number() : std::nullopt;
       const Type chosen = known ? x[*known != 0 ? 1 : 2] : x[1].join(x[2]);
@@ -206,19 +204,18 @@ Type infer(const Primitive& primitive, Types x, const Type& declared, Host* host
       return Kind::None;
     case Op::WithRule:
       return x[1];
+    case Op::Closure:
+      return Kind::List;
     case Op::EnvSet:
-      return Kind::Env;
+      return x[2].is(Kind::Zero) ? x[0] : Kind::List;
     case Op::EnvGet:
-      return x[0].is(Kind::Zero) ? x[0] : declared;
+      return x[0].is(Kind::Zero) && declared.maybe_zero() ? x[0] : declared;
     case Op::Accumulate:
       return infer_sum(x[0], x[1]);
     case Op::Materialize:
       return x[0].maybe_zero() ? x[0].not_zero().join(x[1]) : x[0];
     case Op::Grad:
       return gradient_types(x[1]);
-    case Op::Partial:
-    case Op::J:
-      return Kind::Never;  // These depend on other graphs. See opt/infer_types.cpp.
     default:
       return declared;
   }

@@ -50,9 +50,9 @@ class Table {
     add_core(Op::Tuple, "tuple", {}, true);
     add_core(Op::GetItem, "getitem", {"tuple", "index"});
     add_core(Op::Switch, "switch", {"condition", "then", "otherwise"});
-    add_core(Op::SwitchLayer, "switch_layer", {"index", "tuple"});
+    add_core(Op::SwitchLayer, "switch_layer", {"index", "first"}, true);
     add_core(Op::Place, "place", {"index", "value", "count"});
-    add_core(Op::Partial, "partial", {"function"}, true);
+    add_core(Op::Closure, "closure", {"code"}, true);
     add_core(Op::After, "after", {"value", "earlier"});
     add_core(Op::EnvSet, "env_set", {"env", "key", "value"});
     add_core(Op::EnvGet, "env_get", {"env", "key"});
@@ -61,7 +61,6 @@ class Table {
     add_core(Op::Attach, "attach", {"value", "history"});
     add_core(Op::WithRule, "with_rule", {"rule", "values", "inputs", "saved"});
     add_core(Op::Grad, "grad", {"ys", "xs", "douts"});
-    add_core(Op::J, "J", {"function", "args", "weights"});
     add_core(Op::Callback, "callback", {"function"}, true);
     add_core(Op::Fail, "fail", {"message", "value"});
     add_core(Op::Invoke, "invoke", {"function"}, true);

@@ -26,21 +26,21 @@ struct Geometry {
   }
 };
 
-using Result = std::optional<std::vector<Geometry>>;
-using Function = Result (*)(Geometry, Types);
+using Geometries = std::optional<std::vector<Geometry>>;
+using Function = Geometries (*)(Geometry, Types);
 
-Result one(Geometry geometry) { return std::vector{std::move(geometry)}; }
+Geometries one(Geometry geometry) { return std::vector{std::move(geometry)}; }
 
-Result same(Geometry g, Types) { return one(std::move(g)); }
+Geometries same(Geometry g, Types) { return one(std::move(g)); }
 
-Result t(Geometry g, Types) {
+Geometries t(Geometry g, Types) {
   if (g.rank() > 2) return std::nullopt;
   std::ranges::reverse(g.sizes);
   std::ranges::reverse(g.strides);
   return one(std::move(g));
 }
 
-Result transpose(Geometry g, Types x) {
+Geometries transpose(Geometry g, Types x) {
   const auto a = wrap_dim(x[1], g.rank());
   const auto b = wrap_dim(x[2], g.rank());
   if (!a || !b) return std::nullopt;
@@ -49,7 +49,7 @@ Result transpose(Geometry g, Types x) {
   return one(std::move(g));
 }
 
-Result permute(Geometry g, Types x) {
+Geometries permute(Geometry g, Types x) {
   if (x[1].elements().size() != g.sizes.size()) return std::nullopt;
   Geometry result;
   std::vector<bool> used(g.rank());
@@ -63,7 +63,7 @@ Result permute(Geometry g, Types x) {
   return one(std::move(result));
 }
 
-Result unsqueeze(Geometry g, Types x) {
+Geometries unsqueeze(Geometry g, Types x) {
   const auto d = wrap_dim(x[1], g.rank() + 1);
   if (!d) return std::nullopt;
   g.strides.insert(g.strides.begin() + *d, *d == g.rank() ? Size(1) : g.sizes[*d] * g.strides[*d]);
@@ -71,7 +71,7 @@ Result unsqueeze(Geometry g, Types x) {
   return one(std::move(g));
 }
 
-Result squeeze(Geometry g, Types x) {
+Geometries squeeze(Geometry g, Types x) {
   std::vector<bool> chosen(g.rank(), x.size() == 1);
   if (x.size() > 1) {
     for (const Type& dim : x[1].is(Kind::Tuple) ? Types(x[1].elements()) : x.subspan(1)) {
@@ -87,7 +87,7 @@ Result squeeze(Geometry g, Types x) {
   return one(std::move(g));
 }
 
-Result expand(Geometry g, Types x) {
+Geometries expanded(Geometry g, Types x) {
   const std::vector<Type>& wanted = x[1].elements();
   if (!x[1].is(Kind::Tuple) || wanted.size() < g.sizes.size()) return std::nullopt;
   const size_t added = wanted.size() - g.sizes.size();
@@ -132,7 +132,7 @@ std::optional<Shape> restride(const Geometry& g, const Shape& sizes) {
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): every Function takes its own copy.
-Result reshape(Geometry g, Types x) {
+Geometries reshaped(Geometry g, Types x) {
   if (!x[1].is(Kind::Tuple)) return std::nullopt;
   const Size numel = x[0].tensor()->numel();
   Shape sizes;
@@ -160,7 +160,7 @@ Result reshape(Geometry g, Types x) {
               strides && is_valid ? Size(0) : kUnknown, !strides && numel != 0});
 }
 
-Result select(Geometry g, Types x) {
+Geometries select(Geometry g, Types x) {
   const auto d = wrap_dim(x[1], g.rank());
   if (!d) return std::nullopt;
   const Size index = from_front(x[2].size(), g.sizes[*d]);
@@ -170,7 +170,7 @@ Result select(Geometry g, Types x) {
   return one(std::move(g));
 }
 
-Result slice(Geometry g, Types x) {
+Geometries slice(Geometry g, Types x) {
   constexpr int64_t kPastAnySize = int64_t{1} << 62;
   const auto d = wrap_dim(x[1], g.rank());
   const int64_t step = std::min(x[4].integer().value_or(0), kPastAnySize);
@@ -191,7 +191,7 @@ Result slice(Geometry g, Types x) {
   return one(std::move(g));
 }
 
-Result pieces(const Geometry& g, int64_t dim, const Shape& lengths) {
+Geometries pieces(const Geometry& g, int64_t dim, const Shape& lengths) {
   std::vector<Geometry> result;
   Size start = 0;
   for (const Size& length : lengths) {
@@ -204,7 +204,7 @@ Result pieces(const Geometry& g, int64_t dim, const Shape& lengths) {
   return result;
 }
 
-Result split(Geometry g, Types x) {
+Geometries split(Geometry g, Types x) {
   const auto d = wrap_dim(x[2], g.rank());
   const int64_t length = x[1].integer().value_or(0);
   const int64_t size = d ? g.sizes[*d].constant().value_or(0) : 0;
@@ -215,17 +215,17 @@ Result split(Geometry g, Types x) {
 }
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): every Function takes its own copy.
-Result split_with_sizes(Geometry g, Types x) {
+Geometries split_with_sizes(Geometry g, Types x) {
   const auto d = wrap_dim(x[2], g.rank());
   const auto lengths = sizes_in(x[1]);
   return d && lengths ? pieces(g, *d, *lengths) : std::nullopt;
 }
 
-Result unbind(Geometry g, Types x) {
+Geometries unbind(Geometry g, Types x) {
   const auto d = wrap_dim(x[1], g.rank());
   const auto count = d ? g.sizes[*d].constant() : std::nullopt;
   if (!d || !count) return std::nullopt;
-  Result result = pieces(g, *d, Shape(*count, 1));
+  Geometries result = pieces(g, *d, Shape(*count, 1));
   for (Geometry& piece : *result) piece.erase(*d);
   return result;
 }
@@ -243,9 +243,9 @@ std::optional<std::vector<View>> infer_views(const Primitive& primitive, Types o
       {"squeeze", squeeze},
       {"squeeze.dim", squeeze},
       {"squeeze.dims", squeeze},
-      {"expand", expand},
-      {"view", reshape},
-      {"_unsafe_view", reshape},
+      {"expand", expanded},
+      {"view", reshaped},
+      {"_unsafe_view", reshaped},
       {"select.int", select},
       {"slice.Tensor", slice},
       {"split.Tensor", split},
@@ -255,7 +255,7 @@ std::optional<std::vector<View>> infer_views(const Primitive& primitive, Types o
   const auto found = primitive.is_view ? table.find(primitive.name) : table.end();
   if (found == table.end() || !operands[0].tensor()) return std::nullopt;
   const TensorType& self = *operands[0].tensor();
-  Result geometries =
+  Geometries geometries =
       found->second({self.sizes, self.strides.value_or(Shape(self.rank()))}, operands);
   if (!geometries) return std::nullopt;
   std::vector<View> views;

@@ -4,6 +4,7 @@
 #include <array>
 #include <unordered_map>
 
+#include "ops/elementwise.h"
 #include "ops/updates.h"
 
 namespace anf {
@@ -33,26 +34,12 @@ constexpr auto kScatterRows = std::to_array<ScatterRow>({
 
 TraitTable make_trait_table() {
   using enum Family;
-  using enum Traits::Gives;
   TraitTable table;
   const auto rows = [&](const Traits& traits, std::initializer_list<std::string_view> names) {
     for (const std::string_view name : names) table[name] = traits;
   };
   // clang-format off
-  rows({Elementwise, Promoted},
-       {"add.Tensor", "add.Scalar", "sub.Tensor", "sub.Scalar", "rsub.Scalar", "mul.Tensor",
-        "mul.Scalar", "div.Tensor", "div.Scalar", "pow.Tensor_Scalar", "pow.Tensor_Tensor",
-        "maximum", "minimum", "neg", "abs", "sign", "sgn", "sqrt", "rsqrt", "reciprocal", "exp",
-        "expm1", "log", "log1p", "tanh", "sigmoid", "erf", "sin", "cos", "floor", "ceil", "relu",
-        "silu", "gelu", "softplus", "where.self", "addcmul", "addcdiv", "clamp", "clamp_min",
-        "clamp_max", "tanh_backward", "sigmoid_backward"});
-  rows({Elementwise, Bool},
-       {"lt.Tensor", "lt.Scalar", "le.Tensor", "le.Scalar", "gt.Tensor", "gt.Scalar", "ge.Tensor",
-        "ge.Scalar", "eq.Tensor", "eq.Scalar", "ne.Tensor", "ne.Scalar"});
-  rows({Elementwise},
-       {"elu", "elu_backward", "hardtanh", "hardtanh_backward", "leaky_relu", "leaky_relu_backward",
-        "softplus_backward", "silu_backward", "gelu_backward", "threshold_backward",
-        "mse_loss_backward", "masked_fill.Scalar", "masked_fill.Tensor", "floor_divide"});
+  rows({Elementwise}, {"floor_divide"});  // The rest are in elementwise.cpp, with their formulas.
   rows({Alike},
        {"clone", "_to_copy", "flip", "roll", "triu", "tril", "cumsum", "cumprod", "_softmax",
         "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data", "empty_like",
@@ -88,7 +75,8 @@ TraitTable make_trait_table() {
 Traits traits_of(std::string_view name, bool is_tagged_pointwise) {
   static const TraitTable table = make_trait_table();
   if (const auto row = table.find(name); row != table.end()) return row->second;
-  return {is_tagged_pointwise ? Family::Elementwise : Family::Other};
+  return elementwise_traits(name).value_or(
+      Traits{is_tagged_pointwise ? Family::Elementwise : Family::Other});
 }
 
 ScatterTraits scatter_traits(const Primitive& primitive) {

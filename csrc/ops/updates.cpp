@@ -30,7 +30,7 @@ Nodes updated_by(const Node* call) {
       call->primitive()->traits.in_place) {
     return {call->operand(0)};
   }
-  if (!call->calls(Op::Loop) && !call->calls(Op::Branch)) return {};
+  if (!call->calls(Op::Loop) && !chooses_body(call)) return {};
   Nodes updated;
   for (Graph* body : bodies_of(call)) {
     NodeSet owners;

@@ -1,8 +1,8 @@
-// A flow analysis: a function's type is the set of graphs that it may be, so calls through
-// closures and recursion need no special case. Types only grow, so the worklist empties.
+// A flow analysis. A parameter's type covers all of its callers, so loops and recursion need no
+// special case. Types only grow, so the worklist empties.
 #include <algorithm>
 
-#include "ir/manager.h"
+#include "ops/control.h"
 #include "ops/infer.h"
 #include "opt/passes.h"
 
@@ -49,31 +49,23 @@ class Inference {
     }
   }
 
-  Type invoke(Node* site, const Type& function, std::span<const Type> arguments) {
-    if (function.is(Kind::Any)) return function;
-    if (!function.is(Kind::Function)) return Kind::Never;  // A meta graph, yet to be expanded.
-    Type result = function.elements().empty() ? Kind::Never : function.elements()[0];
-    for (const Graph* graph : function.graphs()) {
-      if (!manager_.contains(graph)) return Kind::Any;
-      if (graph->parameters.size() != arguments.size()) {
-        throw TypeError(graph->name + " takes " + std::to_string(graph->parameters.size()) +
-                            " arguments, but was given " + std::to_string(arguments.size()),
-                        site->origin);
-      }
-      if (std::ranges::count(callers_[graph], site) == 0) callers_[graph].push_back(site);
-      for (size_t i = 0; i < arguments.size(); ++i) widen(graph->parameters[i], arguments[i]);
-      result = result.join(graph->output->type);
+  Type invoke(Node* site, const Graph* graph, std::span<const Type> arguments) {
+    if (!graph) throw TypeError("only a primitive or a graph can be called", site->origin);
+    if (graph->parameters.size() != arguments.size()) {
+      throw TypeError(graph->name + " takes " + std::to_string(graph->parameters.size()) +
+                          " arguments, but was given " + std::to_string(arguments.size()),
+                      site->origin);
     }
-    return result;
+    if (std::ranges::count(callers_[graph], site) == 0) callers_[graph].push_back(site);
+    for (size_t i = 0; i < arguments.size(); ++i) widen(graph->parameters[i], arguments[i]);
+    return graph->output->type;
   }
 
   Type evaluate_control(Node* call, std::span<const Type> x) {
     std::vector<Type> arguments(x.begin() + static_cast<ptrdiff_t>(first_argument(call)) - 1,
                                 x.end());
     Type result = Kind::Never;
-    for (size_t i = first_body(call); i < first_argument(call); ++i) {
-      result = result.join(invoke(call, x[i - 1], arguments));
-    }
+    for (const Graph* body : bodies_of(call)) result = result.join(invoke(call, body, arguments));
     if (!call->calls(Op::Loop) || !result.is(Kind::Tuple)) return result;
     if (result.elements().size() > arguments.size()) {
       throw TypeError("a loop's body returns more than it takes", call->origin);
@@ -91,21 +83,15 @@ class Inference {
   Type evaluate(Node* call) {
     const std::vector<Type> x = types_of(call->operands());
     if (std::ranges::count(x, Kind::Never, &Type::kind) > 0) return Kind::Never;
-    if (!call->primitive()) return invoke(call, call->callee()->type, x);
+    if (!call->primitive()) return invoke(call, call->callee()->as_graph(), x);
     if (is_control(call)) return evaluate_control(call, x);
-    if (call->calls(Op::J)) {
-      const Type out = invoke(call, x[0], x[1].elements());
-      if (out.is(Kind::Never)) return Kind::Never;
-      const Type gradients = Type::tuple({gradient_types(x[1]), gradient_types(x[2])});
-      return Type::tuple({out, Type::returning(gradients)});
-    }
     if (call->calls(Op::WithRule)) {
       std::vector<Type> arguments = x[3].elements();
       for (const Type& value : x[1].elements()) arguments.push_back(value);
       for (const Type& value : x[1].elements()) {
         arguments.push_back(value.can_have_gradient() ? value.sensitivity().not_zero() : value);
       }
-      invoke(call, x[0], arguments);
+      invoke(call, call->operand(0)->as_graph(), arguments);
     }
     return infer(*call->primitive(), x, call->declared, call->graph->module->host().get());
   }

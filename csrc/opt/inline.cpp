@@ -1,17 +1,12 @@
-// f(a...)              =>  f's body, unless f is recursive
-// partial(f, a...)(b...)  =>  f(a..., b...)
+// f(a...)  =>  f's body, unless f is recursive
 #include "ir/clone.h"
 #include "opt/rewrite.h"
 
 namespace anf {
 
-Node* inline_calls(const Builder& builder, Node* call) {
+Node* inline_calls(const Builder&, Node* call) {
   // A tower of functions that each call the next twice would otherwise grow exponentially.
   constexpr size_t kNodeBudget = 1'000'000;
-  if (call->callee()->calls(Op::Partial)) {
-    return builder.apply(call->callee(), {call->operands().begin(), call->operands().end()},
-                         call->type);
-  }
   Graph* callee = call->callee()->as_graph();
   if (!callee || call->graph->module->node_count() > kNodeBudget) return nullptr;
   const Manager manager(callee);

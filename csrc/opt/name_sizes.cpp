@@ -52,7 +52,7 @@ class Namer {
 
  private:
   void visit(Node* call) {
-    if (!call->primitive() || call->calls(Op::J) || is_control(call)) return;
+    if (!call->primitive() || is_control(call)) return;
     call->type = infer(call);
     const bool can_declare =
         call->calls(Op::Aten) || call->calls(Op::GetItem) || call->calls(Op::ListStack);

@@ -1,36 +1,49 @@
 // The order of the passes.
-#include <array>
-
 #include "ir/manager.h"
 #include "opt/passes.h"
 #include "opt/rewrite.h"
 
 namespace anf {
+namespace {
+
+// A program can't run without the required rewrites. The optional ones only make it faster.
+struct Rewrites {
+  std::vector<Rewrite> required;
+  std::vector<Rewrite> optional;
+
+  std::vector<Rewrite> chosen() const {
+    std::vector<Rewrite> rules = required;
+    if (is_optimizing) rules.insert(rules.end(), optional.begin(), optional.end());
+    return rules;
+  }
+};
+
+}  // namespace
 
 void optimize(Graph* root) {
-  static constexpr std::array<Rewrite, 6> kRules = {inline_calls, fold_branches, remove_tuples,
-                                                    remove_envs,  remove_zeros,  simplify_algebra};
-  const auto rules = std::span(kRules).first(is_optimizing ? kRules.size() : kRules.size() - 1);
+  const Rewrites rewrites = {
+      .required = {inline_calls, fold_branches, remove_tuples, remove_zeros},
+      .optional = {remove_envs, simplify_algebra}};
+  const std::vector<Rewrite> rules = rewrites.chosen();
   bool types_are_fresh = false;
   while (true) {
-    const bool rewrote = rewrite(root, rules);
-    if (merge_common(root) || rewrote) {
+    const bool rewrote = run_pass("rewrite", rewrite, root, rules);
+    if (run_pass("merge_common", merge_common, root) || rewrote) {
       types_are_fresh = false;
       continue;
     }
     // The driver keeps one graph's types up to date, but can't see through calls.
     if (types_are_fresh || Manager(root).graphs().size() == 1) return;
-    remove_dead_parameters(root);
-    prune_control(root);
-    infer_types(root);
+    run_pass("prune_control", prune_control, root);
+    run_pass("infer_types", infer_types, root);
     types_are_fresh = true;
   }
 }
 
 void finalize(Graph* root) {
-  static constexpr std::array<Rewrite, 6> kRules = {erase_gradient_marks, remove_tuples,
-                                                    remove_zeros,         write_parts_in_place,
-                                                    add_parts_in_place,   split_reductions};
+  const Rewrites rewrites = {
+      .required = {erase_gradient_marks, remove_tuples, remove_zeros},
+      .optional = {write_parts_in_place, add_parts_in_place, split_reductions}};
   const Manager manager(root);
   for (const Graph* graph : manager.graphs()) {
     for (Node* call : manager.calls(graph)) {
@@ -39,13 +52,13 @@ void finalize(Graph* root) {
         call->operand(0)->pinned = true;
     }
   }
-  rewrite(root, std::span(kRules).first(is_optimizing ? kRules.size() : kRules.size() - 3));
+  run_pass("finalize", rewrite, root, rewrites.chosen());
   if (!is_optimizing) return;
   if (manager.graphs().size() > 1) {
-    hoist_transposes(root);
-    prune_control(root);
+    run_pass("hoist_transposes", hoist_transposes, root);
+    run_pass("prune_control", prune_control, root);
   }
-  order_reads_before_updates(root);
+  run_pass("order_reads_before_updates", order_reads_before_updates, root);
 }
 
 }  // namespace anf

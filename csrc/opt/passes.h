@@ -3,7 +3,7 @@
 
 #include <atomic>
 
-#include "ir/graph.h"
+#include "ir/verify.h"
 
 namespace anf {
 
@@ -11,21 +11,38 @@ namespace anf {
 // kernels. Tests compare such programs with optimised ones.
 inline std::atomic<bool> is_optimizing = true;
 
+// While this is true, the verifier runs after every pass. Tests set it.
+inline std::atomic<bool> is_verifying = false;
+
+// Runs a pass, and then the verifier if that is asked for. A fault that it finds names the pass.
+template <typename Pass, typename... Arguments>
+auto run_pass(const char* name, Pass pass, Graph* root, Arguments&&... arguments) {
+  const auto check = [&] {
+    if (is_verifying) verify_after(name, root);
+  };
+  if constexpr (std::is_void_v<std::invoke_result_t<Pass, Graph*, Arguments...>>) {
+    pass(root, std::forward<Arguments>(arguments)...);
+    check();
+  } else {
+    auto result = pass(root, std::forward<Arguments>(arguments)...);
+    check();
+    return result;
+  }
+}
+
 // Gives every node a type, starting from the root's parameters. A graph has one type for each
 // parameter, which covers all of its callers.
 void infer_types(Graph* root);
 
-// A typed copy of `source` for these arguments. Calls that aren't recursive are inlined, and meta
-// graphs and `partial` are expanded. Tensor identity and the order of reads and writes are kept.
+// A typed copy of `source` for these arguments. Tensor identity and the order of reads and writes
+// are kept.
 Graph* specialize(Graph* source, std::span<const Type> arguments, Module& into);
 
 // Common subexpressions: f(a), f(a)  =>  f(a), within one graph.
 bool merge_common(Graph* root);
 
-// Drops the parameters that never reach a result. Other dead code goes by being unreachable.
-bool remove_dead_parameters(Graph* root);
-
-// The same for the arguments and results of control calls.
+// Drops the arguments and results of control calls that nothing reads. Other dead code goes by
+// being unreachable.
 bool prune_control(Graph* root);
 
 // Turns what the bodies of control calls capture into arguments. One that asks for a gradient

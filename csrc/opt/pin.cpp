@@ -43,8 +43,8 @@ void pin_observed(Graph* root) {
   for (Node* result : elements(output)) pin_memory(result);
   for (const Graph* graph : manager.graphs()) {
     for (const Node* call : manager.calls(graph)) {
-      if (call->calls(Op::Grad) || call->calls(Op::J)) {
-        for (Node* target : elements(call->operand(call->calls(Op::J) ? 2 : 1))) pin(target);
+      if (call->calls(Op::Grad)) {
+        for (Node* target : elements(call->operand(1))) pin(target);
       } else if (call->primitive() && call->primitive()->traits.reads_storage) {
         pin_memory(call->operand(0));
       }

@@ -108,7 +108,7 @@ class Pruner {
       Signature& signature = signature_of(node);
       signature.sites.push_back(node);
       if (signature.is_loop) mark_result(signature, 0);
-      if (node->calls(Op::Branch)) mark(node->operand(0));
+      if (chooses_body(node)) mark(node->operand(0));
       for (size_t i = 0; i < signature.live_parameters.size(); ++i) {
         if (signature.live_parameters[i]) mark(passed_by(node)[i]);
       }

@@ -54,7 +54,7 @@ class Sweep {
       if (known) input = builder.constant(*known);
     }
     if (const Primitive* primitive = call->primitive();
-        primitive && primitive->op != Op::J && !is_control(call)) {
+        primitive && !is_control(call)) {
       call->type = infer(call);
       if (is_foldable(*primitive, call->type)) return builder.constant(*call->type.value());
     }

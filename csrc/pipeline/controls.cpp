@@ -7,7 +7,6 @@
 #include "ops/control.h"
 #include "ops/updates.h"
 #include "opt/passes.h"
-#include "transforms/k/pullback.h"
 
 namespace anf {
 namespace {
@@ -51,8 +50,8 @@ std::vector<size_t> unread_inputs(const Node* call) {
 
 Controls::Controls(Graph* graph, NodeSpan sources, const NodeSet& overwritten) {
   for (Node* call : Nodes(Manager(graph).calls(graph))) {
-    if (!is_control(call) && !call->calls(Op::ListAdd)) continue;
-    // A tape or a result may hold on to these after they have been overwritten.
+    if (!is_control(call) && !call->calls(Op::ListAdd) && !call->calls(Op::Closure)) continue;
+    // Residuals or a result may hold on to these after they have been overwritten.
     for (Node*& input : call->inputs) {
       if (!input->type.tensor() || !overwritten.contains(memory_owner(input))) continue;
       input = Builder(graph, call->origin).call("clone", {input});
@@ -70,9 +69,9 @@ Controls::Controls(Graph* graph, NodeSpan sources, const NodeSet& overwritten) {
         TensorType::dense(DType::Byte, c10::kCPU, {kUnknown}));
     token = builder.call(Op::After, {token, state});
   }
-  tapes_.record(calls, active);
+  k_.add_residuals(calls, active);
   for (const Node* call : calls) {
-    if (tapes_.has(call)) unread_[call] = unread_inputs(call);
+    if (k_.has_residuals(call)) unread_[call] = unread_inputs(call);
   }
 }
 

@@ -4,7 +4,7 @@
 // backward makes it again from the call's arguments, with the generator set back if the call draws.
 #pragma once
 
-#include "transforms/k/taping.h"
+#include "transforms/k/k_transform.h"
 
 namespace anf {
 
@@ -13,7 +13,7 @@ class Controls {
   // Edits the graph. `overwritten` are the parameters that it writes to, and isn't lent.
   Controls(Graph* graph, NodeSpan sources, const NodeSet& overwritten);
 
-  const Tapes& tapes() const { return tapes_; }
+  const KTransform& k() const { return k_; }
 
   // What it takes to make again those of `values` that are lists with a gradient.
   Nodes replay_inputs(NodeSpan values, const NodeSet& active) const;
@@ -26,7 +26,7 @@ class Controls {
   // The call's own, with a zero for each that a replay doesn't read.
   Nodes replayed_inputs(const Node* call, Module& module) const;
 
-  Tapes tapes_;
+  KTransform k_;
   NodeMap random_states_;  // From just before each taped call that draws.
   // For each taped call, the positions among its inputs of those that no list depends on.
   std::unordered_map<const Node*, std::vector<size_t>> unread_;

@@ -5,7 +5,7 @@
 #include "ops/aliasing.h"
 #include "ops/control.h"
 #include "opt/passes.h"
-#include "transforms/k/pullback.h"
+#include "transforms/k/activity.h"
 
 namespace anf {
 namespace {
@@ -63,7 +63,7 @@ Forward::Forward(Graph* graph, const std::vector<bool>& requires_grad,
 
   const Manager manager(graph);
   for (Node* call : manager.calls(graph)) {
-    if (!call->primitive()) throw Unsupported("a call of a closure under autograd", call->origin);
+    if (!call->primitive()) throw Unsupported("a call that was never inlined", call->origin);
     add_with_reads(calls, call, manager);
   }
   for (const Node* call : calls) {

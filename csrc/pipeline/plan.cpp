@@ -137,8 +137,9 @@ Plan::Plan(Graph* source, const Signature& signature, std::shared_ptr<Host> host
     : module(host), tier(signature.tier) {
   Module scratch(std::move(host));
   Graph* typed = specialize(source, signature.types, scratch);
-  std::vector<WrittenInput> written = functionalize(typed, signature.placements);
-  pin_observed(typed);
+  if (is_verifying) verify_after("specialize", typed);
+  std::vector<WrittenInput> written = run_pass("functionalize", functionalize, typed, signature.placements);
+  run_pass("pin_observed", pin_observed, typed);
   differentiate(typed);
   graph = clone(typed, module);
 
@@ -154,6 +155,7 @@ Plan::Plan(Graph* source, const Signature& signature, std::shared_ptr<Host> host
   const Builder last(graph, {.order = INT64_MAX});
   graph->output =
       last.call(Op::After, {last.tuple(Slots(*this, facts, wiring).values), facts.token});
+  if (is_verifying) verify_after("the K-transform", graph);
   forward = compile_bytecode(graph, tier);
 }
 

@@ -5,8 +5,7 @@
 #include "ir/clone.h"
 #include "ops/control.h"
 #include "opt/passes.h"
-#include "pipeline/saving.h"
-#include "transforms/k/pullback.h"
+#include "pipeline/segment_saving.h"
 
 namespace anf {
 namespace {
@@ -86,7 +85,7 @@ Segment::Segment(const Forward& forward, SegmentCalls calls)
   std::unordered_map<const Node*, std::pair<Saved::History, size_t>> edges;
   for (size_t i = 0; i < inputs().size(); ++i) edges[inputs()[i]] = {Saved::History::Input, i};
   for (size_t i = 0; i < outputs().size(); ++i) edges[outputs()[i]] = {Saved::History::Output, i};
-  for (auto [node, needs_copy] : choose_saved(forward, calls_, graph)) {
+  for (auto [node, needs_copy] : saved_by_segment(forward, calls_, graph)) {
     if (sizes.contains(node)) continue;
     if (node->type.is(Kind::List) && forward.active.contains(node)) {
       edges[node] = {Saved::History::Replayed, 0};
@@ -118,7 +117,7 @@ Graph* Segment::apply_rules(std::span<const Type> douts, const std::vector<bool>
   for (size_t i = 0; i < wanted.size(); ++i) {
     if (wanted[i]) wrt.push_back(inputs()[i]);
   }
-  const Nodes found = pull_back(builder, calls_.calls, seeds, wrt, &controls_->tapes());
+  const Nodes found = controls_->k().pull_back(builder, calls_.calls, seeds, wrt);
   Nodes gradients;
   size_t next = 0;
   for (const bool is_wanted : wanted)

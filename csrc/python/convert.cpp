@@ -90,6 +90,7 @@ Type to_type(py::handle spec) {
     if (spec.is(type)) return kind;
   }
   if (spec.is_none()) return Kind::Any;
+  if (spec.ptr() == reinterpret_cast<PyObject*>(&PyList_Type)) return Kind::List;
   if (!PyTuple_Check(spec.ptr())) return Type::of_size(to_size(spec));
   const auto [dtype, device, sizes, strides] =
       spec.cast<std::tuple<py::object, py::object, py::object, py::object>>();

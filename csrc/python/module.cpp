@@ -123,6 +123,7 @@ PYBIND11_MODULE(_C, module) {
   bind_sizes(module);
   bind_tape(module);
   module.def("free_spare_memory", anf::vm::free_spare_memory);
+  module.def("set_verifying", [](bool is_on) { anf::is_verifying = is_on; });
   module.def("set_optimizing", [](bool is_on) { anf::is_optimizing = is_on; });
   py::class_<PythonFunction>(module, "Function", py::dynamic_attr())
       .def(py::init<const GraphRecorder&, py::object, const py::sequence&, const py::sequence&,

@@ -35,10 +35,8 @@ Slot place(const Slot& index, Slot value, int64_t count) {
 }
 
 Slot env_get(const Slot& env, int64_t key) {
-  const auto* held = dynamic_cast<Env*>(env.holder());
-  if (!held) return Slot::zero();
-  const auto found = std::ranges::find(held->keys, key);
-  return found == held->keys.end() ? Slot::zero() : held->values[found - held->keys.begin()];
+  const std::span<const Slot> entries = entries_of(env);
+  return key >= 0 && key < std::ssize(entries) ? entries[key] : Slot::zero();
 }
 
 Slot swap_random(const IValue& device, const IValue& state) {
@@ -75,15 +73,15 @@ Slot run_builtin(const Instruction& instruction, const Bytecode& bytecode, std::
       return Slot::tuple(x);
     case Op::GetItem:
       return element(x[0], x[1]);
-    case Op::SwitchLayer:
-      return element(x[1], x[0]);
     case Op::Switch:
       return x[0].is_zero() ? Slot::zero() : std::move(x[x[0].is_true() ? 1 : 2]);
     case Op::Place:
       return place(x[0], std::move(x[1]), x[2].to_int());
+    case Op::Closure:
+      return list_add(Slot::zero(), 0, x);
     case Op::EnvSet:
       if (x[2].is_zero()) return std::move(x[0]);
-      return env_add(x[0], std::array{x[1].to_int()}, x.subspan(2, 1));
+      return list_add(std::move(x[0]), x[1].to_int(), x.subspan(2));
     case Op::EnvGet:
       return env_get(x[0], x[1].to_int());
     case Op::Accumulate:

@@ -24,10 +24,12 @@ std::string instruction_text(const Instruction& instruction, const Bytecode& byt
     case Opcode::Aten:
       return result + "aten " + instruction.primitive->label + "(" + operands + ")";
     case Opcode::Branch:
-      return results + " = branch " + std::to_string(instruction.target) + " " +
-             std::to_string(instruction.otherwise) + "(" + operands + ")";
-    case Opcode::Loop:
-      return results + " = loop " + std::to_string(instruction.target) + "(" + operands + ")";
+    case Opcode::SwitchLayer:
+    case Opcode::Loop: {
+      std::string text = results + " = " + instruction.primitive->label;
+      for (const int body : instruction.bodies) text += " " + std::to_string(body);
+      return text + "(" + operands + ")";
+    }
     case Opcode::Bind:
     case Opcode::BindStride:
       return "bind " + std::to_string(instruction.target) +
@@ -56,12 +58,6 @@ std::string instruction_text(const Instruction& instruction, const Bytecode& byt
     case Opcode::View:
       return result + "view " + operands + "+" + instruction.offset.str() + " as " +
              instruction.layout->str();
-    case Opcode::Closure:
-      return result + "closure " + std::to_string(instruction.target) + "(" + operands + ")";
-    case Opcode::Call:
-      return result + "call " + operands;
-    case Opcode::TailCall:
-      return "tail call " + operands;
     case Opcode::Return:
       break;
   }

@@ -1,4 +1,4 @@
-// The VM's instructions. Each graph becomes one Code, whose closure holds its free variables.
+// The VM's instructions. Each graph becomes one Code.
 #pragma once
 
 #include <array>
@@ -20,12 +20,10 @@ enum class Opcode : uint8_t {
   Slice,       // the same, for a slice
   Update,      // result = write_at or add_at(operands...)
   Item,        // as Aten, for the number in a tensor
-  Closure,     // result = code `target`, capturing operands...
-  Call,        // result = operands[0](operands[1:]...)
-  TailCall,    // return operands[0](operands[1:]...), in this frame
   Return,      // return operands[0]
-  Branch,      // results = code `target` if operands[0] else code `otherwise`, on operands[1:]
-  Loop,        // results = the carries, once code `target` has made the first false
+  Branch,      // results = bodies[0] if operands[0] else bodies.back(), on operands[1:]
+  SwitchLayer, // results = bodies[operands[0]], on operands[1:]
+  Loop,        // results = the carries, once bodies[0] has made the first false
   Yield,       // return operands..., as a body's results
   Entries,     // results = the list operands[0]'s entries from operands[1] on
   Length,      // result = the list operands[0]'s count of entries
@@ -102,7 +100,7 @@ struct Instruction : Launch {
   bool reads_overwritten = false;  // A yield that can't write its carries one by one.
   int result = -1;
   int target = 0;
-  int otherwise = 0;
+  std::vector<int> bodies;  // The numbers of their codes.
   std::vector<Source> operands;
   std::vector<int> releases;  // Registers to clear afterwards.
 
@@ -126,8 +124,7 @@ struct Instruction : Launch {
 
 struct Code {
   std::string name;
-  int parameters = 0;  // The first registers. The captures come next.
-  int captures = 0;
+  int parameters = 0;  // The first registers.
   int registers = 0;
   int carries = -1;  // Of a loop's body. Its other parameters stay in place from trip to trip.
   std::vector<Instruction> instructions;

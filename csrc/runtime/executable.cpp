@@ -121,13 +121,11 @@ class Executable::Machine {
         read_entries(instruction);
         break;
       case Opcode::Branch:
+      case Opcode::SwitchLayer:
       case Opcode::Loop:
         return enter(instruction);
       case Opcode::Yield:
         return yield(instruction);
-      case Opcode::Call:
-      case Opcode::TailCall:
-        return call(instruction);
       case Opcode::Return:
         return leave(load(instruction.operands[0]));
       default:
@@ -224,8 +222,6 @@ class Executable::Machine {
         stack_.clear();
         return result;
       }
-      case Opcode::Closure:
-        return make_closure(instruction);
       default:
         break;
     }
@@ -341,8 +337,7 @@ class Executable::Machine {
     base_ = frame - registers_.data();
   }
 
-  // Returns the call that has ended.
-  const Instruction& pop_frame() {
+  void pop_frame() {
     clear_frame();
     const Caller caller = callers_.back();
     callers_.pop_back();
@@ -350,14 +345,21 @@ class Executable::Machine {
     frame_ = registers_.data() + base_;
     settled_ = std::min(settled_, base_);
     next_ = caller.call + 1;
-    return *caller.call;
+  }
+
+  static int chosen_body(const Instruction& instruction, const Slot& choice) {
+    const std::vector<int>& bodies = instruction.bodies;
+    if (instruction.opcode != Opcode::SwitchLayer) return choice.is_true() ? bodies[0] : bodies[1];
+    TORCH_CHECK_INDEX(choice.to_int() >= 0 && choice.to_int() < std::ssize(bodies),
+                      "list index out of range");
+    return bodies[choice.to_int()];
   }
 
   void enter(const Instruction& instruction) {
     poll();
     const bool is_loop = instruction.opcode == Opcode::Loop;
-    const bool is_taken = peek(instruction.operands[0]).is_true();
-    if (is_loop && !is_taken) {
+    const Slot& choice = peek(instruction.operands[0]);
+    if (is_loop && !choice.is_true()) {
       load_operands(instruction);
       for (size_t i = 0; i < instruction.results.size(); ++i) {
         if (instruction.results[i] >= 0) at(instruction.results[i]) = std::move(stack_[i]);
@@ -365,7 +367,7 @@ class Executable::Machine {
       stack_.clear();
       return;
     }
-    const Code& code = bytecode_.codes[is_taken ? instruction.target : instruction.otherwise];
+    const Code& code = bytecode_.codes[chosen_body(instruction, choice)];
     Slot* const frame = add_registers(code);
     Slot* parameter = frame;
     for (const Source& source : std::span(instruction.operands).subspan(is_loop ? 0 : 1)) {
@@ -419,43 +421,10 @@ class Executable::Machine {
     return result;
   }
 
-  Slot make_closure(const Instruction& instruction) {
-    auto closure = c10::make_intrusive<Closure>();
-    closure->code = instruction.target;
-    for (const Source& source : instruction.operands) {
-      closure->values.emplace_back(load(source)).settle();
-    }
-    return Slot(c10::intrusive_ptr<Holder>(std::move(closure)));
-  }
-
-  void call(const Instruction& instruction) {
-    poll();
-    load_operands(instruction);
-    const auto* closure = dynamic_cast<Closure*>(stack_[0].holder());
-    TORCH_CHECK_TYPE(closure, "a value that is no function was called");
-    const Code& code = bytecode_.codes[closure->code];
-    TORCH_CHECK_TYPE(std::ssize(stack_) == code.parameters + 1, code.name, " takes ",
-                     code.parameters, " arguments, but was given ", stack_.size() - 1);
-    if (instruction.opcode == Opcode::TailCall) {
-      clear_frame();
-      add_registers(code);
-    } else {
-      push_frame(instruction, add_registers(code));
-    }
-    std::ranges::copy(closure->values, std::move(stack_.begin() + 1, stack_.end(), frame_));
-    next_ = code.instructions.data();
-    stack_.clear();
-  }
-
   void leave(Slot result) {
-    if (callers_.empty()) {
-      result_ = std::move(result);
-      clear_frame();
-      next_ = nullptr;
-      return;
-    }
-    const int index = pop_frame().result;
-    at(index) = std::move(result);
+    result_ = std::move(result);
+    clear_frame();
+    next_ = nullptr;
   }
 
   const Executable& executable_;

@@ -177,7 +177,7 @@ class Slot {
   std::byte* data_ = nullptr;
 };
 
-// A list, or the base of whatever else holds values. A chain of these may be as long as a loop was,
+// A list, a closure or an env. A chain of these may be as long as a loop was,
 // so freeing one frees the rest in a loop, rather than by recursion.
 struct Holder : torch::CustomClassHolder {
   using Values = c10::SmallVector<Slot, 8>;  // Each call of a recursion has a short tape.
@@ -185,14 +185,6 @@ struct Holder : torch::CustomClassHolder {
   ~Holder() override;
 
   Values values;
-};
-
-struct Closure : Holder {
-  int code = 0;
-};
-
-struct Env : Holder {
-  std::vector<int64_t> keys;  // One for each value.
 };
 
 inline Holder* Slot::holder() const {

@@ -63,7 +63,7 @@ void add_to_entry(Slot& entry, Slot value) {
   entry.settle();
 }
 
-// Tapes nest as deep as a recursion went, so this keeps its own stack.
+// Residuals nest as deep as a recursion went, so this keeps its own stack.
 Slot add_lists(Slot a, Slot b) {
   std::vector<std::pair<Slot*, Slot>> todo;
   todo.emplace_back(&a, std::move(b));
@@ -124,31 +124,12 @@ at::Tensor zeros_on_cpu(DType dtype, c10::IntArrayRef sizes) {
 Slot accumulate(Slot a, Slot b) {
   if (a.is_zero() || b.is_zero()) return std::move(a.is_zero() ? b : a);
   if (a.is_tensor()) return add_tensors(std::move(a), std::move(b));
-  if (const auto* env = dynamic_cast<Env*>(b.holder())) return env_add(a, env->keys, entries_of(b));
   if (a.holder()) return add_lists(std::move(a), std::move(b));
   std::vector<Slot> sums;
   for (IValue& term : unpack_tuple(std::move(a).value())) {
     sums.push_back(accumulate(Slot(std::move(term)), Slot(b.items().at(sums.size()))));
   }
   return Slot::tuple(sums);
-}
-
-Slot env_add(const Slot& env, std::span<const int64_t> keys, std::span<const Slot> values) {
-  auto sum = c10::make_intrusive<Env>();
-  if (const auto* held = dynamic_cast<Env*>(env.holder())) {
-    sum->keys = held->keys;
-    sum->values = held->values;
-  }
-  for (size_t i = 0; i < keys.size(); ++i) {
-    const auto position =
-        static_cast<size_t>(std::ranges::find(sum->keys, keys[i]) - sum->keys.begin());
-    if (position == sum->keys.size()) {
-      sum->keys.push_back(keys[i]);
-      sum->values.push_back(Slot::zero());
-    }
-    add_to_entry(sum->values[position], values[i]);
-  }
-  return Slot(c10::intrusive_ptr<Holder>(std::move(sum)));
 }
 
 Slot list_add(Slot list, int64_t index, std::span<Slot> values) {

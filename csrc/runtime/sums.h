@@ -13,10 +13,6 @@ at::Tensor zeros_on_cpu(DType dtype, c10::IntArrayRef sizes);
 
 Slot accumulate(Slot a, Slot b);
 
-// Adds to whatever the key holds, which for env_set is nothing.
-Slot env_add(const Slot& env, std::span<const int64_t> keys, std::span<const Slot> values);
-
-// The values are moved from.
 Slot list_add(Slot list, int64_t index, std::span<Slot> values);
 Slot list_stack(const Slot& list, int64_t dim, const Slot& sizes);
 Slot list_unbind(Slot whole, int64_t dim);

@@ -9,6 +9,7 @@
 #include "ops/host.h"
 #include "opt/functionalize.h"
 #include "opt/passes.h"
+#include "opt/rewrite.h"
 #include "pipeline/plan.h"
 #include "transforms/k/expand.h"
 
@@ -81,6 +82,7 @@ vm::Executable compile(const std::string& text, const std::vector<IValue>& argum
   std::vector<Type> types;
   for (const IValue& argument : arguments) types.push_back(type_seen(argument));
   Graph* graph = specialize(read(text, module), types, module);
+  while (rewrite(graph, std::vector<Rewrite>{inline_calls})) infer_types(graph);
   functionalize(graph);
   pin_observed(graph);
   differentiate(graph);

@@ -1,29 +1,18 @@
 #include "text.h"
 
-#include "composite/hyper_map.h"
 #include "ir/parse.h"
 #include "ir/print.h"
 #include "ir/verify.h"
 #include "ops/infer.h"
 #include "opt/passes.h"
-#include "transforms/k/grad_operation.h"
 
 namespace anf::testing {
 namespace {
 
+// Every pass that a test runs is then checked.
+const bool kIsVerifying = is_verifying = true;
+
 std::optional<Value> resolve(const std::string& name) {
-  const auto grad = [](GradOperation::Flags flags) {
-    return std::make_shared<GradOperation>(flags);
-  };
-  static const std::unordered_map<std::string, std::shared_ptr<const Object>> objects = {
-      {"$grad", grad({})},
-      {"$grad_all", grad({.get_all = true})},
-      {"$grad_weights", grad({.get_by_list = true})},
-      {"$grad_both", grad({.get_all = true, .get_by_list = true})},
-      {"$vjp", grad({.get_all = true, .sens_param = true})},
-      {"$hyper_map", std::make_shared<HyperMap>()},
-  };
-  if (const auto found = objects.find(name); found != objects.end()) return found->second;
   const Primitive* primitive = find_primitive(name);
   return primitive ? std::optional<Value>(primitive) : std::nullopt;
 }

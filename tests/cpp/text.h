@@ -12,7 +12,6 @@ namespace anf::testing {
 // Learns types by running operators on real tensors.
 std::shared_ptr<Host> probing_host();
 
-// Knows `$grad`, `$grad_all`, `$grad_weights`, `$grad_both`, `$vjp` and `$hyper_map`.
 Graph* read(const std::string& text, Module& module);
 
 // A program specialised for the types that its parameters declare.

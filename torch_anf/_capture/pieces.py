@@ -123,7 +123,7 @@ def _is_list(value: Any, seen: set[Value]) -> bool:
         return False
     seen.add(value)
     if value.op != "getitem" or (call := value.args[0]).op not in CONTROL:
-        return value.op in ("list_add", "list_unbind")
+        return value.op in ("list_add", "list_unbind", "closure")
     bodies = [x for x in call.args if isinstance(x, Trace)]
     return any(_is_list(body.results[value.args[1]], seen) for body in bodies)
 

@@ -13,8 +13,19 @@ from torch_anf._capture.fallback import Location
 from torch_anf._capture.operators import operator_named
 
 ZERO = ...  # As an operand: an absent tensor, or the empty list.
-CONTROL = ("invoke", "branch", "loop")
-_OWN = ("size", "getitem", "grad", "with_rule", "stop", "present", "step", *CONTROL)
+CONTROL = ("invoke", "branch", "switch_layer", "loop")
+_OWN = (
+    "size",
+    "getitem",
+    "grad",
+    "with_rule",
+    "stop",
+    "present",
+    "step",
+    "closure",
+    "env_get",
+    *CONTROL,
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -54,7 +65,7 @@ class Trace:
         """This one, and the bodies that it can reach."""
         traces = [self]
         for trace in traces:
-            bodies = [x for call in trace.calls if call.op in CONTROL for x in call.args[:3]]
+            bodies = [x for call in trace.calls if call.op in CONTROL for x in call.args]
             traces += {x: 0 for x in bodies if isinstance(x, Trace) and x not in traces}
         return traces
 

@@ -6,7 +6,7 @@
 #include "autograd/node.h"
 #include "ir/clone.h"
 #include "opt/passes.h"
-#include "transforms/k/pullback.h"
+#include "transforms/k/k_transform.h"
 
 namespace anf::tape {
 namespace {
@@ -124,7 +124,7 @@ std::shared_ptr<const Function> Program::derivative(c10::ArrayRef<at::Tensor> do
     Node* result = builder.item(graph->output, i);
     seeds.push_back({result, graph->add_parameter("dout", result->type.sensitivity().not_zero())});
   }
-  const Nodes found = pull_back(builder, calls, seeds, wrt);
+  const Nodes found = KTransform().pull_back(builder, calls, seeds, wrt);
   Nodes gradients;
   for (size_t next = 0; const bool is_wanted : wanted)
     gradients.push_back(is_wanted ? found[next++] : builder.zero());

@@ -42,7 +42,7 @@ class Activity {
     if (std::ranges::count(arguments, true) == 0) return results;
     const std::vector<Graph*> bodies = bodies_of(call);
     if (call->calls(Op::Invoke)) return of_function(bodies[0], arguments, results);
-    if (call->calls(Op::Branch)) {
+    if (chooses_body(call)) {
       for (Graph* body : bodies) add_results(body, arguments, results);
       return results;
     }
@@ -74,7 +74,7 @@ class Activity {
     const NodeSet active = of_calls(Manager(body).calls(body), std::move(sources));
     const Node* output = body->output;
     for (size_t i = 0; i < results.size(); ++i) {
-      // A body that is being taped has yet to gain its last result.
+      // A body that K is still working on has yet to gain its last result.
       const bool is_listed = output->calls(Op::Tuple) && i < output->operands().size();
       if (active.contains(is_listed ? output->operand(i) : output)) results[i] = true;
     }

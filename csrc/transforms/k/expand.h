@@ -5,7 +5,7 @@
 
 namespace anf {
 
-// Expands each `J` and `grad` that doesn't depend on another: one order. The graph must be typed,
+// Expands each `grad` that doesn't depend on another: one order. The graph must be typed,
 // and is best simplified before the next. Returns whether there was any.
 bool expand_gradients(Graph* root);
 

@@ -1,27 +1,23 @@
+// What a `grad` stands for. Every gradient that a program takes is one: `torch.autograd.grad`,
+// `torch.func.grad`, and our own `grad`, `vjp` and `GradOperation`.
 #pragma once
 
 #include "composite/meta_graph.h"
 
 namespace anf {
 
-// (f, weights, args...) -> the gradient of f's first argument. With `get_all`, of every argument;
-// with `get_by_list`, of the weights, which f captures; with both, (arguments, weights). With
-// `sens_param`, the last argument is dout, which is otherwise ones. Unused inputs get zeros.
+// (ys, xs, douts) -> the gradient of each x, or zero. A dout that is none stands for ones. An x may
+// be an argument, a weight or an intermediate.
 class GradOperation : public MetaGraph {
  public:
-  struct Flags {
-    bool get_all = false;
-    bool get_by_list = false;
-    bool sens_param = false;
-  };
-
-  explicit GradOperation(Flags flags) : flags_(flags) {}
+  // `calls` are those that lead to the ys, in the order that they run.
+  explicit GradOperation(Nodes calls) : calls_(std::move(calls)) {}
 
   Node* emit(const Builder& builder, NodeSpan arguments) const override;
   std::string name() const override { return "grad"; }
 
  private:
-  Flags flags_;
+  Nodes calls_;
 };
 
 }  // namespace anf

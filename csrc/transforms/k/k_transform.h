@@ -1,35 +1,72 @@
-// K(f)(args...) = (f(args...), bprop), where bprop(dout) = (env, dargs...).
+// The K-transform: reverse-mode differentiation, as a rewriting of the program.
 //
-// The env holds the sensitivities of what f captures. K's result is ordinary IR, so K applies to
-// it again.
+//   K(f)(x...) = (f(x...), bprop)        bprop(dout) = (env, dx...)
+//
+// A bprop is a closure: some code, and the forward values that the code reads, its residuals. The
+// env holds the gradients of what f itself captures. K builds the code while it compiles, so only
+// the residuals exist at run time. It has a case for each kind of callee.
+//
+// A primitive. The code is the registry's rule, applied in place to forward's own nodes:
+//
+//   y = mul(a, b)                  da = mul(dy, b), db = mul(dy, a)
+//
+// A known graph, which `invoke`, `branch` or `loop` calls. K_f is f with one more result, a list of
+// residuals, and back_f is the code. A loop appends to one list, which its backward reads from the
+// end. body.h builds the pair.
+//
+//   y, r = loop(K_f, x)            dx = loop(back_f, dy, r)
+//
+// A value. A closure is the number of its code, with its captures. `switch_layer` calls the graph
+// of that number, which reads the captures from the closure. So the same number chooses the bprop,
+// and the closure's gradient is an env, from which each capture takes its own.
+//
+//   c = closure(i, w)              dw = env_get(dc, 1)
+//   y, r = switch_layer(env_get(c, 0), K_f, K_g, c, x)
+//                                  dc, dx = switch_layer(env_get(c, 0), back_f, back_g, dy, r)
+//
+// All of this is ordinary IR, and each primitive in it has a rule, so K applies to its own output.
 #pragma once
 
-#include "ops/builder.h"
+#include <map>
+
+#include "transforms/k/activity.h"
+#include "transforms/k/adjoint.h"
 
 namespace anf {
 
-// Holds the working tables and caches of some transforms. It must not outlive any other edit of
-// the graphs that it has seen.
+// A value to differentiate, with the gradient that it starts from.
+struct Seed {
+  Node* value;
+  Node* dout;
+};
+
 class KTransform {
  public:
-  explicit KTransform(Module& module) : module_(module) {}
+  // The forward half. Makes each call of graphs that a gradient passes through return its residuals
+  // too. Bodies must be lifted.
+  void add_residuals(NodeSpan calls, const NodeSet& active);
+  bool has_residuals(const Node* call) const { return calls_.contains(call); }
 
-  // `function` must be typed. Of the variables that it captures, only `weights` get a sensitivity.
-  Graph* transform(Graph* function, NodeSpan weights = {});
-
-  // Reads a captured variable's sensitivity from an env.
-  Node* read_env(const Builder& builder, Node* env, const Node* variable);
+  // The backward half: the gradients of `wrt`, built where `builder` stands. `calls` are those to
+  // differentiate, in the order that they run.
+  Nodes pull_back(const Builder& builder, NodeSpan calls, std::span<const Seed> seeds,
+                  NodeSpan wrt) const;
 
  private:
-  class Run;
+  // K of a call's bodies, for one choice of active arguments.
+  struct Callee {
+    std::vector<bool> is_active;  // For each argument.
+    std::vector<bool> is_read;    // Whether backward reads each argument.
+    std::vector<Graph*> forward;
+    std::vector<Graph*> backward;
+  };
 
-  Node* key(const Node* variable);
-  Graph* bprop_to_k(const Node* call, const std::vector<bool>& needs);
+  const Callee& transform_bodies(const Node* call, std::vector<bool> is_active);
+  void pull_back_graphs(const Builder& builder, const Node* call, Node* out, Node* dout,
+                        Adjoints& adjoints) const;
 
-  Module& module_;
-  std::unordered_map<const Graph*, Graph*> closed_;  // K of graphs that capture nothing.
-  std::unordered_map<Type, Graph*, Hash> primitives_;
-  std::unordered_map<const Node*, int64_t> keys_;
+  std::map<std::pair<const Graph*, std::vector<bool>>, Callee> callees_;
+  std::unordered_map<const Node*, const Callee*> calls_;
 };
 
 }  // namespace anf

@@ -13,7 +13,7 @@ Expr computable(const Expr& x, const Expr& like) {
   return x.is_complex() && !x.is_tensor() ? promoted(x, like) : x;
 }
 
-void define_sums(Registry& rules) {
+void define_additions(Registry& rules) {
   rules.define({"add.Tensor", "add.Scalar"}).wrt("self", pass_through).wrt("other", [](Bprop& g) {
     return g.dout * conj(g["alpha"]);
   });
@@ -252,7 +252,7 @@ void define_complex(Registry& rules) {
 }  // namespace
 
 void define_arithmetic(Registry& rules) {
-  define_sums(rules);
+  define_additions(rules);
   define_products_and_quotients(rules);
   define_powers(rules);
   define_clamps(rules);

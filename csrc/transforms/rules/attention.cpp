@@ -10,11 +10,11 @@
 namespace anf::rules {
 namespace {
 
-const Rule::Names kInputs = {"query", "key", "value"};
+const Rule::Names kAttentionInputs = {"query", "key", "value"};
 const Rule::Names kInputsAndBias = {"query", "key", "value", "attn_bias"};
 
-Expr transposed(const Expr& x) { return x.call("transpose.int", {1, 2}); }
-Expr times(const Expr& a, const Expr& b) { return call("bmm", {a, b}); }
+Expr batch_transposed(const Expr& x) { return x.call("transpose.int", {1, 2}); }
+Expr batch_product(const Expr& a, const Expr& b) { return call("bmm", {a, b}); }
 
 // As a batch of matrices, one for each key head. The query heads that share a key head are stacked.
 Expr as_matrices(Bprop& g, const Expr& x, const Expr& like) {
@@ -48,9 +48,9 @@ Expr attention_weights(Bprop& g, const Expr& stacked_scores) {
   return reshape(scores.call("_safe_softmax", {-1}), stacked_scores.sizes());
 }
 
-// The kernel is a transposed differential, so its douts are changes (dq, dk, dv, dmask) in the
+// The kernel is a batch_transposed differential, so its douts are changes (dq, dk, dv, dmask) in the
 // inputs, and this is the gradient of <grad_out, the change in out>.
-std::vector<Expr> kernel_rule(Bprop& g) {
+std::vector<Expr> attention_rule(Bprop& g) {
   if (g["dropout_p"].real() != 0) throw NotCovered("its dropout mask isn't kept");
   const auto stacked = [&](const Expr& x, const char* like) { return as_matrices(g, x, g[like]); };
   const Expr q = stacked(g["query"], "query");
@@ -63,28 +63,28 @@ std::vector<Expr> kernel_rule(Bprop& g) {
   const Expr dv = stacked(g.dout[2], "value");
   const Expr scale = g["scale"].is_none() ? 1 / call("num.sqrt", {q.size(2)}) : g["scale"];
 
-  const Expr p = attention_weights(g, times(q, transposed(k)) * scale);
+  const Expr p = attention_weights(g, batch_product(q, batch_transposed(k)) * scale);
   const bool has_dmask = g.has("grad_input_mask") && g["grad_input_mask"][3].boolean();
   const Expr dmask =
       has_dmask ? reshape(expand(widened(g.dout[3]), score_sizes(g)), p.sizes()) : g.absent();
   const auto centered = [&](const Expr& x) { return x - sum(x * p, {2}, true); };
   const Expr change = centered(
-      accumulate(accumulate(times(dq, transposed(k)), times(q, transposed(dk))) * scale, dmask));
-  const Expr slope = centered(times(dy, transposed(v)));
+      accumulate(accumulate(batch_product(dq, batch_transposed(k)), batch_product(q, batch_transposed(dk))) * scale, dmask));
+  const Expr slope = centered(batch_product(dy, batch_transposed(v)));
   const Expr dp = p * change;
   const Expr first = p * slope;  // The first derivative in the scores.
-  const Expr second = p * centered(accumulate(slope * change, times(dy, transposed(dv))));
+  const Expr second = p * centered(accumulate(slope * change, batch_product(dy, batch_transposed(dv))));
 
   const auto unstacked = [&](const Expr& x, const char* like) {
     return reshape(x, g[like].sizes());
   };
-  const Expr in_grad_out = unstacked(accumulate(times(dp, v), times(p, dv)), grad_out);
+  const Expr in_grad_out = unstacked(accumulate(batch_product(dp, v), batch_product(p, dv)), grad_out);
   return {in_grad_out,
           in_grad_out,
-          unstacked(accumulate(times(second, k), times(first, dk)) * scale, "query"),
-          unstacked(accumulate(times(transposed(second), q), times(transposed(first), dq)) * scale,
+          unstacked(accumulate(batch_product(second, k), batch_product(first, dk)) * scale, "query"),
+          unstacked(accumulate(batch_product(batch_transposed(second), q), batch_product(batch_transposed(first), dq)) * scale,
                     "key"),
-          unstacked(times(transposed(dp), dy), "value"),
+          unstacked(batch_product(batch_transposed(dp), dy), "value"),
           reshape(second, score_sizes(g))};
 }
 
@@ -120,7 +120,7 @@ std::vector<Expr> efficient_rule(Bprop& g) {
 void define_attention(Registry& rules) {
   rules.define("_scaled_dot_product_flash_attention_for_cpu")
       .only_results({0})
-      .wrt_all(kInputs, [](Bprop& g) {
+      .wrt_all(kAttentionInputs, [](Bprop& g) {
         return leading(
             call_like(g, g.primitive.name + "_backward",
                       {{"grad_out", g.dout[0]}, {"out", g.out[0]}, {"logsumexp", g.out[1]}}),
@@ -128,7 +128,7 @@ void define_attention(Registry& rules) {
       });
   rules.define({"_scaled_dot_product_flash_attention", "_scaled_dot_product_cudnn_attention"})
       .only_results({0})
-      .wrt_all(kInputs, flash_rule);
+      .wrt_all(kAttentionInputs, flash_rule);
   rules.define("_scaled_dot_product_efficient_attention")
       .only_results({0})
       .wrt_all(kInputsAndBias, efficient_rule);
@@ -138,7 +138,7 @@ void define_attention(Registry& rules) {
                "_scaled_dot_product_cudnn_attention_backward",
                "_scaled_dot_product_efficient_attention_backward"})
       .constant_in({"out", "logsumexp"})
-      .wrt_all({"grad_out", "grad_out_", "query", "key", "value", "attn_bias"}, kernel_rule);
+      .wrt_all({"grad_out", "grad_out_", "query", "key", "value", "attn_bias"}, attention_rule);
 }
 
 }  // namespace anf::rules

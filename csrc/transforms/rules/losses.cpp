@@ -13,10 +13,10 @@ Expr per_element(Bprop& g, const Expr& x) {
 }
 
 // Gives x times the loss's second derivative.
-using Curvature = Expr (*)(Bprop&, const Expr& x);
+using DistanceCurvature = Expr (*)(Bprop&, const Expr& x);
 
 // A loss that is an even function of self - target.
-void define_distance(Registry& rules, const std::string& name, Curvature curvature) {
+void define_distance(Registry& rules, const std::string& name, DistanceCurvature curvature) {
   rules.define(name).wrt("self", backward_kernel).wrt("target", [](Bprop& g) {
     return call_like(g, g.primitive.name + "_backward",
                      {{"grad_output", g.dout}, {"self", g["target"]}, {"target", g["self"]}});

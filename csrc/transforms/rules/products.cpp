@@ -4,7 +4,7 @@
 namespace anf::rules {
 namespace {
 
-Expr adjoint(const Expr& x) { return transposed(conj(x)); }
+Expr conjugate_transpose(const Expr& x) { return transposed(conj(x)); }
 
 bool is_column_major(const Expr& x) {
   const std::optional<Shape>& strides = x.tensor().strides;
@@ -15,12 +15,12 @@ bool is_column_major(const Expr& x) {
 // transposed weight is contiguous once it has been transposed back.
 Expr left_gradient(const Expr& dout, const Expr& a, const Expr& b) {
   return is_column_major(a) ? transposed(matrix_product(conj(b), transposed(dout)))
-                            : matrix_product(dout, adjoint(b));
+                            : matrix_product(dout, conjugate_transpose(b));
 }
 
 Expr right_gradient(const Expr& dout, const Expr& a, const Expr& b) {
   return is_column_major(b) ? transposed(matrix_product(transposed(dout), conj(a)))
-                            : matrix_product(adjoint(a), dout);
+                            : matrix_product(conjugate_transpose(a), dout);
 }
 
 // Some products have the form beta self + alpha (a @ b).
@@ -52,7 +52,7 @@ Rule& matrix_vector(Rule& rule, const char* matrix) {
              return scaled(g,
                            left_gradient(unsqueeze(g.dout, 1), g[matrix], unsqueeze(g["vec"], 1)));
            })
-      .wrt("vec", [=](Bprop& g) { return scaled(g, adjoint(g[matrix]).call("mv", {g.dout})); });
+      .wrt("vec", [=](Bprop& g) { return scaled(g, conjugate_transpose(g[matrix]).call("mv", {g.dout})); });
 }
 
 // out = Σ i1 i2 i3 over `sumdim`, once each factor has been given its `expand` dimensions. A

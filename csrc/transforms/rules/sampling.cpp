@@ -29,7 +29,7 @@ Position reflected(const Position& x, const Expr& size, bool align_corners) {
 }
 
 // Brings a position outside the image back into it.
-Position padded(Bprop& g, Position x, const Expr& size) {
+Position with_padding(Bprop& g, Position x, const Expr& size) {
   const int64_t mode = g["padding_mode"].integer();
   if (mode == kZeros) return x;
   if (mode == kReflection) x = reflected(x, size, g["align_corners"].boolean());
@@ -61,7 +61,7 @@ Axis make_axis(Bprop& g, const Expr& coordinate, int64_t axis) {
   const Expr scale = (align_corners ? size - 1 : size) / 2;
   Position x = {(coordinate + 1) * scale - (align_corners ? 0 : 0.5), scale};
   // Linear interpolation pads the point, and cubic interpolation its taps.
-  if (!is_cubic) x = padded(g, x, size);
+  if (!is_cubic) x = with_padding(g, x, size);
 
   List along(coordinate.rank(), 1);
   along[2 + axis] = is_cubic ? 4 : 2;
@@ -73,7 +73,7 @@ Axis make_axis(Bprop& g, const Expr& coordinate, int64_t axis) {
   const Expr side = (0.5 - offsets).call("sign");
   const auto weight = falloff(is_cubic, (x.value - taps) * side, (offsets - 0.5).call("abs") < 1);
 
-  const Expr pixels = is_cubic ? padded(g, {taps, scale}, size).value : taps;
+  const Expr pixels = is_cubic ? with_padding(g, {taps, scale}, size).value : taps;
   const Expr exists = cast(call("logical_and", {pixels >= 0, pixels < size}), pixels.dtype());
   const Expr slope = side * x.slope;
   return {size,

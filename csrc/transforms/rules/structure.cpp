@@ -33,12 +33,23 @@ Nodes branch(Bprop& g) {
                      call("switch", {condition, Zero{}, g.dout})});
 }
 
-Nodes env_set(Bprop& g) {
+Expr gradient_in(Bprop& g, const Operand& key, const Node* value) {
   const Builder& builder = g.out.builder();
-  Node* value =
-      builder.call(Op::EnvGet, {g.dout.node(), g["key"].node()}, g["value"].type().sensitivity());
-  // K sets each key once, so the inner env never holds this one.
-  return results(g, {g.dout, Zero{}, Expr(builder, value)});
+  return {builder, builder.call(Op::EnvGet, {g.dout.node(), key.in(builder).node()},
+                                value->type.sensitivity())};
+}
+
+// A closure's gradient is an env, which has each capture's at that capture's position.
+Nodes closure(Bprop& g) {
+  Nodes gradients;
+  for (int64_t i = 0; i < std::ssize(g.inputs); ++i) {
+    gradients.push_back((g.needed[i] ? gradient_in(g, i, g.inputs[i]) : g.absent()).node());
+  }
+  return gradients;
+}
+
+Nodes env_set(Bprop& g) {
+  return results(g, {g.dout, Zero{}, gradient_in(g, g["key"], g["value"].node())});
 }
 
 // The rule takes (saved..., values..., douts...). It reads the values from `out`, so that its own
@@ -46,7 +57,7 @@ Nodes env_set(Bprop& g) {
 Nodes with_rule(Bprop& g) {
   const Builder& builder = g.out.builder();
   // A copy, since the optimiser will edit it, and it may belong to another module.
-  Graph* rule = clone(g["rule"].type().graphs().at(0), *builder.graph->module);
+  Graph* rule = clone(g["rule"].node()->as_graph(), *builder.graph->module);
   Nodes operands = builder.items(g["saved"].node());
   for (Node* value : builder.items(g.out.node())) operands.push_back(value);
   for (Node* dout :
@@ -103,11 +114,11 @@ void define_structure(Registry& rules) {
   rules.define_meta(Op::Tuple, make_tuple);
   rules.define_meta(Op::GetItem, [](Bprop& g) { return results(g, {placed(g)}); });
   rules.define_meta(Op::Switch, branch);
-  rules.define_meta(Op::SwitchLayer, [](Bprop& g) { return results(g, {Zero{}, placed(g)}); });
   rules.define_meta(Op::Place, [](Bprop& g) {
-    return results(g, {Zero{}, call("switch_layer", {g["index"], g.dout})});
+    return results(g, {Zero{}, call("getitem", {g.dout, g["index"]})});
   });
   rules.define_meta(Op::After, [](Bprop& g) { return results(g, {g.dout}); });
+  rules.define_meta(Op::Closure, closure);
   rules.define_meta(Op::EnvSet, env_set);
   rules.define_meta(Op::EnvGet, [](Bprop& g) {
     return results(g, {call("env_set", {Zero{}, g["key"], g.dout})});

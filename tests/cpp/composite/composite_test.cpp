@@ -1,28 +1,30 @@
 #include "../text.h"
+#include "composite/hyper_map.h"
 #include "composite/multitype.h"
 
 namespace anf::testing {
 namespace {
 
-TEST(HyperMap, KeepsTheStructure) {
-  const Typed program(R"(
-    fn f(a: f64[2], b: f32[3]) { return $hyper_map(mul, (a, (b, ())), (2, (b, ()))) })");
-  expect_ir(program.graph, "fn f(a, b) { x = mul(a, 2) y = mul(b, b) return (x, (y, ())) }");
+// Maps `mul` over the elements of the program's result, which is a pair of trees.
+Graph* multiplied(const Typed& program) {
+  auto leaf = std::make_shared<MultitypeFuncGraph>("multiply");
+  leaf->add({TypeClass::Tensor}, [](const Builder& builder, NodeSpan x) {
+    return builder.call("mul", {x[0], x[1]});
+  });
+  const Builder builder(program.graph, program.graph->output->origin);
+  program.graph->output = HyperMap(leaf).emit(builder, builder.items(program.graph->output));
+  return program.graph;
 }
 
-TEST(HyperMap, GivesEachLeafItsOwnTypes) {
-  const Typed program(R"(
-    fn f(a: f64[2], b: f32[3]) {
-      fn scale(k, v) { return mul(v, k) }
-      return $hyper_map(partial(scale, 0.5), (a, b))
-    })");
-  EXPECT_EQ(program.graph->output->type.str(), "(f64[2], f32[3])");
+TEST(HyperMap, KeepsTheStructureAndGivesEachLeafItsOwnTypes) {
+  const Typed program("fn f(a: f64[2], b: f32[3]) { return ((a, (b, ())), (2, (b, ()))) }");
+  expect_ir(multiplied(program), "fn f(a, b) { x = mul(a, 2) y = mul(b, b) return (x, (y, ())) }");
+  EXPECT_EQ(program.graph->output->type.str(), "(f64[2], (f32[3], ()))");
 }
 
 TEST(HyperMap, UnequalStructuresShowBothSides) {
-  const std::string message = message_of<TypeError>(
-      [] { Typed("fn f(a: f64[2]) { return $hyper_map(mul, (a, a), (a,)) }"); });
-  EXPECT_EQ(message,
+  const Typed program("fn f(a: f64[2]) { return ((a, a), (a,)) }");
+  EXPECT_EQ(message_of<TypeError>([&] { multiplied(program); }),
             "HyperMap needs equal structures, but got (f64[2], f64[2]) and (f64[2],) (at <ir>:1)");
 }
 

@@ -16,12 +16,12 @@ namespace {
 constexpr const char* kClosures = R"(
   fn f(x: f64[3], w: f64[3], n: int) {
     fn outer(k) {
-      fn inner() { return mul(outer(num.sub(k, 1)), h) }
-      fn stop() { return x }
-      return switch(num.lt(0, k), inner, stop)()
+      fn inner() { return (mul(getitem(invoke(outer, num.sub(k, 1)), 0), h),) }
+      fn stop() { return (x,) }
+      return branch(num.lt(0, k), inner, stop)
     }
     h = sin(w)
-    return outer(n)
+    return invoke(outer, n)
   })";
 
 Graph* named(const Manager& manager, const std::string& name) {
@@ -129,7 +129,7 @@ TEST(Text, FaultsAreNamedWithTheirLine) {
   EXPECT_EQ(parse_error("fn f(x) { a = sin(a) return a }"), "a node depends on itself (at <ir>:1)");
   EXPECT_EQ(parse_error("fn f(x) { a = b b = a return a }"), "a name defines itself (at <ir>:1)");
   EXPECT_EQ(parse_error("fn f(x) { return rand((1,)) }"), "an effect needs a token (at <ir>:1)");
-  EXPECT_EQ(parse_error("fn f(x) { return 3(x) }"), "3 can't be called (at <ir>:1)");
+  EXPECT_EQ(parse_error("fn f(x) { return 3(x) }"), "only a primitive or a graph can be called (at <ir>:1)");
   EXPECT_EQ(parse_error("fn f(x"), "expected ')', but found the end (at <ir>:1)");
   EXPECT_EQ(parse_error("fn f(x) { return " + std::string(100'000, '(')),
             "the text nests deeper than 200 (at <ir>:1)");
@@ -163,7 +163,7 @@ TEST(Type, JoinForgetsOnlyWhatDiffers) {
 
 TEST(Origin, SurvivesInliningAndK) {
   Typed program(R"(
-    fn f(x: f64[3]) { return $grad(g, (), x) }
+    fn f(x: f64[3]) { return grad((g(x),), (x,), (none,)) }
     fn g(x) { y = sin(x)  at "model.py" 12
               return y })");
   differentiate(program.graph);

@@ -39,21 +39,19 @@ TEST(Driver, LeavesAFailingConstantForRunTime) {
   expect_kept(remove_zeros, "fn f() { return num.div(1, 0) }");
 }
 
-TEST(Inline, CopiesClosuresWithTheirOwner) {
+TEST(Inline, CopiesBodiesWithTheirOwner) {
   expect_rewrite(inline_calls, R"(
-    fn f(a, b) { return (make(a), make(b)) }
-    fn make(s) { fn scale(v) { return mul(v, s) }  return scale })",
+    fn f(a, b) { return (rule(a), rule(b)) }
+    fn rule(s) { fn body() { return (sin(s),) }  return invoke(body) })",
                  R"(
     fn f(a, b) {
-      fn first(v) { return mul(v, a) }
-      fn second(v) { return mul(v, b) }
-      return (first, second)
+      fn first() { return (sin(a),) }
+      fn second() { return (sin(b),) }
+      return (invoke(first), invoke(second))
     })");
 }
 
-TEST(Inline, FoldsPartialAndKeepsRecursion) {
-  expect_rewrite(inline_calls, "fn f(a, b) { return partial(partial(sub, a))(b) }",
-                 "fn f(a, b) { return sub(a, b) }");
+TEST(Inline, KeepsRecursion) {
   expect_kept(inline_calls, "fn f(x) { return g(x) }  fn g(x) { return sin(g(x)) }");
 }
 
@@ -65,15 +63,13 @@ TEST(Reductions, BecomeTheirFormulas) {
       return view(add(log(sum.dim_IntList(exp(sub(x, shift)), (1,), true)), shift), (2, 1))
     })");
   expect_kept(split_reductions, "fn f(x: f32[?, 3]) { return logsumexp(x, (1,)) }");
+  expect_rewrite(split_reductions, "fn f(x: f32[2], y: f32[2]) { return mse_loss(x, y) }",
+                 "fn f(x, y) { d = sub(x, y) return mean(mul(d, d)) }");
 }
 
 TEST(Branches, KnownChoicesFold) {
-  expect_rewrite(
-      fold_branches,
-      "fn f(a, b, c) { return (switch(false, a, b), switch(c, a, a), switch_layer(-1, b)) }",
-      "fn f(a, b, c) { return (b, a, switch_layer(-1, b)) }");
-  expect_rewrite(fold_branches, "fn f(a, b) { return switch_layer(-1, (a, b)) }",
-                 "fn f(a, b) { return b }");
+  expect_rewrite(fold_branches, "fn f(a, b, c) { return (switch(false, a, b), switch(c, a, a)) }",
+                 "fn f(a, b, c) { return (b, a) }");
 }
 
 TEST(Tuples, ReadsCancelAgainstWrites) {
@@ -84,14 +80,12 @@ TEST(Tuples, ReadsCancelAgainstWrites) {
                  "fn f(a, b) { return (accumulate(a, b), b) }");
 }
 
-TEST(Envs, ReadsCancelAgainstWritesAndPassThroughSums) {
+TEST(Envs, ReadsCancelAgainstWritesAndSumsBecomeWrites) {
   expect_rewrite(remove_envs,
                  "fn f(e, a, b) { return env_get(env_set(env_set(e, 0, a), 1, b), 0) }",
-                 "fn f(e, a, b) { return a }");
-  expect_rewrite(
-      remove_envs,
-      "fn f(e, a) { return env_get(accumulate(env_set(zero, 0, a), env_set(e, 1, a)), 0) }",
-      "fn f(e, a) { return accumulate(a, env_get(e, 0)) }");
+                 "fn f(e, a, b) { return accumulate(env_get(e, 0), a) }");
+  expect_rewrite(remove_envs, "fn f(e, a) { return accumulate(env_set(zero, 2, a), e) }",
+                 "fn f(e, a) { return env_set(e, 2, a) }");
 }
 
 TEST(Zeros, AbsorbOperatorsAndLeaveSums) {
@@ -132,27 +126,6 @@ TEST(Cse, MergesPureCallsOnly) {
   }
 }
 
-TEST(DeadCode, ALoopLosesACarryThatNothingReads) {
-  expect_pass(remove_dead_parameters, R"(
-    fn f(x, n) {
-      fn loop(h, unread) {
-        fn more() { return loop(sin(h), add(unread, h)) }
-        fn done() { return h }
-        return switch(n, more, done)()
-      }
-      return loop(x, cos(x))
-    })",
-              R"(
-    fn f(x, n) {
-      fn loop(h) {
-        fn more() { return loop(sin(h)) }
-        fn done() { return h }
-        return switch(n, more, done)()
-      }
-      return loop(x)
-    })");
-}
-
 TEST(Pin, CoversResultsTheirBasesAndGradientTargets) {
   const Typed program(
       "fn f(x: f64[2, 2]) { a = sin(x) b = cos(a) c = exp(b) return (t(c), grad((c,), (a,), "
@@ -170,24 +143,20 @@ TEST(Finalize, ErasesGradientMarks) {
       "fn f(x, y) { return x }");
 }
 
-TEST(Specialize, TurnsPartialIntoAClosure) {
-  const Typed program("fn f(x: f64[2], n: int) { return switch(n, partial(mul, x), sin)(x) }");
-  expect_ir(program.graph, R"(
-    fn f(x, n) { fn bound(v) { return mul(x, v) }  return switch(n, bound, sine)(x) }
-    fn sine(v) { return sin(v) })");
-}
-
 TEST(Specialize, ALoopsTypesCoverEveryTrip) {
   const Typed program(R"(
     fn f(x: f32[5, 2], n: int) {
-      fn loop(i, h) {
-        fn more() { return loop(num.add(i, 1), slice(h, 0, 1)) }
-        fn done() { return (h, i) }
-        return switch(num.lt(i, n), more, done)()
-      }
-      return loop(0, x)
+      fn body(go, i, h) { return (num.lt(i, n), num.add(i, 1), slice(h, 0, 1)) }
+      return loop(body, true, 0, x)
     })");
-  EXPECT_EQ(program.graph->output->type.str(), "(f32[?, 2], int)");
+  EXPECT_EQ(program.graph->output->type.str(), "(bool, int, f32[?, 2])");
+}
+
+TEST(Verifier, NamesThePassThatBreaksAProgram) {
+  const Typed program("fn f(x: f64[2]) { return sin(x) }");
+  const auto drop_operand = [](Graph* root) { root->output->inputs.pop_back(); };
+  EXPECT_EQ(message_of<std::logic_error>([&] { run_pass("drop", drop_operand, program.graph); }),
+            "after drop: sin takes 1 operands, but was given 0 (at <ir>:1)");
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 
 #include "../text.h"
 #include "ops/infer.h"
-#include "pipeline/min_cut.h"
+#include "transforms/min_cut.h"
 
 namespace anf::testing {
 namespace {

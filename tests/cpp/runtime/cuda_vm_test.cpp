@@ -57,9 +57,11 @@ TEST_F(CudaVm, AChainWithViewsNumbersAndSumsIsOneKernel) {
 
 TEST_F(CudaVm, ASecondDerivativeKeepsToTheDevice) {
   const std::string code = expect_as_on_cpu(R"(
-    fn main(x, w, b) { return $grad_all(penalty, (), x, w, b) }
-    fn penalty(x, w, b) { g = $grad(net, (), x, w, b)  return mean(mul(g, g)) }
-    fn net(x, w, b) { return sum(mul(sigmoid(add(mm(x, w), b)), b)) })",
+    fn f(x, w, b) {
+      g = getitem(grad((sum(mul(sigmoid(add(mm(x, w), b)), b)),), (x,), (none,)), 0)
+      d = grad((mean(mul(g, g)),), (x, w, b), (none,))
+      return (getitem(d, 0), getitem(d, 1), getitem(d, 2))
+    })",
                                             {sample({6, 3}), sample({3, 4}, 1), sample({4}, 2)});
   EXPECT_GT(count(code, "aten mm"), 0U) << code;
   EXPECT_GT(count(code, "raw {"), 0U) << code;

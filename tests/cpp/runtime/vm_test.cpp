@@ -224,16 +224,27 @@ TEST(Errors, NameTheUsersLineAndLeaveTheProgramUsable) {
   EXPECT_TRUE(close(pick.run({sample({2}), 1}), sample({2})[1]));
 }
 
-TEST(Calls, TailCallsTakeNoDepthAndOthersAreLimited) {
-  const auto countdown = [](const std::string& step, int64_t n) {
-    return run("fn f(n) { fn more() { return " + step +
-                   " } fn done() { return 0 } return switch(n, more, done)() }",
-               {n})
-        .toInt();
+TEST(Calls, TakeNoNativeStackAndHaveALimit) {
+  const auto depth = [](int64_t n) {
+    const char* program = R"(
+      fn main(n) { return getitem(invoke(down, n), 0) }
+      fn down(n) {
+        fn more() { return (num.add(getitem(invoke(down, num.sub(n, 1)), 0), 1),) }
+        fn done() { return (0,) }
+        return (getitem(branch(num.ne(n, 0), more, done), 0),)
+      })";
+    return run(program, {n}).toInt();
   };
-  EXPECT_EQ(countdown("f(num.sub(n, 1))", 2 * vm::kMaxCallDepth), 0);
-  EXPECT_EQ(countdown("num.add(f(num.sub(n, 1)), 1)", 100'000), 100'000);
-  EXPECT_THROW(countdown("num.add(f(num.sub(n, 1)), 1)", -1), vm::RecursionError);
+  EXPECT_EQ(depth(100'000), 100'000);
+  EXPECT_THROW(depth(-1), vm::RecursionError);
+}
+
+TEST(Calls, SwitchLayerChecksItsIndex) {
+  const char* program = R"(
+    fn f(n) { fn a() { return (10,) }  fn b() { return (11,) }
+              return getitem(switch_layer(n, a, b), 0) })";
+  EXPECT_EQ(run(program, {1}).toInt(), 11);
+  EXPECT_THROW(run(program, {2}), c10::IndexError);
 }
 
 TEST(Numbers, FollowPython) {

@@ -1,4 +1,4 @@
-// Control calls: the passes that reshape them, their tapes, and the VM that runs them.
+// Control calls: the passes that reshape them, their gradients, and the VM that runs them.
 #include <ATen/ops/cat.h>
 #include <ATen/ops/zeros.h>
 
@@ -79,10 +79,37 @@ TEST(Finalize, TheGradientOfAPartIsAddedInPlace) {
   const Typed typed(R"(fn f(a: f64[3, 2], d: f64[2], i: int) {
     return accumulate(a, select_backward(d, (3, 2), 0, i)) })");
   finalize(typed.graph);
-  expect_ir(typed.graph, "fn f(a, d, i) { return add_at(a, d, (3, 2), 0, i, none, none) }");
+  expect_ir(typed.graph, "fn f(a, d, i) { return add_at(a, (3, 2), none, d, 0, i, none, none) }");
 }
 
-TEST(Taping, ALoopIsRightToThirdOrderOnBothTiers) {
+TEST(Finalize, TheGradientOfAFewRowsIsAddedInPlace) {
+  const Typed typed(R"(fn f(a: f64[30, 2], d: f64[3, 2], i: i64[3]) {
+    return accumulate(a, index_add(full((30, 2), 0, f64, none, @cpu), 0, i, d)) })");
+  typed.graph->output->operand(1)->origin.role = Role::Backward;
+  finalize(typed.graph);
+  expect_ir(typed.graph, R"(fn f(a, d, i) { return add_at(a, (30, 2), "index_add", 0, i, d, 1) })");
+}
+
+TEST(Finalize, APartOfAPartIsWrittenInPlace) {
+  const Typed typed(R"(fn f(a: f64[3, 4], v: f64[2], i: int) {
+    return select_scatter(a, slice_scatter(select.int(a, 0, i), v, 0, 1, 3), 0, i) })");
+  finalize(typed.graph);
+  expect_ir(typed.graph,
+            "fn f(a, v, i) { return write_at(a, none, v, 0, i, none, none, 0, 1, 3, 1) }");
+}
+
+TEST(Finalize, APartThatIsReadAfterAWriteIsCopiedOutBeforeIt) {
+  const Typed typed(R"(fn f(a: f64[3, 4], v: f64[4]) {
+    old = select.int(a, 0, 1)
+    new = select_scatter(a, v, 0, 1)
+    return add(new, old) })");
+  finalize(typed.graph);
+  expect_ir(typed.graph, R"(fn f(a, v) {
+    old = clone(select.int(a, 0, 1))
+    return add(write_at(after(a, old), none, v, 0, 1, none, none), old) })");
+}
+
+TEST(K, ALoopIsRightToThirdOrderOnBothTiers) {
   const at::Tensor x = sample({2});
   const at::Tensor w = sample({2}, 1);
   const std::string first = "a = " + slope("power", "w");
@@ -94,15 +121,14 @@ TEST(Taping, ALoopIsRightToThirdOrderOnBothTiers) {
   }
 }
 
-TEST(Taping, ALoopsGradientIsALoopWithNoClosure) {
+TEST(K, ALoopsGradientIsALoop) {
   const std::vector<IValue> arguments = {sample({2}), sample({2}), 3};
   const std::string code =
       compile(with_power("return " + slope("power", "w")), arguments).bytecode().str();
   EXPECT_EQ(count(code, "= loop "), 2U);
-  EXPECT_EQ(count(code, "closure"), 0U);
 }
 
-TEST(Taping, ADeepRecursionRunsAndIsFreed) {
+TEST(K, ADeepRecursionRunsAndIsFreed) {
   const std::string text = R"(fn f(x: f64[2], n: int) {
     fn down(k) {
       fn stop_here() { return (x,) }
@@ -125,6 +151,11 @@ TEST(Shortcuts, AgreeWithATenAndLeaveErrorsToIt) {
   const std::string moved = "fn f(x, i) { return index_add(x, 0, i, index.Tensor(x, (i,))) }";
   EXPECT_TRUE(close(run(moved, {x, rows}), x.index_add(0, rows, x.index_select(0, rows))));
   EXPECT_THROW(run(moved, {x, rows.add(1)}), c10::IndexError);
+  const std::string spread = R"(fn f(x, i) {
+    j = expand(unsqueeze(i, 1), (3, 4))
+    return scatter_add(x, 0, j, gather(x, 0, j)) })";
+  EXPECT_TRUE(close(run(spread, {x, rows}), x.index_add(0, rows, x.index_select(0, rows))));
+  EXPECT_THROW(run(spread, {x, rows.add(1)}), c10::Error);
   const std::string largest = "fn f(x) { return max(x) }";
   EXPECT_TRUE(close(run(largest, {x}), x.max()));
   EXPECT_TRUE(close(run(largest, {tensor({1, NAN, 2})}), tensor({NAN}).squeeze()));

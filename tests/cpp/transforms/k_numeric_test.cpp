@@ -4,19 +4,19 @@
 namespace anf::testing {
 namespace {
 
-// dK is the Kth derivative of sum(f(x, w, n)) along the direction (u, v).
-std::string with_derivatives(const std::string& program, int order) {
-  std::string text;
-  for (int k = order; k > 0; --k) {
-    text += "fn d" + std::to_string(k) + "(x, w, n, u, v) { g = $grad_all(d" +
-            std::to_string(k - 1) +
-            ", (), x, w, n, u, v)\n return add(sum(mul(getitem(g, 0), u)), sum(mul(getitem(g, 1), "
-            "v))) }\n";
+// `body` computes y from x, w and n. This gives the derivative of sum(y) along the direction (u, v).
+std::string with_derivatives(const std::string& body, int order) {
+  std::string text = "fn main(x, w, n, u, v) {" + body + " d0 = sum(y)\n";
+  for (int k = 1; k <= order; ++k) {
+    const std::string g = "g" + std::to_string(k);
+    text += g + " = grad((d" + std::to_string(k - 1) + ",), (x, w), (none,))\n d" +
+            std::to_string(k) + " = add(sum(mul(getitem(" + g + ", 0), u)), sum(mul(getitem(" + g +
+            ", 1), v)))\n";
   }
-  return text + "fn d0(x, w, n, u, v) { return sum(f(x, w, n)) }\n" + program;
+  return text + "return d" + std::to_string(order) + "}";
 }
 
-void check_to_third_order(const std::string& program, const std::vector<int64_t>& ns = {0}) {
+void check_to_third_order(const std::string& body, const std::vector<int64_t>& ns) {
   constexpr double kStep = 1e-5;
   const at::Tensor u = sample({3}, 2).sub(1);
   const at::Tensor v = sample({3}, 3).sub(1);
@@ -24,8 +24,7 @@ void check_to_third_order(const std::string& program, const std::vector<int64_t>
     return {sample({3}, 0).add(u, t), sample({3}, 1).add(v, t), n, u, v};
   };
   std::vector<vm::Executable> orders;
-  for (int k = 0; k <= 3; ++k)
-    orders.push_back(compile(with_derivatives(program, k), at_step(0, 0)));
+  for (int k = 0; k <= 3; ++k) orders.push_back(compile(with_derivatives(body, k), at_step(0, 0)));
   for (const int64_t n : ns) {
     for (int k = 1; k <= 3; ++k) {
       const auto lower = [&](double t) { return orders[k - 1].run(at_step(t, n)).toTensor(); };
@@ -37,10 +36,14 @@ void check_to_third_order(const std::string& program, const std::vector<int64_t>
   }
 }
 
-TEST(K, GivesTheWorkedExample) {
+TEST(K, AFunctionThatIsCalledTwiceAddsToItsCaptureTwice) {
   const auto gradients = vm::unpack_tuple(run(R"(
-    fn main(x, w) { return $grad_all(f, (), x, w) }
-    fn f(x, w) { fn g(v) { return mul(v, w) }  return g(g(x)) })",
+    fn main(x, w) {
+      fn g(v) { return (mul(v, w),) }
+      y = getitem(invoke(g, getitem(invoke(g, x), 0)), 0)
+      g2 = grad((y,), (x, w), (none,))
+      return (getitem(g2, 0), getitem(g2, 1))
+    })",
                                               {tensor({2}), tensor({3})}));
   EXPECT_TRUE(close(gradients[0], tensor({9})));
   EXPECT_TRUE(close(gradients[1], tensor({12})));
@@ -48,223 +51,120 @@ TEST(K, GivesTheWorkedExample) {
 
 TEST(K, BranchesWithDifferentCaptures) {
   check_to_third_order(R"(
-    fn f(x, w, n) {
-      h = exp(w)
-      fn left() { return sin(mul(x, h)) }
-      fn right() { return cos(x) }
-      return mul(switch(n, left, right)(), x)
-    })",
+    h = exp(w)
+    fn left() { return (sin(mul(x, h)),) }
+    fn right() { return (cos(x),) }
+    y = mul(getitem(branch(num.lt(0, n), left, right), 0), mul(x, w)))",
                        {0, 1});
-}
-
-TEST(K, ABranchOnATensor) {
-  check_to_third_order(R"(
-    fn f(x, w, n) {
-      fn big() { return tanh(mul(x, w)) }
-      fn small() { return exp(div(x, w)) }
-      return switch(gt.Scalar(sum(x), n), big, small)()
-    })",
-                       {0, 100});
 }
 
 TEST(K, ALoopWithACapturedWeight) {
   check_to_third_order(R"(
-    fn f(x, w, n) {
-      fn loop(i, h) {
-        fn body() { return loop(num.add(i, 1), sin(mul(h, w))) }
-        fn done() { return exp(h) }
-        return switch(num.lt(i, n), body, done)()
-      }
-      return loop(0, x)
-    })",
+    fn body(go, i, h) { j = num.add(i, 1) return (num.lt(j, n), j, sin(mul(h, w))) }
+    y = exp(mul(getitem(loop(body, num.lt(0, n), 0, x), 2), w)))",
                        {0, 1, 4});
 }
 
-TEST(K, NestedLoopsWithATupleCarry) {
+TEST(K, NestedLoopsWhoseCarriesChangePlaces) {
   check_to_third_order(R"(
-    fn f(x, w, n) {
-      fn outer(i, state) {
-        fn inner(j, h) {
-          fn step() { return inner(num.add(j, 1), sin(add(h, getitem(state, 1)))) }
-          fn next() { return outer(num.add(i, 1), (mul(h, w), getitem(state, 0))) }
-          return switch(num.le(j, i), step, next)()
-        }
-        fn enter() { return inner(0, getitem(state, 0)) }
-        fn done() { return cos(getitem(state, 0)) }
-        return switch(num.lt(i, n), enter, done)()
-      }
-      return outer(0, (x, w))
-    })",
-                       {0, 3});
+    fn outer(go, i, a, b) {
+      fn inner(more, j, h) { return (num.lt(j, i), num.add(j, 1), sin(add(h, b))) }
+      next = num.add(i, 1)
+      return (num.lt(next, n), next, mul(getitem(loop(inner, true, 0, a), 2), w), a)
+    }
+    y = cos(getitem(loop(outer, true, 0, x, w), 2)))",
+                       {1, 3});
 }
 
 TEST(K, TreeRecursion) {
   check_to_third_order(R"(
-    fn f(x, w, n) {
-      fn tree(k) {
-        fn leaf() { return sin(x) }
-        fn join() { return tanh(add(mul(tree(num.sub(k, 1)), w), tree(num.sub(k, 2)))) }
-        return switch(num.le(k, 0), leaf, join)()
+    fn tree(k) {
+      fn leaf() { return (sin(mul(x, w)),) }
+      fn join() {
+        left = getitem(invoke(tree, num.sub(k, 1)), 0)
+        return (tanh(add(mul(left, w), getitem(invoke(tree, num.sub(k, 2)), 0))),)
       }
-      return tree(n)
-    })",
+      return (getitem(branch(num.le(k, 0), leaf, join), 0),)
+    }
+    y = getitem(invoke(tree, n), 0))",
                        {0, 3});
 }
 
-TEST(K, MutualRecursion) {
-  check_to_third_order(R"(
-    fn f(x, w, n) { return even(x, w, n) }
-    fn even(x, w, n) {
-      fn more() { return odd(sin(x), w, num.sub(n, 1)) }
-      fn done() { return exp(x) }
-      return switch(n, more, done)()
-    }
-    fn odd(x, w, n) {
-      fn more() { return mul(even(x, cos(w), num.sub(n, 1)), w) }
-      fn done() { return div(x, w) }
-      return switch(n, more, done)()
-    })",
-                       {0, 3, 4});
-}
-
-// Each trip wraps the last closure in a new one, so the closures outlive the calls that made them.
+// Each trip wraps the last closure in a new one, so the closures outlive the trips that made them.
 TEST(K, ClosuresBuiltInALoop) {
   check_to_third_order(R"(
-    fn f(x, w, n) {
-      fn build(k, g, scale) {
-        fn wrapped(v) { return sin(mul(g(v), scale)) }
-        fn more() { return build(num.sub(k, 1), wrapped, cos(scale)) }
-        fn done() { return g }
-        return switch(k, more, done)()
+    fn build(go, i, f, scale) {
+      j = num.add(i, 1)
+      return (num.lt(j, n), j, closure(1, f, scale), cos(scale))
+    }
+    fn call(f, a) {
+      fn innermost() { return (exp(mul(a, w)),) }
+      fn wrapped() {
+        inner: list = env_get(f, 1)
+        scale: f64[3] = env_get(f, 2)
+        return (sin(mul(getitem(invoke(call, inner, a), 0), scale)),)
       }
-      g = build(n, exp, w)
-      return mul(g(x), g(w))
-    })",
+      code: int = env_get(f, 0)
+      return (getitem(switch_layer(code, innermost, wrapped), 0),)
+    }
+    built = getitem(loop(build, num.lt(0, n), 0, closure(0), w), 2)
+    y = mul(getitem(invoke(call, built, x), 0), getitem(invoke(call, built, w), 0)))",
                        {0, 3});
 }
 
-TEST(K, ACaptureUsedOnlyByAMentionedClosure) {
+TEST(K, SwitchLayerAddsToASharedCaptureOnce) {
   check_to_third_order(R"(
-    fn f(x, w, n) {
-      h = sin(w)
-      fn scale(v) { return mul(v, h) }
-      fn shift(v) { return add(v, h) }
-      fn repeat(k, v) {
-        fn more() { return repeat(num.sub(k, 1), cos(switch(num.mod(k, 2), scale, shift)(v))) }
-        fn done() { return exp(v) }
-        return switch(k, more, done)()
-      }
-      return repeat(n, x)
-    })",
-                       {3});
-}
-
-TEST(K, SwitchLayerCreditsASharedCaptureOnce) {
-  check_to_third_order(R"(
-    fn f(x, w, n) {
-      fn a(v) { return exp(mul(v, w)) }
-      fn b(v) { return sin(add(mul(v, w), w)) }
-      return switch_layer(n, (a, b, tanh, a))(x)
-    })",
-                       {0, 1, 2, -1});
-}
-
-TEST(K, BoundArgumentsOfPartial) {
-  check_to_third_order(R"(
-    fn f(x, w, n) { return sin(switch(n, partial(g, w, exp(x)), partial(mul, w))(x)) }
-    fn g(a, b, c) { return div(mul(a, c), b) })",
-                       {0, 1});
+    fn a(h) { return (exp(mul(h, w)),) }
+    fn b(h) { return (sin(add(mul(h, w), w)),) }
+    fn c(h) { return (tanh(h),) }
+    y = mul(getitem(switch_layer(n, a, b, c, x), 0), w))",
+                       {0, 1, 2});
 }
 
 TEST(K, AGradientInsideALoop) {
   check_to_third_order(R"(
-    fn f(x, w, n) {
-      fn loss(p) { return sum(sin(mul(p, w))) }
-      fn descend(k, p) {
-        fn more() { return descend(num.sub(k, 1), sub(p, $grad(loss, (), p), 0.1)) }
-        fn done() { return exp(p) }
-        return switch(k, more, done)()
-      }
-      return descend(n, x)
-    })",
+    fn descend(go, i, p) {
+      slope = getitem(grad((sum(sin(mul(p, w))),), (p,), (none,)), 0)
+      return (num.lt(i, n), num.add(i, 1), sub(p, slope, 0.1))
+    }
+    y = exp(getitem(loop(descend, true, 0, x), 2)))",
                        {2});
 }
 
 TEST(K, ACarryWhoseSizeChanges) {
   check_to_third_order(R"(
-    fn f(x, w, n) {
-      fn loop(k, h) {
-        fn more() { return loop(num.sub(k, 1), mul(sin(slice(h, 0, 1)), sum(w))) }
-        fn done() { return exp(h) }
-        return switch(k, more, done)()
-      }
-      return loop(n, x)
-    })",
-                       {0, 2});
-}
-
-TEST(K, NestedGradientsDoNotConfuseTheirVariables) {
-  EXPECT_TRUE(close(run(R"(
-    fn main(x) { return $grad(outer, (), x) }
-    fn outer(a) { fn inner(b) { return add(a, b) }  return mul(a, $grad(inner, (), a)) })",
-                        {tensor({3})}),
-                    tensor({1})));
+    fn body(go, i, h) { return (num.lt(i, n), num.add(i, 1), mul(sin(slice(h, 0, 1)), sum(w))) }
+    y = exp(getitem(loop(body, true, 0, x), 2)))",
+                       {0, 1});
 }
 
 TEST(K, AnUntakenBranchSendsNoZeroThroughASingularity) {
   const char* program = R"(
-    fn main(x, n) { return $grad(f, (), x, n) }
     fn f(x, n) {
       root = sqrt(x)
-      fn use() { return root }
-      fn ignore() { return x }
-      return switch(n, use, ignore)()
+      fn use() { return (root,) }
+      fn ignore() { return (x,) }
+      return getitem(grad((getitem(branch(n, use, ignore), 0),), (x,), (none,)), 0)
     })";
-  EXPECT_TRUE(close(run(program, {tensor({0, 4}), 0}), tensor({1, 1})));
-  EXPECT_TRUE(close(run(program, {tensor({1, 4}), 1}), tensor({0.5, 0.25})));
+  EXPECT_TRUE(close(run(program, {tensor({0, 4}), false}), tensor({1, 1})));
+  EXPECT_TRUE(close(run(program, {tensor({1, 4}), true}), tensor({0.5, 0.25})));
 }
 
 TEST(K, ARealInputKeepsTheRealPart) {
   const at::Tensor x = sample({3});
   const at::Tensor z = sample({3}, 1).mul(c10::complex<double>(3, 4));
-  const IValue gradient = run(R"(
-    fn main(x, z) { return $grad(f, (), x, z) }
-    fn f(x, z) { return abs(mul(x, z)) })",
-                              {x, z});
-  EXPECT_TRUE(close(gradient, z.abs()));
+  const char* program = "fn f(x, z) { return getitem(grad((abs(mul(x, z)),), (x,), (none,)), 0) }";
+  EXPECT_TRUE(close(run(program, {x, z}), z.abs()));
 }
 
-TEST(GradOperation, FlagsChooseInputsWeightsAndDout) {
-  const at::Tensor x = sample({2}, 0);
-  const at::Tensor w = sample({2}, 1);
-  const at::Tensor y = sample({2}, 2);
-  const auto results = vm::unpack_tuple(run(R"(
-    fn main(x, w, y) {
-      fn f(a, unused) { return mul(a, w) }
-      both = $grad_both(f, (w, y), x, y)
-      return (getitem(getitem(both, 0), 0), getitem(getitem(both, 0), 1), getitem(getitem(both, 1), 0),
-              getitem($grad_weights(f, (y,), x, y), 0), getitem($vjp(f, (), x, x, y), 0))
-    })",
-                                            {x, w, y}));
-  EXPECT_TRUE(close(results[0], w));
-  EXPECT_TRUE(close(results[1], tensor({0, 0})));
-  EXPECT_TRUE(close(results[2], x));
-  EXPECT_TRUE(close(results[3], tensor({0, 0})));
-  EXPECT_TRUE(close(results[4], y.mul(w)));
-}
-
-TEST(K, ALongLoopRunsAndIsFreedWithoutNativeRecursion) {
-  constexpr int64_t kTrips = 100'000;
-  const at::Tensor w = tensor({0.99999});
-  const IValue gradient = run(R"(
-    fn main(x, w, n) { return $grad(loop, (), x, w, n) }
-    fn loop(x, w, n) {
-      fn more() { return loop(mul(x, w), w, num.sub(n, 1)) }
-      fn done() { return x }
-      return switch(n, more, done)()
-    })",
-                              {tensor({2}), w, kTrips});
-  EXPECT_TRUE(close(gradient, w.pow(kTrips), 1e-9));
+TEST(K, ALongChainOfClosuresIsFreedWithoutNativeRecursion) {
+  const char* program = R"(
+    fn f(x, n) {
+      fn build(go, i, f) { return (num.lt(i, n), num.add(i, 1), closure(1, f, x)) }
+      last: f64[1] = env_get(getitem(loop(build, true, 0, closure(0)), 2), 2)
+      return getitem(grad((mul(last, x),), (x,), (none,)), 0)
+    })";
+  EXPECT_TRUE(close(run(program, {tensor({2}), 100'000}), tensor({4})));
 }
 
 }  // namespace

@@ -16,51 +16,65 @@ void expect_gradient(const std::string& before, const std::string& after) {
   expect_ir(program.graph, after);
 }
 
-TEST(Grad, ACapturedWeightLeavesNoClosureOrEnv) {
+TEST(Grad, APrimitivesRuleIsAppliedInPlace) {
   expect_gradient(R"(
-    fn main(x: f64[3], w: f64[3], dout: f64[3]) { return $vjp(f, (), x, w, dout) }
-    fn f(x, w) { fn scale(v) { return mul(v, w) }  return scale(x) })",
+    fn f(x: f64[3], w: f64[3], dout: f64[3]) { return grad((mul(x, w),), (x, w), (dout,)) })",
                   R"(
-    fn main(x, w, dout) {
+    fn f(x, w, dout) {
       dx = mul(dout, w)
       dw = mul(dout, x)
       return (dx, dw)
     })");
 }
 
-TEST(Grad, AnEnvReadLeavesNothingBehind) {
-  expect_gradient(R"(
-    fn main(x: f64[], w: f64[]) { fn f(v) { return mul(v, w) }  return $grad_weights(f, (w,), x) })",
-                  R"(
-    fn main(x, w) { return (mul(full((), 1, f64, none, @cpu), x),) })");
-}
-
 TEST(Grad, StoppedCallsRunForwardOnly) {
-  Typed program("fn f(x: f64[3]) { return mul(x, detach(exp(sin(x)))) }");
-  const std::string text = print(KTransform(program.module).transform(program.graph));
-  EXPECT_EQ(count(text, "fn K_mul"), 1U);
-  EXPECT_EQ(count(text, "K_exp") + count(text, "K_sin"), 0U);
+  expect_gradient(
+      "fn f(x: f64[3], d: f64[3]) { return grad((mul(x, detach(sin(x))),), (x,), (d,)) }",
+      "fn f(x, d) { return (mul(d, detach(sin(x))),) }");
 }
 
-TEST(Grad, KRunsOncePerGraphAndPerKindOfCall) {
-  Typed program("fn f(x: f64[3]) { return sin(sin(sin(x))) }");
-  KTransform k(program.module);
-  Graph* first = k.transform(program.graph);
-  verify(first);
-  EXPECT_EQ(k.transform(program.graph), first);
-  EXPECT_EQ(count(print(first), "fn K_sin"), 1U);
+TEST(Grad, ACapturesGradientComesOutOfTheEnv) {
+  expect_gradient(R"(
+    fn f(w: f64[3], d: f64[3]) {
+      captured: f64[3] = env_get(closure(0, w), 1)
+      return grad((neg(captured),), (w,), (d,))
+    })",
+                  "fn f(w, d) { return (neg(d),) }");
+}
+
+// The rules read a, b and c, but all three come cheaply from h.
+TEST(Grad, ALoopSavesTheMinimumCut) {
+  const Typed program(R"(
+    fn f(x: f64[64], w: f64[64], c: bool) {
+      fn body(go, h) {
+        a = add(h, w)
+        b = sub(h, w)
+        c = mul(a, b)
+        return (false, mul(c, c))
+      }
+      return grad((getitem(loop(body, c, x), 1),), (x,), (none,))
+    })");
+  differentiate(program.graph);
+  const Manager manager(program.graph);
+  Nodes saved;
+  for (const Graph* graph : manager.graphs()) {
+    for (const Node* call : manager.calls(graph)) {
+      if (call->calls(Op::ListAdd)) saved.assign(call->inputs.begin() + 3, call->inputs.end());
+    }
+  }
+  ASSERT_EQ(saved.size(), 1U);
+  EXPECT_EQ(saved[0]->name, "h");
 }
 
 TEST(Grad, DrawsKeepTheirOrderAndHappenOnce) {
-  const char* draws = R"(
-    fn f(x, t) {
-      a = rand_like(x; t)
-      b = rand_like(x; after(t, a))
-      return add(mul(x, b), mul(mul(x, x), a))
-    })";
   const at::Tensor x = sample({4});
-  const vm::Executable gradient =
-      compile(std::string("fn main(x) { return $grad(f, (), x, token) }") + draws, {x});
+  const vm::Executable gradient = compile(R"(
+    fn f(x) {
+      a = rand_like(x; token)
+      b = rand_like(x; after(token, a))
+      return getitem(grad((add(mul(x, b), mul(mul(x, x), a)),), (x,), (none,)), 0)
+    })",
+                                          {x});
   const vm::Executable pair = compile(
       "fn main(x) { a = rand_like(x; token) return (a, rand_like(x; after(token, a))) }", {x});
   seed(7);
@@ -86,17 +100,18 @@ TEST(Grad, AutogradGradFollowsIdentity) {
 
 TEST(Grad, AFunctionThatNeedsItsOwnGradientIsRefused) {
   const Typed program(R"(
-    fn f(x: f64[], n: int) {
-      fn more() { return $grad(f, (), x, num.sub(n, 1)) }
-      fn done() { return x }
-      return switch(n, more, done)()
+    fn main(x: f64[], n: int) { return invoke(f, x, n) }
+    fn f(x, n) {
+      fn more() { return grad(invoke(f, x, num.sub(n, 1)), (x,), (none,)) }
+      fn done() { return (x,) }
+      return branch(num.lt(0, n), more, done)
     })");
   EXPECT_THROW(differentiate(program.graph), Unsupported);
 }
 
 TEST(Registry, EveryPrimitiveThatKEmitsHasARule) {
   for (const Op op :
-       {Op::Tuple, Op::GetItem, Op::Switch, Op::SwitchLayer, Op::Place, Op::After, Op::EnvSet,
+       {Op::Tuple, Op::GetItem, Op::Switch, Op::Closure, Op::Place, Op::After, Op::EnvSet,
         Op::EnvGet, Op::Accumulate, Op::Materialize, Op::Callback, Op::Fail}) {
     EXPECT_TRUE(Registry::instance().covers(*primitive(op))) << primitive(op)->name;
   }
@@ -104,12 +119,11 @@ TEST(Registry, EveryPrimitiveThatKEmitsHasARule) {
 
 TEST(Registry, AMissingRuleFailsOnlyIfItsGradientIsNeeded) {
   const std::string program = R"(
-    fn main(x, w, n) { return getitem($grad_all(f, (), x, w, n), WHICH) }
     fn f(x, w, n) {
       h = _test_warn_in_autograd(x)
-      fn use() { return mul(h, w) }
-      fn ignore() { return mul(x, w) }
-      return switch(n, use, ignore)()
+      fn use() { return (mul(h, w),) }
+      fn ignore() { return (mul(x, w),) }
+      return getitem(grad((getitem(branch(num.lt(0, n), use, ignore), 0),), (x, w), (none,)), WHICH)
     })";
   const auto gradient = [&](const char* which, int n) {
     std::string text = program;
@@ -124,9 +138,11 @@ TEST(Registry, AMissingRuleFailsOnlyIfItsGradientIsNeeded) {
 
 std::string with_user_rule(const std::string& gradients) {
   return R"(
-    fn main(x) { return ($grad(f, (), x), $grad(slope, (), x)) }
-    fn slope(x) { return $grad(f, (), x) }
-    fn f(x) { return getitem(with_rule(my_rule, (tanh(detach(x)),), (x,), (x,)), 0) }
+    fn f(x) {
+      y = getitem(with_rule(my_rule, (tanh(detach(x)),), (x,), (x,)), 0)
+      slope = getitem(grad((y,), (x,), (none,)), 0)
+      return (slope, getitem(grad((slope,), (x,), (none,)), 0))
+    }
     fn my_rule(x, out, dout) { return )" +
          gradients + " }";
 }

@@ -19,6 +19,7 @@ from torch_anf._frontends.script import graphs
 from torch_anf._frontends.source import (
     containers,
     copying,  # noqa: F401 (It registers intrinsics.)
+    dispatch,
     instances,  # noqa: F401 (It registers intrinsics.)
     intrinsics,  # noqa: F401 (It registers intrinsics.)
     modules,
@@ -34,17 +35,19 @@ from torch_anf._frontends.source import (
 )
 from torch_anf._frontends.source.heap import CONTAINERS
 from torch_anf._frontends.source.outside import is_library
-from torch_anf._frontends.source.patterns import Conflict, Joiner, Same
+from torch_anf._frontends.source.patterns import Joiner, Same
 from torch_anf._frontends.source.scopes import Closure, Scope
 from torch_anf._frontends.source.statements import Executor, drain
 from torch_anf._frontends.source.syntax import Definition, definition_of
 from torch_anf._frontends.source.values import (
     MISSING,
+    Conflict,
     Intrinsic,
     Lost,
     Maybe,
     Number,
     Raised,
+    StagedFunction,
     builtin_base,
     items_of,
 )
@@ -96,6 +99,8 @@ def call(m: "Machine", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         function, args = function.__func__, (function.__self__, *args)
     if isinstance(function, Closure):
         return _interpret(m, function, function.definition, args, kwargs)
+    if isinstance(function, StagedFunction):
+        return dispatch.call(m, function, args, kwargs)
     if isinstance(function, Intrinsic):
         return function.function(*args, **kwargs)
     intrinsic = registry.find(function)

@@ -20,6 +20,7 @@ from torch_anf._capture.interpreter import Runner
 from torch_anf._capture.trace import Value
 from torch_anf._frontends.source import calls, constants, draws, numbers, objects, text
 from torch_anf._frontends.source.addresses import Identities
+from torch_anf._frontends.source.callees import CodeTable
 from torch_anf._frontends.source.heap import CONTAINERS, Heap, snapshot
 from torch_anf._frontends.source.identity import JoiningRecorder
 from torch_anf._frontends.source.outside import Outside
@@ -36,6 +37,7 @@ from torch_anf._frontends.source.values import (
     Restart,
     Run,
     Site,
+    StagedFunction,
     Text,
     builtin_base,
     items_of,
@@ -76,6 +78,7 @@ class Machine:
         self.outside = Outside(self, root, history)
         self.recorder.draw = functools.partial(draws.draw, self)
         self.identities = Identities(self)
+        self.callees = CodeTable()
         self.regions: list[Site] = []
         self.activations: list[calls.Activation] = []
         self.exits: list[Exit] = []
@@ -110,7 +113,9 @@ class Machine:
     # Objects
 
     def is_stand_in(self, value: Any) -> bool:
-        return isinstance(value, Closure | Intrinsic | Indexed | Text | types.GeneratorType)
+        return isinstance(
+            value, Closure | StagedFunction | Intrinsic | Indexed | Text | types.GeneratorType
+        )
 
     def is_instance(self, value: Any) -> bool:
         """Whether the program made this, from a class whose state is all in a dict."""
@@ -215,7 +220,7 @@ class Machine:
                 return {k: walk(x) for k, x in snapshot(self.outside.contents(value)).items()}
             if kind is slice:
                 return slice(*walk((value.start, value.stop, value.step)))
-            if kind is Run:
+            if kind is Run or kind is StagedFunction:
                 raise self.lessons.unstage(value.site)
             if kind is Text:
                 return Text(walk(value.parts)) if keeps_text else text.text_of(self, value)

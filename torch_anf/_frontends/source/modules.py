@@ -12,7 +12,7 @@ from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source import lists, numbers, objects, operators, tensors
 from torch_anf._frontends.source.registry import intrinsic
-from torch_anf._frontends.source.values import MISSING, has_run, with_items
+from torch_anf._frontends.source.values import MISSING, Number, has_run, with_items
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
@@ -49,6 +49,15 @@ def _set_member(m: "Machine", module: nn.Module, name: str, value: Any) -> Any:
     if home or m.call(isinstance, value, nn.Buffer):
         return MISSING
     return objects.set_plain_attribute(m, module, name, value)
+
+
+@intrinsic(nn.ModuleList.__getitem__, nn.Sequential.__getitem__, nn.ParameterList.__getitem__)
+def _member_at(m: "Machine", container: Any, index: Any) -> Any:
+    """PyTorch makes a string of the index, which an index that comes from data can't give."""
+    index = numbers.item(m, index) if isinstance(index, Tensor) else index
+    if not isinstance(index, Number) or index.hint is not None or index.loop:
+        return MISSING
+    return operators.item(m, tuple(m.iterate(container)), index)
 
 
 @intrinsic(nn.Parameter)

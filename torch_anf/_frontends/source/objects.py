@@ -13,7 +13,7 @@ from torch import Tensor
 from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.script import members
-from torch_anf._frontends.source import leaves, lists, numbers, tensors
+from torch_anf._frontends.source import dispatch, leaves, lists, numbers, tensors
 from torch_anf._frontends.source.heap import CONTAINERS, snapshot
 from torch_anf._frontends.source.outside import is_library
 from torch_anf._frontends.source.scopes import Closure
@@ -23,6 +23,7 @@ from torch_anf._frontends.source.values import (
     Indexed,
     Intrinsic,
     Raised,
+    StagedFunction,
     Text,
     has_run,
 )
@@ -50,6 +51,8 @@ class Range(Indexed):
 
 def class_of(m: "Machine", thing: Any) -> Any:
     """What `type` would say in eager."""
+    if isinstance(thing, StagedFunction):
+        return dispatch.apply(m, thing, functools.partial(class_of, m))
     if isinstance(thing, Tensor):
         if given := m.outside.input_for(thing):
             return m.outside.result_of_slot(type, given.slot)
@@ -82,6 +85,8 @@ def inherited(m: "Machine", kind: type, name: str) -> Any:
 
 def special(m: "Machine", thing: Any, name: str) -> Any:
     """A special method that is written in Python, bound, or None."""
+    if isinstance(thing, StagedFunction):
+        raise m.lessons.unstage(thing.site)
     if isinstance(thing, _compat.Symbolic | Address):  # A plain number has none.
         return None
     if isinstance(_find(type(thing).__mro__, name)[1], types.FunctionType):
@@ -162,6 +167,8 @@ def _class_attribute(m: "Machine", kind: type, name: str) -> Any:
 
 
 def _look_up(m: "Machine", thing: Any, name: str) -> Any:
+    if isinstance(thing, StagedFunction):
+        return dispatch.apply(m, thing, lambda real: _look_up(m, real, name))
     if isinstance(thing, Tensor):
         found = leaves.attribute(m, thing, name)
         return tensors.attribute(m, thing, name) if found is MISSING else found

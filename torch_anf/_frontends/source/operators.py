@@ -1,7 +1,6 @@
 """Python's operators, on tensors, run-time numbers, containers and the user's classes."""
 
 import ast
-import functools
 import operator
 from typing import TYPE_CHECKING, Any
 
@@ -9,16 +8,23 @@ import torch
 from torch import Tensor
 
 from torch_anf import _compat
-from torch_anf._frontends.source import constants, lists, numbers, objects, staging, tensors
+from torch_anf._frontends.source import (
+    constants,
+    dispatch,
+    lists,
+    numbers,
+    objects,
+    tensors,
+)
 from torch_anf._frontends.source.heap import CONTAINERS
 from torch_anf._frontends.source.objects import special
 from torch_anf._frontends.source.values import (
     MISSING,
     Address,
     Indexed,
-    Intrinsic,
     Number,
     Raised,
+    StagedFunction,
     Text,
     has_run,
     items_of,
@@ -180,6 +186,9 @@ def compare(m: "Machine", op: type, left: Any, right: Any) -> Any:
 
 
 def _identical(m: "Machine", left: Any, right: Any) -> bool:
+    for one, other in ((left, right), (right, left)):
+        if isinstance(one, StagedFunction) and callable(other):
+            raise m.lessons.unstage(one.site)
     if numbers.kind_of(left) is bool and numbers.kind_of(right) is bool:
         return bool(m.static(left) is m.static(right))
     if left is not right and isinstance(left, Tensor) and isinstance(right, Tensor):
@@ -238,26 +247,9 @@ def item(m: "Machine", owner: Any, index: Any) -> Any:
         and items
         and (site := (m.recorder.location, "index")) not in m.lessons.unstaged
     ):
-        return _pick(m, site, list(items), index)
+        position = lists.wrapped(m, index, len(items), IndexError("list index out of range"))
+        return dispatch.choose(m, site, position, list(items))
     return m.run_python(operator.getitem, items, m.fixed(index))
-
-
-def _pick(m: "Machine", site: Any, items: list[Any], index: Number) -> Any:
-    """The item that the data chooses. A function is chosen where it is called."""
-    position = lists.wrapped(m, index, len(items), IndexError("list index out of range"))
-
-    def among(first: int, end: int, use: Any) -> Any:
-        if end - first == 1:
-            return use(items[first])
-        middle = (first + end) // 2
-        halves = [functools.partial(among, *half, use) for half in ((first, middle), (middle, end))]
-        return staging.branch(m, site, numbers.apply(m, operator.lt, position, middle), *halves)
-
-    if all(callable(x) or m.is_stand_in(x) for x in items):
-        return Intrinsic(
-            lambda *args, **kwargs: among(0, len(items), lambda f: m.call(f, *args, **kwargs))
-        )
-    return among(0, len(items), lambda x: x)
 
 
 def set_item(m: "Machine", owner: Any, index: Any, value: Any) -> None:

@@ -12,17 +12,19 @@ from torch import Tensor
 from torch_anf import _compat
 from torch_anf._capture.operators import is_inexact, type_of
 from torch_anf._capture.trace import ZERO, Value
-from torch_anf._frontends.source import numbers
+from torch_anf._frontends.source import callees, numbers
 from torch_anf._frontends.source.heap import Variables, refill, snapshot
 from torch_anf._frontends.source.identity import Join, Joined
 from torch_anf._frontends.source.values import (
     MISSING,
     Condition,
+    Conflict,
     Lost,
     Maybe,
     Number,
     Run,
     Site,
+    StagedFunction,
     has_run,
     items_of,
     with_items,
@@ -30,10 +32,6 @@ from torch_anf._frontends.source.values import (
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
-
-
-class Conflict(Exception):
-    """No one pattern covers both values."""
 
 
 @dataclass
@@ -60,6 +58,11 @@ class ListLeaf:
 
 
 @dataclass
+class FunctionLeaf:
+    codes: frozenset[callees.Code]
+
+
+@dataclass
 class TruthLeaf:
     name: str  # Of the variable.
 
@@ -77,7 +80,7 @@ class Tree:
     children: dict[tuple[str, Any], "Pattern"]
 
 
-Pattern = Same | TensorLeaf | NumberLeaf | ListLeaf | TruthLeaf | Optional | Tree
+Pattern = Same | TensorLeaf | NumberLeaf | ListLeaf | FunctionLeaf | TruthLeaf | Optional | Tree
 Changes = dict[int, tuple[Any, Any]]
 
 
@@ -184,6 +187,9 @@ class Joiner:
             return self._widen_tree(pattern, value)
         if isinstance(pattern, ListLeaf):
             return self._widen_list(pattern, value)
+        if isinstance(pattern, FunctionLeaf):
+            codes = self._codes(value)
+            return pattern if codes <= pattern.codes else FunctionLeaf(pattern.codes | codes)
         assert not isinstance(pattern, TruthLeaf), "only a variable has one"
         return self._widen_leaf(pattern, value)
 
@@ -196,6 +202,8 @@ class Joiner:
             return TensorLeaf(value.dtype, value.device, list(value.shape), value.requires_grad)
         if kind := numbers.kind_of(value):
             return NumberLeaf(kind)
+        if callees.is_function(self._m, value):
+            return FunctionLeaf(self._codes(value))
         changes, self.changes = self.changes, self.first_changes
         try:
             children = self._children(value)
@@ -209,13 +217,27 @@ class Joiner:
             return ListLeaf(self._leaf(value.sample))
         if isinstance(value, Tensor) or numbers.kind_of(value):
             return self._leaf(value)
-        if isinstance(value, tuple) or self._m.heap.birth(value) > self._start:
+        is_young = self._m.heap.birth(value) > self._start
+        if callees.is_function(self._m, value) and (is_young or not self._m.outside.owns(value)):
+            return FunctionLeaf(self._codes(value))
+        if isinstance(value, tuple) or is_young:
             children = self._children(value)
             tree = Tree(value, {key: self._widen(None, x) for key, x in children.items()})
             return self._as_list(tree) if has_run(value) else tree
         if isinstance(value, types.MethodType | Lost) or self._m.is_stand_in(value):
             raise Conflict
         return Same(value)
+
+    def _codes(self, function: Any) -> frozenset[callees.Code]:
+        if not callees.is_function(self._m, function):
+            raise Conflict
+        if isinstance(function, StagedFunction):
+            codes = function.codes
+        else:
+            codes = callees.convert(self._m, function, self._start).codes()
+        if any(code.birth > self._start for code in codes):
+            raise Conflict  # It holds an object that each trip or path makes anew.
+        return codes
 
     def _leaf(self, value: Any) -> TensorLeaf | NumberLeaf:
         if not isinstance(value, Tensor):
@@ -283,7 +305,9 @@ class Joiner:
             return Same(Lost(self._site, name, is_unbound=False))
         is_unbound = (pattern is None or value is MISSING) and not isinstance(pattern, Optional)
         is_kept = name == "$result" or (self._site, name) in self._m.lessons.kept
-        if is_unbound and not is_kept:
+        # Most functions that differ are helpers which nothing reads afterwards.
+        differs = isinstance(pattern, Same) and callees.is_function(self._m, value)
+        if (is_unbound or differs) and not is_kept:
             return Same(Lost(self._site, name, is_unbound=True))
         try:
             if isinstance(pattern, Same) and is_unbound:
@@ -357,10 +381,36 @@ class Joiner:
             case TensorLeaf():
                 found.operands.append(ZERO if value is MISSING else m.recorder.operand(value))
                 found.tensors.append(None if value is MISSING else value)
+            case FunctionLeaf():
+                held: list[Tensor] = []
+                is_there = value is not MISSING
+                if is_there and not self._codes(value) <= pattern.codes:
+                    raise m.lessons.unstage(self._site)
+                found.operands.append(self._closure(value, held) if is_there else ZERO)
+                found.tensors.append(bundle(m, self._site, held))
             case ListLeaf():
                 self._gather_list(pattern, [] if value is MISSING else self._contents(value), found)
                 if value is not MISSING:
                     self._note_copy(value)
+
+    def _closure(self, function: Any, held: list[Tensor]) -> Any:
+        """The IR's value for a function. The tensors that it may hold are added to `held`."""
+        m = self._m
+        if isinstance(function, StagedFunction):
+            held += [] if function.sample is None else [function.sample]
+            return function.value
+        if not isinstance(function, callees.Conversion):
+            function = callees.convert(m, function, self._start)
+        operands = [function.code.number]
+        for capture in function.captured:
+            if isinstance(capture, Tensor):
+                held.append(capture)
+                operands.append(m.recorder.operand(capture))
+            elif numbers.is_dynamic(capture):
+                operands.append(numbers.operand(m, capture))
+            else:
+                operands.append(self._closure(capture, held))
+        return m.recorder.emit("closure", operands)
 
     def _gather_list(self, pattern: ListLeaf, items: list[Any], found: Leaves) -> None:
         recorder, tail = self._m.recorder, Leaves([], [])
@@ -432,6 +482,8 @@ class Joiner:
                 )
             case TensorLeaf():
                 return bind_opaque(m, next(fakes), new_value())
+            case FunctionLeaf():
+                return StagedFunction(new_value(), pattern.codes, next(fakes), self._site)
             case ListLeaf():
                 item = pattern.item
                 sample = item.kind if isinstance(item, NumberLeaf) else next(fakes)
@@ -456,6 +508,9 @@ def _tensor_leaves(pattern: Pattern) -> Iterator[TensorLeaf]:
     match pattern:
         case TensorLeaf():
             yield pattern
+        case FunctionLeaf(codes=codes):
+            requires_grad = any(code.requires_grad for code in codes)
+            yield TensorLeaf(torch.float32, torch.device("cpu"), [], requires_grad)
         case ListLeaf(item=inner) | Optional(value=inner):
             yield from _tensor_leaves(inner)
         case Tree():
@@ -492,6 +547,7 @@ def bundle(m: "Machine", site: Site, tensors: list[Tensor]) -> Tensor | None:
     if not tensors:
         return None
     first, requires_grad = tensors[0], any(x.requires_grad for x in tensors)
+    first = next((x for x in tensors if x.requires_grad), first)
     leaf = TensorLeaf(first.dtype, first.device, list(first.shape), requires_grad)
     for tensor in tensors:
         m.recorder.use(tensor)

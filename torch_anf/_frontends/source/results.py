@@ -21,6 +21,7 @@ from torch_anf._frontends.source.scopes import Closure
 from torch_anf._frontends.source.values import (
     MISSING,
     Indexed,
+    StagedFunction,
     Text,
     builtin_base,
     has_run,
@@ -117,6 +118,8 @@ class _Describer:
             return lambda run: run.fetched[position]
         if isinstance(value, _CONSTANTS):
             return lambda _: value
+        if isinstance(value, StagedFunction):
+            raise m.lessons.unstage(value.site)
         if isinstance(value, Indexed):
             return self.part(m.fixed(value))
         if isinstance(value, FromStep):

@@ -19,8 +19,8 @@ from torch_anf._capture.trace import Trace, Value
 from torch_anf._frontends.source import numbers
 from torch_anf._frontends.source.heap import refill, snapshot
 from torch_anf._frontends.source.identity import Join
-from torch_anf._frontends.source.patterns import Changes, Conflict, Joiner, Leaves, Pattern, Same
-from torch_anf._frontends.source.values import Diverges, Number, Raised, Site
+from torch_anf._frontends.source.patterns import Changes, Joiner, Leaves, Pattern, Same
+from torch_anf._frontends.source.values import MISSING, Conflict, Diverges, Number, Raised, Site
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
@@ -95,30 +95,47 @@ def branch(
     then: Callable[[], Any],
     otherwise: Callable[[], Any],
 ) -> Any:
-    joiner = Joiner(m, site)
-    first, second = Region(m, site, "then").run(then), Region(m, site, "otherwise").run(otherwise)
-    if first.is_dead or second.is_dead:
-        if first.is_dead and second.is_dead:
-            raise m.lessons.unstage(site)
-        # Only one path goes on, so there is nothing to join.
-        bodies = [x.trace if x.is_dead else Trace("nothing", is_body=True) for x in (first, second)]
-        m.recorder.emit("branch", [condition.value, *bodies])
-        live = second if first.is_dead else first
-        m.recorder.splice(live.trace, live.bound)
-        containers = [container for container, _ in live.changes.values()]
-        _restore(m, containers, live.state(containers))
-        return live.result
+    return _one_of(m, site, "branch", condition, {"then": then, "otherwise": otherwise})
 
-    containers = [container for container, _ in (first.changes | second.changes).values()]
-    states = [[side.result, *side.state(containers)] for side in (first, second)]
-    joiner.first_changes, joiner.changes = first.changes, second.changes
+
+def switch(m: "Machine", site: Site, index: Any, actions: list[Callable[[], Any]]) -> Any:
+    """The result of the action at a run-time index."""
+    if len(actions) == 1:
+        return actions[0]()
+    return _one_of(m, site, "switch_layer", index, {f"case{i}": x for i, x in enumerate(actions)})
+
+
+def _one_of(
+    m: "Machine", site: Site, op: str, choice: Number, actions: dict[str, Callable[[], Any]]
+) -> Any:
+    joiner = Joiner(m, site)
+    paths = [Region(m, site, name).run(action) for name, action in actions.items()]
+    live = [path for path in paths if not path.is_dead]
+    if not live:
+        raise m.lessons.unstage(site)
+    changes = functools.reduce(operator.or_, [path.changes for path in live])
+    containers = [container for container, _ in changes.values()]
+    if len(live) == 1:
+        # Only one path goes on, so there is nothing to join.
+        bodies = [x.trace if x.is_dead else Trace("nothing", is_body=True) for x in paths]
+        m.recorder.emit(op, [choice.value, *bodies])
+        m.recorder.splice(live[0].trace, live[0].bound)
+        _restore(m, containers, live[0].state(containers))
+        return live[0].result
+
+    states = {path: [path.result, *path.state(containers)] for path in live}
+    patterns: list[Pattern] = list(map(Same, states[live[0]]))
+    joiner.first_changes = live[0].changes
     try:
-        patterns = [joiner.widen(Same(a), b) for a, b in zip(*states)]
+        for path in live[1:]:
+            joiner.changes = path.changes
+            patterns = list(map(joiner.widen, patterns, states[path]))
     except Conflict:
         raise m.lessons.unstage(site) from None
-    paths = [side.hand_over(joiner, patterns, x) for side, x in zip((first, second), states)]
-    call = m.recorder.emit("branch", [condition.value, first.trace, second.trace])
-    (result, *joined), _ = joiner.build(patterns, _results(m, call), paths)
+    nothing = [MISSING] * len(patterns)
+    handed = [path.hand_over(joiner, patterns, states.get(path, nothing)) for path in paths]
+    call = m.recorder.emit(op, [choice.value, *(path.trace for path in paths)])
+    (result, *joined), _ = joiner.build(patterns, _results(m, call), handed)
     _restore(m, containers, joined)
     return result
 

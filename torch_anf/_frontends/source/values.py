@@ -53,6 +53,21 @@ class Run:
 
 
 @dataclass(eq=False)
+class StagedFunction:
+    """A function that only a run can tell: a closure of the IR. See callees.py."""
+
+    value: Value
+    codes: frozenset[Any]  # That it may have, or that any function inside it may.
+    sample: Tensor | None  # A fake that stands for every tensor that it may hold.
+    site: Site
+    number: Number | None = None  # Of its code, where that need not be read from the closure.
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """So that it may be held where a callable must be, as by functools.partial."""
+        raise Unsupported("a call, from code that is not compiled, of a function chosen by data")
+
+
+@dataclass(eq=False)
 class Maybe:
     """A variable that only some paths have bound."""
 
@@ -113,6 +128,10 @@ class Raised(Exception):
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
+
+
+class Conflict(Exception):
+    """No one pattern covers the values that a place has on different paths."""
 
 
 class Restart(Exception):

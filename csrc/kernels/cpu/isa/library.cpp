@@ -24,7 +24,7 @@ Vector<T> from_aten(at::vec::Vectorized<T> x) {
 }
 
 template <class T>
-Routine routine_for(Math math, UniformMask uniform) {
+Routine library_routine_for(Math math, UniformMask uniform) {
   using V = Vector<T>;
   switch (math) {
     case Math::Sqrt:
@@ -51,8 +51,8 @@ Routine routine_for(Math math, UniformMask uniform) {
 
 template <Isa>
 Routine library_routine(Element compute, Math math, UniformMask uniform) {
-  return compute == Element::F32 ? CPU_CAPABILITY::routine_for<float>(math, uniform)
-                                 : CPU_CAPABILITY::routine_for<double>(math, uniform);
+  return compute == Element::F32 ? CPU_CAPABILITY::library_routine_for<float>(math, uniform)
+                                 : CPU_CAPABILITY::library_routine_for<double>(math, uniform);
 }
 
 template Routine library_routine<CPU_CAPABILITY::kIsa>(Element, Math, UniformMask);

@@ -248,7 +248,7 @@ void prefetch(const Instruction& instruction, char* const* bases) {
 }
 
 template <class T, class Stored>
-Routine routine_for(Move move) {
+Routine move_routine_for(Move move) {
   switch (move) {
     case Move::Splat:
       return splat_element<T, Stored>;
@@ -271,9 +271,9 @@ Routine routine_for(Move move) {
 }
 
 template <class T>
-Routine routine_for(Move move, Element stored) {
-  if (stored == Element::Bool) return routine_for<T, uint8_t>(move);
-  return stored == Element::F32 ? routine_for<T, float>(move) : routine_for<T, double>(move);
+Routine move_routine_for(Move move, Element stored) {
+  if (stored == Element::Bool) return move_routine_for<T, uint8_t>(move);
+  return stored == Element::F32 ? move_routine_for<T, float>(move) : move_routine_for<T, double>(move);
 }
 
 }  // namespace
@@ -281,8 +281,8 @@ Routine routine_for(Move move, Element stored) {
 
 template <Isa>
 Routine move_routine(Element compute, Move move, Element stored) {
-  return compute == Element::F32 ? CPU_CAPABILITY::routine_for<float>(move, stored)
-                                 : CPU_CAPABILITY::routine_for<double>(move, stored);
+  return compute == Element::F32 ? CPU_CAPABILITY::move_routine_for<float>(move, stored)
+                                 : CPU_CAPABILITY::move_routine_for<double>(move, stored);
 }
 
 template Routine move_routine<CPU_CAPABILITY::kIsa>(Element, Move, Element);

@@ -19,7 +19,7 @@ Routine routine_after(First /*first*/, Pair pair, UniformMask uniform) {
 }
 
 template <class T>
-Routine routine_for(Pair pair, UniformMask uniform) {
+Routine pair_routine_for(Pair pair, UniformMask uniform) {
   using V = Vector<T>;
   if (pair.first == Math::Add)
     return routine_after<T>([](V a, V b) { return a + b; }, pair, uniform);
@@ -33,8 +33,8 @@ Routine routine_for(Pair pair, UniformMask uniform) {
 
 template <Isa>
 Routine pair_routine(Element compute, Pair pair, UniformMask uniform) {
-  return compute == Element::F32 ? CPU_CAPABILITY::routine_for<float>(pair, uniform)
-                                 : CPU_CAPABILITY::routine_for<double>(pair, uniform);
+  return compute == Element::F32 ? CPU_CAPABILITY::pair_routine_for<float>(pair, uniform)
+                                 : CPU_CAPABILITY::pair_routine_for<double>(pair, uniform);
 }
 
 template Routine pair_routine<CPU_CAPABILITY::kIsa>(Element, Pair, UniformMask);

@@ -69,7 +69,7 @@ T row_maximum(const T* x, int64_t columns) {
 }
 
 // Rows are taken a few at a time, pass by pass: one short row alone is all latency.
-constexpr int64_t kMostRows = 8;
+constexpr int64_t kRowsAtOnce = 8;
 
 template <class T>
 class RowBlock {
@@ -82,8 +82,8 @@ class RowBlock {
         epsilon_(static_cast<T>(rows.epsilon)) {}
 
   void softmax() const {
-    T top[kMostRows];
-    T scale[kMostRows];
+    T top[kRowsAtOnce];
+    T scale[kRowsAtOnce];
     each_row([&](int64_t r) { top[r] = row_maximum(row(0, r), columns_); });
     each_row([&](int64_t r) {
       scale[r] = 1 / sum([x = row(0, r), y = row(1, r), shift = top[r]](auto at) {
@@ -98,8 +98,8 @@ class RowBlock {
   }
 
   void log_softmax() const {
-    T top[kMostRows];
-    T total[std::max(kMostRows, kLanes<T>)];
+    T top[kRowsAtOnce];
+    T total[std::max(kRowsAtOnce, kLanes<T>)];
     each_row([&](int64_t r) { top[r] = row_maximum(row(0, r), columns_); });
     each_row([&](int64_t r) {
       total[r] = sum(
@@ -115,7 +115,7 @@ class RowBlock {
   }
 
   void softmax_backward() const {
-    T total[kMostRows];
+    T total[kRowsAtOnce];
     each_row([&](int64_t r) {
       total[r] = sum([dy = row(0, r), y = row(1, r)](auto at) { return at.read(dy) * at.read(y); });
     });
@@ -127,7 +127,7 @@ class RowBlock {
   }
 
   void log_softmax_backward() const {
-    T total[kMostRows];
+    T total[kRowsAtOnce];
     each_row([&](int64_t r) { total[r] = sum([dy = row(0, r)](auto at) { return at.read(dy); }); });
     each_row([&](int64_t r) {
       fill(row(2, r), [dy = row(0, r), y = row(1, r), t = total[r]](auto at) {
@@ -173,8 +173,8 @@ class RowBlock {
       return
           [dy = row(0, r), weight = whole(4)](auto at) { return weigh(at, at.read(dy), weight); };
     };
-    T mean_g[kMostRows];
-    T mean_gz[kMostRows];
+    T mean_g[kRowsAtOnce];
+    T mean_gz[kRowsAtOnce];
     const auto n = static_cast<T>(columns_);
     each_row([&](int64_t r) {
       V lanes_g{};
@@ -235,14 +235,14 @@ template <class T, void (RowBlock<T>::*function)() const>
 [[gnu::flatten]] void run_rows(const Rows& rows, void* const* pointers, int64_t begin,
                                int64_t end) {
   constexpr int64_t kCachedElements = 8192 / sizeof(T);
-  const int64_t step = std::clamp<int64_t>(kCachedElements / rows.columns, 1, kMostRows);
+  const int64_t step = std::clamp<int64_t>(kCachedElements / rows.columns, 1, kRowsAtOnce);
   for (int64_t first = begin; first < end; first += step) {
     (RowBlock<T>(rows, pointers, first, std::min(step, end - first)).*function)();
   }
 }
 
 template <class T>
-RowRoutine routine_for(RowMath math) {
+RowRoutine row_routine_for(RowMath math) {
   switch (math) {
     case RowMath::Softmax:
       return run_rows<T, &RowBlock<T>::softmax>;
@@ -265,8 +265,8 @@ RowRoutine routine_for(RowMath math) {
 
 template <Isa>
 RowRoutine row_routine(Element element, RowMath math) {
-  return element == Element::F32 ? CPU_CAPABILITY::routine_for<float>(math)
-                                 : CPU_CAPABILITY::routine_for<double>(math);
+  return element == Element::F32 ? CPU_CAPABILITY::row_routine_for<float>(math)
+                                 : CPU_CAPABILITY::row_routine_for<double>(math);
 }
 
 template RowRoutine row_routine<CPU_CAPABILITY::kIsa>(Element, RowMath);

@@ -1,12 +1,12 @@
-#include "pipeline/saving.h"
+#include "pipeline/segment_saving.h"
 
 #include <algorithm>
 
 #include "lower/banding.h"
-#include "lower/formulas.h"
 #include "lower/raw_work.h"
 #include "ops/aliasing.h"
-#include "pipeline/min_cut.h"
+#include "ops/elementwise.h"
+#include "transforms/saving.h"
 
 namespace anf {
 namespace {
@@ -16,18 +16,9 @@ constexpr int64_t kCheapShare = 32;
 constexpr int64_t kExpensiveShare = 6;
 constexpr int64_t kBandedShare = 4;
 
-int64_t bytes(const Node* node) {
-  constexpr double kMostBytes = 0x1p40;  // Keeps a product of hints from overflowing the cut.
-  const TensorType* type = node->type.tensor();
-  if (!type) return 1;
-  auto total = static_cast<double>(c10::elementSize(type->dtype));
-  for (const Size& size : type->sizes) total *= static_cast<double>(size.hint());
-  return static_cast<int64_t>(std::min(total, kMostBytes));
-}
-
-class Chooser {
+class SegmentCosts : public SavingCosts {
  public:
-  Chooser(const Forward& forward, const SegmentCalls& segment, Graph* backward)
+  SegmentCosts(const Forward& forward, const SegmentCalls& segment, Graph* backward)
       : forward_(forward),
         manager_(backward),
         needed_(manager_.free_variables(backward)),
@@ -46,12 +37,8 @@ class Chooser {
   }
 
   std::vector<Saving> run() {
-    for (Node* node : needed_) cut_.add_edge(vertex(node) + 1, MinCut::kSink, MinCut::kUncuttable);
-    for (size_t next = 0; next < nodes_.size(); ++next) connect(nodes_[next]);  // NOLINT: it grows
-    const std::vector<bool> in_backward = cut_.solve();
     std::vector<Saving> saved;
-    for (Node* node : nodes_) {
-      if (in_backward[vertices_[node]] || !in_backward[vertices_[node] + 1]) continue;
+    for (Node* node : choose_saved(needed_, *this)) {
       if (node->type.is(Kind::Tuple))
         throw Unsupported("a gradient that reads a list", node->origin);
       saved.push_back({node, needs_copy(node)});
@@ -99,18 +86,17 @@ class Chooser {
             (forward_.shared.contains(owner) && !eager_saves_.contains(owner)));
   }
 
-  int64_t saving_cost(Node* node) const {
+  int64_t of_saving(Node* node) const override {
     const Node* owner = memory_owner(node);
-    if (node->type.is(Kind::Tuple)) return MinCut::kUncuttable / 1024;
+    if (node->type.is(Kind::Tuple)) return kProhibitive;
     const bool is_free = forward_.shared.contains(owner) && !needs_copy(node);
     // The 1 prefers a base to its view, and a value as it is to a copy.
-    const int64_t cost = (is_free ? 0 : bytes(owner)) + (owner != node || needs_copy(node) ? 1 : 0);
-    constexpr int64_t kReluctance = 1024;
+    const int64_t cost = (is_free ? 0 : bytes_of(owner)) + (owner != node || needs_copy(node) ? 1 : 0);
     return forward_.transient.contains(node) ? cost * kReluctance : cost;
   }
 
   // Backward can be differentiated again only if what it computes has a history in this segment.
-  std::optional<int64_t> computing_cost(const Node* node) const {
+  std::optional<int64_t> of_computing(Node* node) const override {
     if (node->calls(Op::Tuple)) return 0;
     if (!node->is_call() || node->pinned ||
         (forward_.active.contains(node) && !own_.contains(node)))
@@ -120,33 +106,11 @@ class Chooser {
       return std::nullopt;
     if (view_call(node) || node->calls("full") || forward_.transient.contains(call)) return 0;
     if (stored_.contains(node) || !fuses(node)) return std::nullopt;
-    const bool is_expensive = vm::find_formula(*node->primitive())->is_expensive;
+    const bool is_expensive = find_formula(*node->primitive())->is_expensive;
     if (!multiplied_.contains(node)) {
-      return 1 + bytes(node) / (is_expensive ? kExpensiveShare : kCheapShare);
+      return 1 + bytes_of(node) / (is_expensive ? kExpensiveShare : kCheapShare);
     }
-    return is_expensive ? std::nullopt : std::optional(1 + bytes(node) / kBandedShare);
-  }
-
-  // A node is two vertices: its computation, and then its value.
-  int vertex(Node* node) {
-    const auto [entry, is_new] = vertices_.try_emplace(node);
-    if (is_new) {
-      entry->second = cut_.add_vertex();
-      cut_.add_edge(entry->second, cut_.add_vertex(), saving_cost(node));
-      nodes_.push_back(node);
-    }
-    return entry->second;
-  }
-
-  void connect(Node* node) {
-    const std::optional<int64_t> cost = computing_cost(node);
-    const int computation = vertex(node);
-    cut_.add_edge(MinCut::kSource, computation, cost.value_or(MinCut::kUncuttable));
-    if (!cost) return;
-    for (Node* operand : node->operands()) {
-      if (!operand->is_constant())
-        cut_.add_edge(vertex(operand) + 1, computation, MinCut::kUncuttable);
-    }
+    return is_expensive ? std::nullopt : std::optional(1 + bytes_of(node) / kBandedShare);
   }
 
   const Forward& forward_;
@@ -156,16 +120,13 @@ class Chooser {
   NodeSet eager_saves_;  // As the owners of their memory.
   NodeSet stored_;       // Backward needs these in memory.
   NodeSet multiplied_;   // And these only a band at a time.
-  MinCut cut_;
-  Nodes nodes_;
-  std::unordered_map<const Node*, int> vertices_;
 };
 
 }  // namespace
 
-std::vector<Saving> choose_saved(const Forward& forward, const SegmentCalls& segment,
+std::vector<Saving> saved_by_segment(const Forward& forward, const SegmentCalls& segment,
                                  Graph* backward) {
-  return Chooser(forward, segment, backward).run();
+  return SegmentCosts(forward, segment, backward).run();
 }
 
 }  // namespace anf

@@ -1,4 +1,4 @@
-#include "pipeline/min_cut.h"
+#include "transforms/min_cut.h"
 
 #include <algorithm>
 

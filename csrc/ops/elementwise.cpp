@@ -1,11 +1,12 @@
-#include "lower/formulas.h"
+#include "ops/elementwise.h"
 
+#include <algorithm>
 #include <bit>
 #include <numbers>
 
-namespace anf::vm {
+namespace anf {
 
-int Steps::add(const kernels::Step& step) {
+int Steps::add(const Step& step) {
   const auto [entry, is_new] =
       known_.try_emplace({step.math, step.operands, std::bit_cast<uint64_t>(step.constant)},
                          static_cast<int>(list.size()));
@@ -15,7 +16,7 @@ int Steps::add(const kernels::Step& step) {
 
 namespace {
 
-using enum kernels::Math;
+using enum Math;
 
 // A step or a number, with operators.
 struct Term {
@@ -50,7 +51,7 @@ struct Call {
   const std::function<int(size_t)>& operand;
 };
 
-Term apply(kernels::Math math, Term a, std::optional<Term> b = {}, std::optional<Term> c = {}) {
+Term apply(Math math, Term a, std::optional<Term> b = {}, std::optional<Term> c = {}) {
   Steps& steps = *(a.steps ? a.steps : b.value().steps ? b->steps : c.value().steps);
   return {&steps, steps.add({math, {a.in(steps), b ? b->in(steps) : 0, c ? c->in(steps) : 0}})};
 }
@@ -75,7 +76,7 @@ Term operator+(Term a, Term b) {
 
 Term operator-(Term a, Term b) { return negated_in(b) ? a + -b : apply(Sub, a, b); }
 
-Term multiply_or_divide(kernels::Math math, Term a, Term b) {
+Term multiply_or_divide(Math math, Term a, Term b) {
   const auto takes_sign = [](Term x) { return !x.steps || negated_in(x); };
   if (!negated_in(a) && !negated_in(b)) return apply(math, a, b);
   if (takes_sign(a) && takes_sign(b)) return apply(math, -a, -b);
@@ -181,41 +182,59 @@ class Table {
   std::unordered_map<std::string_view, Formula> formulas;
 
  private:
-  enum class Sort : uint8_t { Cheap, Expensive, Logic };
+  using enum Traits::Gives;
+  // The rest of a row: the result's dtype, whether the formula is right for Bools, and its cost.
+  struct Sort {
+    std::optional<Traits::Gives> gives;
+    bool gives_bool = false;
+    bool is_expensive = false;
+  };
+  static constexpr Sort kCheap{Promoted, false, false}, kExpensive{Promoted, false, true};
+  static constexpr Sort kComparison{Bool, true, false}, kLogic{Unstated, true, false};
+  // These have rules of their own for dtypes, so the host is asked.
+  static constexpr Sort kOddCheap{Unstated, false, false}, kOddExpensive{Unstated, false, true};
+  // These are of other families, and kernels do their work by the way that they load and store.
+  static constexpr Sort kMove{std::nullopt, false, false}, kAnyMove{std::nullopt, true, false};
   using Names = std::initializer_list<std::string_view>;
 
-  void add(Names names, const std::function<Term(const Call&)>& formula, Sort sort = Sort::Cheap) {
+  void add(Names names, const std::function<Term(const Call&)>& formula, Sort sort = kCheap) {
     const auto emit = [formula](Steps& steps, const Node* call,
                                 const std::function<int(size_t)>& operand) {
       return formula({steps, call, operand}).in(steps);
     };
     for (std::string_view name : names)
-      formulas[name] = {emit, sort == Sort::Logic, sort == Sort::Expensive};
+      formulas[name] = {emit, sort.gives, sort.gives_bool, sort.is_expensive};
   }
 
-  void unary(Names names, kernels::Math math, Sort sort = Sort::Cheap) {
+  void unary(Names names, Math math, Sort sort = kCheap) {
     add(names, [math](const Call& x) { return apply(math, x.tensor(0)); }, sort);
   }
 
-  void binary(Names names, kernels::Math math, Sort sort = Sort::Cheap) {
+  void binary(Names names, Math math, Sort sort = kCheap) {
     add(names, [math](const Call& x) { return apply(math, x.tensor(0), x[1]); }, sort);
   }
 
   void add_arithmetic() {
     add({"add.Tensor", "add.Scalar"}, [](const Call& x) { return x.tensor(0) + x[1] * x[2]; });
-    add({"accumulate"}, [](const Call& x) { return x.tensor(0) + x[1]; });
+    add({"accumulate"}, [](const Call& x) { return x.tensor(0) + x[1]; }, kMove);
     add({"sub.Tensor", "sub.Scalar"}, [](const Call& x) { return x.tensor(0) - x[1] * x[2]; });
-    add({"rsub.Tensor", "rsub.Scalar"}, [](const Call& x) { return x[1] - x.tensor(0) * x[2]; });
+    const auto rsub = [](const Call& x) { return x[1] - x.tensor(0) * x[2]; };
+    add({"rsub.Scalar"}, rsub);
+    add({"rsub.Tensor"}, rsub, kOddCheap);
     add({"mul.Tensor", "mul.Scalar"}, [](const Call& x) { return x.tensor(0) * x[1]; });
     add({"div.Tensor", "div.Scalar"}, [](const Call& x) { return x.tensor(0) / x[1]; });
-    binary({"maximum", "clamp_min", "clamp_min.Tensor"}, Maximum);
-    binary({"minimum", "clamp_max", "clamp_max.Tensor"}, Minimum);
-    add({"clamp", "clamp.Tensor", "hardtanh"}, clamp);
+    binary({"maximum", "clamp_min"}, Maximum);
+    binary({"clamp_min.Tensor"}, Maximum, kOddCheap);
+    binary({"minimum", "clamp_max"}, Minimum);
+    binary({"clamp_max.Tensor"}, Minimum, kOddCheap);
+    add({"clamp"}, clamp);
+    add({"clamp.Tensor", "hardtanh"}, clamp, kOddCheap);
     add({"pow.Tensor_Scalar"}, power);
-    binary({"pow.Tensor_Tensor", "pow.Scalar"}, Pow, Sort::Expensive);
+    binary({"pow.Tensor_Tensor"}, Pow, kExpensive);
+    binary({"pow.Scalar"}, Pow, kOddExpensive);
     add({"addcmul"}, [](const Call& x) { return x[0] + x[3] * x[1] * x[2]; });
     add({"addcdiv"}, [](const Call& x) { return x[0] + x[3] * x[1] / x[2]; });
-    add({"lerp.Scalar", "lerp.Tensor"}, lerp);
+    add({"lerp.Scalar", "lerp.Tensor"}, lerp, kOddCheap);
     add({"neg"}, [](const Call& x) { return -x.tensor(0); });
     unary({"abs"}, Abs);
     unary({"sign", "sgn"}, Sign);
@@ -233,68 +252,89 @@ class Table {
                               {"erf", Erf},
                               {"sin", Sin},
                               {"cos", Cos}}) {
-      unary({name}, math, Sort::Expensive);
+      unary({name}, math, kExpensive);
     }
   }
 
   void add_logic() {
-    binary({"lt.Tensor", "lt.Scalar"}, Less, Sort::Logic);
-    binary({"le.Tensor", "le.Scalar"}, LessEqual, Sort::Logic);
-    binary({"eq.Tensor", "eq.Scalar"}, Equal, Sort::Logic);
-    binary({"ne.Tensor", "ne.Scalar"}, NotEqual, Sort::Logic);
-    add({"gt.Tensor", "gt.Scalar"}, [](const Call& x) { return x[1] < x.tensor(0); }, Sort::Logic);
-    add({"ge.Tensor", "ge.Scalar"}, [](const Call& x) { return x[1] <= x.tensor(0); }, Sort::Logic);
-    add({"isnan"}, [](const Call& x) { return apply(NotEqual, x[0], x[0]); }, Sort::Logic);
+    binary({"lt.Tensor", "lt.Scalar"}, Less, kComparison);
+    binary({"le.Tensor", "le.Scalar"}, LessEqual, kComparison);
+    binary({"eq.Tensor", "eq.Scalar"}, Equal, kComparison);
+    binary({"ne.Tensor", "ne.Scalar"}, NotEqual, kComparison);
+    add({"gt.Tensor", "gt.Scalar"}, [](const Call& x) { return x[1] < x.tensor(0); }, kComparison);
+    add({"ge.Tensor", "ge.Scalar"}, [](const Call& x) { return x[1] <= x.tensor(0); }, kComparison);
+    add({"isnan"}, [](const Call& x) { return apply(NotEqual, x[0], x[0]); }, kLogic);
     add(
         {"logical_not", "bitwise_not"}, [](const Call& x) { return apply(Equal, x[0], 0.0); },
-        Sort::Logic);
+        kLogic);
     add(
         {"logical_and", "bitwise_and.Tensor"},
-        [](const Call& x) { return nonzero(x.tensor(0)) * nonzero(x.tensor(1)); }, Sort::Logic);
+        [](const Call& x) { return nonzero(x.tensor(0)) * nonzero(x.tensor(1)); }, kLogic);
     add(
         {"logical_or", "bitwise_or.Tensor"},
         [](const Call& x) { return apply(Maximum, nonzero(x.tensor(0)), nonzero(x.tensor(1))); },
-        Sort::Logic);
-    add({"where.self"}, [](const Call& x) { return where(x[0], x[1], x[2]); }, Sort::Logic);
+        kLogic);
+    add({"where.self"}, [](const Call& x) { return where(x[0], x[1], x[2]); }, {Promoted, true, false});
     add({"masked_fill.Scalar", "masked_fill.Tensor"},
-        [](const Call& x) { return where(x[1], x[2], x[0]); });
+        [](const Call& x) { return where(x[1], x[2], x[0]); }, kOddCheap);
     // Loading converts the dtype, and storing gives the layout. A sum's work is in its store too.
-    add({"_to_copy"}, [](const Call& x) { return x[0]; });
+    add({"_to_copy"}, [](const Call& x) { return x[0]; }, kMove);
     add(
         {"clone", "view", "_unsafe_view", "sum", "sum.dim_IntList", "mean", "mean.dim"},
-        [](const Call& x) { return x[0]; }, Sort::Logic);
-    add({"copy", "full", "fill.Scalar", "fill.Tensor"}, [](const Call& x) { return x[1]; });
+        [](const Call& x) { return x[0]; }, kAnyMove);
+    add({"copy", "full", "fill.Scalar", "fill.Tensor"}, [](const Call& x) { return x[1]; }, kMove);
   }
 
   void add_networks() {
     add({"relu"}, [](const Call& x) { return apply(Maximum, x[0], 0.0); });
-    add({"threshold_backward"}, [](const Call& x) { return where(x[1] <= x[2], 0.0, x[0]); });
-    add({"leaky_relu"}, [](const Call& x) { return where(0.0 < x[0], x[0], x[0] * x[1]); });
+    add({"threshold_backward"}, [](const Call& x) { return where(x[1] <= x[2], 0.0, x[0]); }, kOddCheap);
+    add({"leaky_relu"}, [](const Call& x) { return where(0.0 < x[0], x[0], x[0] * x[1]); }, kOddCheap);
     add({"leaky_relu_backward"},
-        [](const Call& x) { return where(0.0 < x[1], x[0], x[0] * x[2]); });
+        [](const Call& x) { return where(0.0 < x[1], x[0], x[0] * x[2]); }, kOddCheap);
     add({"hardtanh_backward"},
-        [](const Call& x) { return where(x[1] <= x[2], 0.0, where(x[3] <= x[1], 0.0, x[0])); });
+        [](const Call& x) { return where(x[1] <= x[2], 0.0, where(x[3] <= x[1], 0.0, x[0])); }, kOddCheap);
     add({"tanh_backward"}, [](const Call& x) { return x[0] * (1.0 - x[1] * x[1]); });
     add({"sigmoid_backward"}, [](const Call& x) { return x[0] * (1.0 - x[1]) * x[1]; });
-    add({"mse_loss_backward"}, mse_loss_backward);
+    add({"mse_loss_backward"}, mse_loss_backward, kOddCheap);
     formulas["mse_loss_backward"].reads_count = true;
-    add({"gelu"}, gelu, Sort::Expensive);
-    add({"gelu_backward"}, gelu_backward, Sort::Expensive);
-    add({"silu"}, [](const Call& x) { return x[0] * apply(Sigmoid, x[0]); }, Sort::Expensive);
-    add({"silu_backward"}, silu_backward, Sort::Expensive);
-    add({"softplus"}, softplus, Sort::Expensive);
-    add({"softplus_backward"}, softplus_backward, Sort::Expensive);
-    add({"elu"}, elu, Sort::Expensive);
-    add({"elu_backward"}, elu_backward, Sort::Expensive);
+    add({"gelu"}, gelu, kExpensive);
+    add({"gelu_backward"}, gelu_backward, kOddExpensive);
+    add({"silu"}, [](const Call& x) { return x[0] * apply(Sigmoid, x[0]); }, kExpensive);
+    add({"silu_backward"}, silu_backward, kOddExpensive);
+    add({"softplus"}, softplus, kExpensive);
+    add({"softplus_backward"}, softplus_backward, kOddExpensive);
+    add({"elu"}, elu, kOddExpensive);
+    add({"elu_backward"}, elu_backward, kOddExpensive);
   }
 };
 
-}  // namespace
-
-const Formula* find_formula(const Primitive& primitive) {
+const Formula* formula_named(std::string_view name) {
   static const Table table;
-  const auto found = table.formulas.find(primitive.name);
+  const auto found = table.formulas.find(name);
   return found == table.formulas.end() ? nullptr : &found->second;
 }
 
-}  // namespace anf::vm
+}  // namespace
+
+const Formula* find_formula(const Primitive& primitive) { return formula_named(primitive.name); }
+
+std::optional<Traits> elementwise_traits(std::string_view name) {
+  const Formula* formula = formula_named(name);
+  if (!formula || !formula->gives) return std::nullopt;
+  return Traits{Family::Elementwise, *formula->gives};
+}
+
+bool is_fusible(const Node* call) {
+  if (!call->primitive() || !find_formula(*call->primitive()) || call->calls(Family::Reshape) ||
+      call->calls("eq.Tensor") || call->calls("ne.Tensor")) {
+    return false;
+  }
+  const auto suits = [](const Node* node) {
+    const TensorType* type = node->type.tensor();
+    return !type || (type->has_sizes() &&
+                     (is_float_or_double(type->dtype) || type->dtype == DType::Bool));
+  };
+  return suits(call) && std::ranges::all_of(call->operands(), suits);
+}
+
+}  // namespace anf

@@ -1,0 +1,19 @@
+// What a segment's autograd node saves, by the minimum cut of transforms/saving.h.
+#pragma once
+
+#include "pipeline/wiring.h"
+
+namespace anf {
+
+struct Saving {
+  Node* node;
+  // Its memory may change before backward with no error in eager, so a copy is saved.
+  bool needs_copy;
+};
+
+// `backward` is optimised, and reads forward's nodes as free variables. What the lists among those
+// are made from is saved too, since residuals may hold it and a replay will read it.
+std::vector<Saving> saved_by_segment(const Forward& forward, const SegmentCalls& segment,
+                                 Graph* backward);
+
+}  // namespace anf
