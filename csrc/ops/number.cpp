@@ -32,10 +32,16 @@ Value arithmetic(Operands x) {
   return narrow(Function()(__int128{integer(x[0])}, __int128{integer(x[1])}));
 }
 
+// A large int and a float that round to one double may still differ, so they compare as ints.
 template <typename Function>
 Value compare(Operands x) {
-  return any_float(x) ? Function()(real(x[0]), real(x[1]))
-                      : Function()(integer(x[0]), integer(x[1]));
+  if (!any_float(x)) return Function()(integer(x[0]), integer(x[1]));
+  const bool has_int = !x[0].is<double>() || !x[1].is<double>();
+  if (!has_int || real(x[0]) != real(x[1])) return Function()(real(x[0]), real(x[1]));
+  const auto whole = [](const Value& value) {
+    return value.is<double>() ? static_cast<__int128>(real(value)) : __int128{integer(value)};
+  };
+  return Function()(whole(x[0]), whole(x[1]));
 }
 
 template <typename Function>
@@ -47,6 +53,15 @@ Value bitwise(Operands x) {
 double divisor(const Value& value) {
   if (real(value) == 0) throw ZeroDivisionError("division by zero");
   return real(value);
+}
+
+// Python rounds the exact quotient of two ints, which doubles give only if they hold both.
+Value divide(Operands x) {
+  const auto is_large = [](const Value& value) { return std::abs(real(value)) >= 0x1p53; };
+  if (!any_float(x) && std::ranges::any_of(x, is_large)) {
+    throw std::overflow_error("a quotient of ints that outgrew 53 bits");
+  }
+  return real(x[0]) / divisor(x[1]);
 }
 
 // The remainder takes the divisor's sign.
@@ -63,8 +78,14 @@ Value mod(Operands x) {
 
 Value floor_divide(Operands x) {
   const Value rest = mod(x);
-  if (any_float(x)) return std::round((real(x[0]) - real(rest)) / real(x[1]));
-  return narrow((__int128{integer(x[0])} - integer(rest)) / integer(x[1]));
+  if (!any_float(x)) return narrow((__int128{integer(x[0])} - integer(rest)) / integer(x[1]));
+  const double a = real(x[0]);
+  const double b = real(x[1]);
+  const double beyond = std::fmod(a, b);
+  const double quotient = (a - beyond) / b - (beyond != 0 && (beyond < 0) != (b < 0) ? 1 : 0);
+  if (quotient == 0) return std::copysign(0.0, a / b);
+  const double whole = std::floor(quotient);
+  return quotient - whole > 0.5 ? whole + 1 : whole;
 }
 
 Value power(Operands x) {
@@ -73,7 +94,11 @@ Value power(Operands x) {
     if (real(x[0]) < 0 && std::isfinite(real(x[1])) && real(x[1]) != std::floor(real(x[1]))) {
       throw std::domain_error("a fractional power of a negative number is complex");
     }
-    return std::pow(real(x[0]), real(x[1]));
+    const double result = std::pow(real(x[0]), real(x[1]));
+    if (std::isinf(result) && std::isfinite(real(x[0])) && std::isfinite(real(x[1]))) {
+      throw std::overflow_error("a power is too large for a float");
+    }
+    return result;
   }
   int64_t result = 1;
   int64_t base = integer(x[0]);
@@ -101,16 +126,12 @@ Value absolute(Operands x) {
   return integer(x[0]) < 0 ? negate(x) : Value(integer(x[0]));
 }
 
-Value square_root(Operands x) {
-  if (real(x[0]) < 0) throw std::domain_error("math domain error");
-  return std::sqrt(real(x[0]));
-}
-
-// As in Python's `math`, a result that is not finite needs an operand that is not.
+// As in Python's `math`, only NaN gives NaN, and only an infinity gives an infinity.
 template <double (*function)(double)>
 Value math(Operands x) {
   const double result = function(real(x[0]));
-  if (std::isfinite(result) || !std::isfinite(real(x[0]))) return result;
+  if (std::isfinite(result) || std::isnan(real(x[0]))) return result;
+  if (std::isinf(result) && std::isinf(real(x[0]))) return result;
   if (std::isinf(result) && std::abs(real(x[0])) > 1) throw std::overflow_error("math range error");
   throw std::domain_error("math domain error");
 }
@@ -119,7 +140,7 @@ constexpr auto kFunctions = std::to_array<NumberFunction>({
     {"num.add", 2, arithmetic<std::plus<>>},
     {"num.sub", 2, arithmetic<std::minus<>>},
     {"num.mul", 2, arithmetic<std::multiplies<>>},
-    {"num.div", 2, [](Operands x) -> Value { return real(x[0]) / divisor(x[1]); }},
+    {"num.div", 2, divide},
     {"num.floordiv", 2, floor_divide},
     {"num.mod", 2, mod},
     {"num.pow", 2, power},
@@ -139,7 +160,7 @@ constexpr auto kFunctions = std::to_array<NumberFunction>({
     {"num.floor", 1, [](Operands x) { return to_int(x[0], std::floor); }},
     {"num.ceil", 1, [](Operands x) { return to_int(x[0], std::ceil); }},
     {"num.round", 1, [](Operands x) { return to_int(x[0], std::nearbyint); }},
-    {"num.sqrt", 1, square_root},
+    {"num.sqrt", 1, math<std::sqrt>},
     {"num.exp", 1, math<std::exp>},
     {"num.log", 1, math<std::log>},
     {"num.log2", 1, math<std::log2>},

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/autocast_mode.h>
+#include <c10/core/InferenceMode.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -46,9 +47,9 @@ int64_t modes() {
         word * 256 + (is_on ? static_cast<int64_t>(at::autocast::get_autocast_dtype(device)) : 0);
   }
   const at::Context& context = at::globalContext();
-  for (const bool flag :
-       {c10::GradMode::is_enabled(), at::impl::PythonTorchFunctionTLS::stack_len() > 0,
-        context.userEnabledFlashSDP(), context.userEnabledMemEfficientSDP()}) {
+  for (const bool flag : {c10::GradMode::is_enabled(), c10::InferenceMode::is_enabled(),
+                          at::impl::PythonTorchFunctionTLS::stack_len() > 0,
+                          context.userEnabledFlashSDP(), context.userEnabledMemEfficientSDP()}) {
     word = word * 2 + (flag ? 1 : 0);
   }
   return word;
