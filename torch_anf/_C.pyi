@@ -80,6 +80,7 @@ class Function:
 
 # From the IR's `exit`. Its arguments are the exit's number and its values.
 class Exit(Exception): ...
+class NumberLimit(OverflowError): ...
 
 # Each step is (action, slot, key). It fetches a new slot from an old one, or checks one. Slot 0 is
 # the root. `read` gives the wanted slots, or the position of the step that failed: -1 if the modes

@@ -22,7 +22,7 @@ int64_t integer(const Value& value) {
 bool any_float(Operands x) { return std::ranges::any_of(x, &Value::is<double>); }
 
 int64_t narrow(__int128 wide) {
-  if (wide != static_cast<int64_t>(wide)) throw std::overflow_error("an int outgrew 64 bits");
+  if (wide != static_cast<int64_t>(wide)) throw NumberLimit("an int of over 64 bits");
   return static_cast<int64_t>(wide);
 }
 
@@ -59,7 +59,7 @@ double divisor(const Value& value) {
 Value divide(Operands x) {
   const auto is_large = [](const Value& value) { return std::abs(real(value)) >= 0x1p53; };
   if (!any_float(x) && std::ranges::any_of(x, is_large)) {
-    throw std::overflow_error("a quotient of ints that outgrew 53 bits");
+    throw NumberLimit("a quotient of ints of over 53 bits");
   }
   return real(x[0]) / divisor(x[1]);
 }
@@ -92,7 +92,7 @@ Value power(Operands x) {
   if (real(x[1]) < 0) divisor(x[0]);
   if (any_float(x) || real(x[1]) < 0) {
     if (real(x[0]) < 0 && std::isfinite(real(x[1])) && real(x[1]) != std::floor(real(x[1]))) {
-      throw std::domain_error("a fractional power of a negative number is complex");
+      throw NumberLimit("a fractional power of a negative number");
     }
     const double result = std::pow(real(x[0]), real(x[1]));
     if (std::isinf(result) && std::isfinite(real(x[0])) && std::isfinite(real(x[1]))) {
@@ -113,7 +113,8 @@ Value to_int(const Value& value, double (*rounding)(double)) {
   if (!value.is<double>()) return integer(value);
   const double whole = rounding(real(value));
   if (std::isnan(whole)) throw std::domain_error("cannot convert float NaN to integer");
-  if (std::abs(whole) >= 0x1p63) throw std::overflow_error("a float is too large for an int");
+  if (std::isinf(whole)) throw std::overflow_error("cannot convert float infinity to integer");
+  if (std::abs(whole) >= 0x1p63) throw NumberLimit("an int of over 64 bits");
   return static_cast<int64_t>(whole);
 }
 

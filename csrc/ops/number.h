@@ -7,6 +7,11 @@
 
 namespace anf {
 
+// Python has an answer that no `Value` holds: a large int, or a complex power.
+class NumberLimit : public std::overflow_error {
+  using std::overflow_error::overflow_error;
+};
+
 class ZeroDivisionError : public std::domain_error {
   using std::domain_error::domain_error;
 };
@@ -14,7 +19,7 @@ class ZeroDivisionError : public std::domain_error {
 struct NumberFunction {
   const char* name;
   size_t arity;
-  // Throws ZeroDivisionError, std::domain_error, or std::overflow_error past 64 bits.
+  // Throws NumberLimit, or as Python does: ZeroDivisionError, a domain or an overflow error.
   Value (*evaluate)(std::span<const Value> operands);
 };
 

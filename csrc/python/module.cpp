@@ -89,7 +89,9 @@ class PythonFunction {
   std::vector<IValue> constants_;
 };
 
-py::handle exit_class;  // The module keeps it alive.
+// The module keeps these alive.
+py::handle exit_class;
+py::handle number_limit_class;
 
 void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
   try {
@@ -100,6 +102,8 @@ void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-v
     PyErr_SetString(PyExc_TypeError, error.what());
   } catch (const vm::RecursionError& error) {
     PyErr_SetString(PyExc_RecursionError, error.what());
+  } catch (const NumberLimit& error) {
+    py::set_error(number_limit_class, error.what());
   } catch (const ZeroDivisionError& error) {
     PyErr_SetString(PyExc_ZeroDivisionError, error.what());
   } catch (const c10::Error&) {
@@ -116,6 +120,7 @@ PYBIND11_MODULE(_C, module) {
   using namespace anf::python;
   py::register_local_exception_translator(translate);
   exit_class = py::exception<anf::vm::Exit>(module, "Exit");
+  number_limit_class = py::exception<anf::NumberLimit>(module, "NumberLimit", PyExc_OverflowError);
   bind_cuda(module);
   bind_generic(module);
   bind_reader(module);

@@ -262,7 +262,7 @@ class Executable::Machine {
         result = Slot::boolean((a == b) == (instruction.math == IntegerMath::Equal));
         return;
     }
-    if (overflows) throw std::overflow_error("an int outgrew 64 bits");
+    if (overflows) throw NumberLimit("an int of over 64 bits");
     result = Slot::integer(exact);
   }
 

@@ -19,9 +19,23 @@ _OPERATOR_MODULES = {
     *("torch.nn.init", "torch.nn.utils.rnn", "torch.nn.modules.utils", "torch._lowrank"),
     *("torch.nn._reduction", "torch.overrides", "torch.signal.windows.windows"),
 }
-_QUESTIONS = ("is_", "_is_", "get_", "_get_", "_has_", "_are_", "_len_", "_log_api", "_check_")
+_SETTING_HOMES = ("torch", "torch._C", "torch._C._functorch")
+_READERS = ("is_", "_is_", "get_", "_get_", "_are_", "_len_")
+_QUESTIONS = (*_READERS, "_has_", "_log_api", "_check_")
+# They read or share memory that no tensor of the program holds.
+_FROM_MEMORY = ("from_file", "frombuffer", "from_numpy", "asarray")
 _SETTINGS = ("_set_grad_enabled", "set_autocast_", "autocast_", "clear_autocast", "_set_sdp_")
 _VALUES = (torch.device, torch.finfo, torch.iinfo, torch.FloatTensor, torch.LongTensor)
+
+
+def is_setting_reader(function: Any) -> bool:
+    """Whether a function of torch's, when it is given no tensor, reads a global setting."""
+    home, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
+    return home in _SETTING_HOMES and name.startswith(_READERS)
+
+
+def has_tensors(tree: Any) -> bool:
+    return any(isinstance(x, torch.Tensor) for x in torch.utils._pytree.tree_leaves(tree))
 
 
 def is_recordable(function: Any) -> bool:
@@ -32,9 +46,9 @@ def is_recordable(function: Any) -> bool:
         return function.__globals__.get("__name__") in _OPERATOR_MODULES
     home, name = getattr(function, "__module__", None) or "", getattr(function, "__name__", "")
     if getattr(torch._C._VariableFunctions, name, None) is function:
-        return True
-    if home in ("torch", "torch._C", "torch._C._functorch"):
-        return name.startswith(_QUESTIONS + _SETTINGS) or name in ("from_numpy", "_jit_is_tracing")
+        return name not in _FROM_MEMORY
+    if home in _SETTING_HOMES:
+        return name.startswith(_QUESTIONS + _SETTINGS) or name == "_jit_is_tracing"
     return home in ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
 
 

@@ -54,6 +54,27 @@ def ambient_modes() -> tuple[Any, ...]:
     return torch.is_grad_enabled(), torch.get_default_dtype(), device, *autocast, *attention
 
 
+def is_checked_mode(reader: Any) -> bool:
+    """Whether `Reader` itself checks, on every call, the setting that this function reads."""
+    return reader in (
+        torch.is_grad_enabled,
+        torch.get_default_dtype,
+        torch.is_inference_mode_enabled,
+    )
+
+
+def hidden_settings() -> dict[Any, Any]:
+    """Those that `faking` changes, each under the function that reads it."""
+    readers = (
+        torch.is_inference_mode_enabled,
+        torch.is_anomaly_enabled,
+        torch.is_anomaly_check_nan_enabled,
+        torch._C._is_multithreading_enabled,
+        torch._C._len_torch_dispatch_stack,
+    )
+    return {reader: reader() for reader in readers}
+
+
 def function_modes(_: object) -> list[Any]:
     """Those that are active, with a default device as itself."""
     stack = torch.overrides._get_current_function_mode_stack()

@@ -365,7 +365,7 @@ def _as_text(m: "Machine", kind: str, values: Sequence[Any], operands: Sequence[
     """TorchScript writes floats, lists and tensors in its own way."""
     function = scalars.function_of(kind, [x.type() for x in values], [torch.StringType.get()])
     copies = [boundary.to_python(m, x, value.type()) for x, value in zip(operands, values)]
-    return text.formatted(m, [(_Shown((m.outside.adopt(function), *copies)), -1, "")])
+    return text.native_field(m, _Shown((m.outside.adopt(function), *copies)))
 
 
 @_means("format", "percentFormat", "str")
@@ -384,5 +384,5 @@ _means("warn")(lambda m, node, message, *_: m.call(warnings.warn, message))
 
 @_means("prim::RaiseException")
 def _raise(m: "Machine", node: Any, message: Any, kind: Any = None) -> Any:
-    parts = [f"{kind}: " if kind else "", (message, -1, "")]
-    raise Raised(torch.jit.Error(text.formatted(m, parts)))
+    parts = [f"{kind}: " if kind else "", text.field(m, message)]
+    raise Raised(torch.jit.Error(text.joined(parts)))

@@ -2,10 +2,12 @@
 
 import ast
 import dataclasses
+import enum
 import functools
 import operator
 import types
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -20,14 +22,17 @@ from torch_anf._frontends.source import (
     containers,
     copying,  # noqa: F401 (It registers intrinsics.)
     dispatch,
+    exceptions,
     instances,  # noqa: F401 (It registers intrinsics.)
     intrinsics,  # noqa: F401 (It registers intrinsics.)
     modules,
     numbers,
     objects,
+    purity,
     recurrent,  # noqa: F401 (It registers intrinsics.)
     registry,
     scopes,
+    settings,
     size_functions,  # noqa: F401 (It registers intrinsics.)
     staging,
     tensors,
@@ -36,7 +41,7 @@ from torch_anf._frontends.source import (
 from torch_anf._frontends.source.heap import CONTAINERS
 from torch_anf._frontends.source.outside import is_library
 from torch_anf._frontends.source.patterns import Joiner, Same
-from torch_anf._frontends.source.scopes import Closure, Scope
+from torch_anf._frontends.source.scopes import Closure
 from torch_anf._frontends.source.statements import Executor, drain
 from torch_anf._frontends.source.syntax import Definition, definition_of
 from torch_anf._frontends.source.values import (
@@ -58,17 +63,8 @@ if TYPE_CHECKING:
 MAX_DEPTH = 200  # Of calls that are inlined.
 SHALLOW_RECURSION = 8  # Up to this depth, a recursion that no run-time value steers is inlined.
 
-# Their functions compute from their arguments, and do nothing else.
-_PURE_MODULES = (
-    *("math", "cmath", "re", "inspect", "typing", "enum", "dataclasses", "string", "textwrap"),
-    *("numpy", "_operator", "_weakref", "_abc", "abc", "fractions", "decimal", "posixpath"),
-    *("packaging", "importlib", "types"),
-)
-_ARRAY_WRITES = ("__set", "__i", "fill", "sort", "put", "resize", "partition")
-_PURE_BUILTINS = (
-    *(ascii, bin, chr, divmod, format, hash, hex, issubclass, oct, ord, repr, str, bytes),
-    *(complex, frozenset, str.maketrans, dir),
-)
+# Their functions end in C code that is not pure, and the user knows them by the outer name.
+_NOT_FROM_SOURCE = ("numpy", "importlib", "random")
 
 
 @dataclass
@@ -79,19 +75,23 @@ class Activation:
     recursion: staging.Recursion | None = None
 
 
-def _is_pure(module: str) -> bool:
-    return module.partition(".")[0] in _PURE_MODULES and not module.startswith("numpy.random")
-
-
 def _run_pure(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
+    m.outside.pin(function)
     try:
         given = m.fixed(args), m.fixed(kwargs)
-    except Unsupported as refusal:
-        if not str(refusal).startswith("a Python function"):
-            raise
-        home = getattr(function, "__module__", None) or "Python"
-        raise Unsupported(f"a call of {home}'s {function.__name__} on a tensor") from None
-    return m.run_python(function, *given[0], **given[1])
+    except purity.NotPlain as refusal:
+        raise Unsupported(f"a call of {purity.name_of(function)} on a {refusal.kind}") from None
+    result = m.arrays.compute(function, *given)
+    _note_births(m, result)
+    return result
+
+
+def _note_births(m: "Machine", made: Any) -> None:
+    if type(made) in (list, tuple):
+        if type(made) is list:
+            m.heap.born(made)
+        for item in made:
+            _note_births(m, item)
 
 
 def call(m: "Machine", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -128,16 +128,18 @@ def call(m: "Machine", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             plain = Intrinsic(functools.partial(m.run_torch, function, **kwargs))
             return transforms.with_rule(m, plain, rule, *args)
         return m.run_torch(function, *args, **kwargs)
-    if isinstance(function, type):
-        return _construct(m, function, args, kwargs)
+    if isinstance(function, enum.EnumType):
+        return _run_pure(m, function, args, kwargs)
     if method := objects.special(m, function, "__call__"):
         return call(m, method, args, kwargs)
+    if isinstance(function, type):
+        return _construct(m, function, args, kwargs)
     if isinstance(function, functools.partial):
         return call(m, functools.partial.__call__, (function, *args), kwargs)
     if type(function) is weakref.ref and m.outside.owns(function):
         return m.outside.result_of(operator.call, function)
-    if hasattr(function, "cache_info"):
-        return _call_cached(m, function, args, kwargs)
+    if hasattr(type(function), "cache_info"):
+        return settings.call_cached(m, function, args, kwargs)
     if not callable(function):
         raise Raised(
             TypeError(f"{objects.class_of(m, function).__name__!r} object is not callable")
@@ -147,66 +149,50 @@ def call(m: "Machine", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _call_builtin(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
     name = getattr(function, "__name__", type(function).__name__)
-    owner = getattr(function, "__self__", None)
-    home = getattr(function, "__module__", None) or getattr(
-        owner, "__module__", type(function).__module__
-    )
     if name == "__new__":
         return _allocate(m, args[0], args[1:], kwargs)
+    if _compat.is_setting_reader(function) and not _compat.has_tensors((args, kwargs)):
+        return settings.read(m, function, args, kwargs)
     if _compat.is_recordable(function):
         return m.run_torch(function, *args, **kwargs)
-    if isinstance(owner, type) and name == "fromkeys":
+    if isinstance(getattr(function, "__self__", None), type) and name == "fromkeys":
         return m.run_python(function, map(m.key, m.iterate(args[0])), *args[1:])
-    if home == "math" and any(isinstance(x, Tensor) for x in args):
-        return call(
-            m, function, [numbers.item(m, x) if isinstance(x, Tensor) else x for x in args], kwargs
-        )
-    if _is_pure(home) or any(function is pure for pure in _PURE_BUILTINS):
-        m.outside.pin(function)
-        return _run_pure(m, function, args, kwargs)
-    raise Unsupported(f"a call of {home}.{name}")
-
-
-def _call_cached(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
-    """The user's cache says that the same arguments give the same result."""
-    if any(isinstance(x, Tensor) for x in (*args, *kwargs.values())):
-        return call(m, m.attribute(function, "__wrapped__"), args, kwargs)
-    m.outside.pin(function)
-    return m.outside.adopt(m.run_outside(function, *m.fixed(args), **m.fixed(kwargs)))
+    if not purity.is_pure(function):
+        raise Unsupported(f"a call of {purity.name_of(function)}")
+    if purity.package_of(function) == "math" and any(isinstance(x, Tensor) for x in args):
+        args = [numbers.item(m, x) if isinstance(x, Tensor) else x for x in args]
+        return call(m, function, args, kwargs)
+    return _run_pure(m, function, args, kwargs)
 
 
 def _call_descriptor(m: "Machine", method: Any, args: Any, kwargs: Any) -> Any:
-    owner, receiver = method.__objclass__, args[0]
+    owner, receiver, name = method.__objclass__, args[0], method.__name__
     if isinstance(receiver, Tensor):
         return tensors.call_method(m, method, receiver, args[1:], kwargs)
     if issubclass(owner, (*CONTAINERS, tuple)) and not isinstance(receiver, torch.Size):
         return containers.call_method(m, method, receiver, args[1:], kwargs)
-    if method.__name__ == "__init__" and not m.outside.owns(receiver):
+    if name == "__init__" and not m.outside.owns(receiver):
         return m.run_python(method, *args, **kwargs)
+    if owner is type and name == "__call__":
+        return _construct(m, receiver, args[1:], kwargs)
+    if isinstance(receiver, Iterator) and name in ("__iter__", "__next__"):
+        return call(m, iter if name == "__iter__" else next, args, kwargs)
     if owner is types.GeneratorType:
-        m.iterate(receiver)  # Refuses one from outside the region.
-        return m.run_python(
-            method,
-            receiver,
-            *(
-                [Raised(args[-2 if len(args) > 2 else 1])]
-                if method.__name__ == "throw"
-                else args[1:]
-            ),
-        )
-    if m.regions and owner.__module__ == "numpy" and method.__name__.startswith(_ARRAY_WRITES):
-        raise m.lessons.unstage(m.regions[-1])  # The journal cannot undo it.
-    if owner is str and method.__name__ == "join":
-        args = receiver, list(m.iterate(args[1]))
+        return _resume(m, name, m.iterate(receiver), *args[1:])
     if owner is torch.Size:
-        return m.run_python(method, *m.fixed(args, keeps_sizes=True))
-    is_value = not m.outside.owns(receiver) and owner.__module__.partition(".")[0] in (
-        "builtins",
-        "torch",
-    )
-    if is_value or _is_pure(owner.__module__):
+        return m.run_python(method, *m.fixed(args, is_compared=True))
+    if purity.is_pure(method):
         return _run_pure(m, method, args, kwargs)
     raise Unsupported(f"a call of {method.__qualname__}")
+
+
+def _resume(m: "Machine", how: str, generator: Any, *args: Any) -> Any:
+    if how == "close":
+        return m.iterators.close(generator)
+    if how == "send":
+        return m.attempt(generator.send, *args)
+    error = args[1] if len(args) > 1 and args[1] is not None else args[0]
+    return m.attempt(generator.throw, exceptions.raised(m, error))
 
 
 def _call_function(m: "Machine", function: types.FunctionType, args: Any, kwargs: Any) -> Any:
@@ -220,8 +206,10 @@ def _call_function(m: "Machine", function: types.FunctionType, args: Any, kwargs
         ):
             return tensors.call_method(m, function, args[0], args[1:], kwargs)
         return m.run_torch(function, *args, **kwargs)
-    if _is_pure(home):
+    if purity.is_pure(function):
         return _run_pure(m, function, args, kwargs)
+    if home.partition(".")[0] in _NOT_FROM_SOURCE:
+        raise Unsupported(f"a call of {purity.name_of(function)}")
     if "_tuple_new" in function.__globals__:  # A named tuple's __new__, which has no source.
         made = m.run_python(function, *args, **kwargs)
         return m.new_instance(type(made), items_of(made))
@@ -242,16 +230,12 @@ def _call_function(m: "Machine", function: types.FunctionType, args: Any, kwargs
 
 
 def _construct(m: "Machine", kind: Any, args: Any, kwargs: Any) -> Any:
-    if issubclass(kind, BaseException):
-        return m.run_python(kind, *args, **kwargs)
     if _compat.is_recordable(kind):
         return m.run_torch(kind, *args, **kwargs)
-    if (
-        _is_pure(kind.__module__)
-        or any(kind is pure for pure in _PURE_BUILTINS)
-        or type(kind).__module__ == "enum"
-    ):
+    if purity.is_pure(kind):
         return _run_pure(m, kind, args, kwargs)
+    if hasattr(kind, "__del__"):
+        raise Unsupported(f"making a {kind.__name__}, which has a __del__")
     if issubclass(kind, Tensor):
         raise Unsupported(f"making a {kind.__name__}")
     if isinstance(new := objects.inherited(m, kind, "__new__"), staticmethod):
@@ -277,7 +261,9 @@ def _allocate(m: "Machine", kind: Any, args: Any, kwargs: Any) -> Any:
         return made
     if base in (int, float, str, bytes, frozenset):
         return m.new_instance(kind, *m.fixed(args), **m.fixed(kwargs))
-    if base is object or issubclass(base, (*CONTAINERS, types.SimpleNamespace, BaseException)):
+    if issubclass(base, BaseException):
+        return m.new_instance(kind, *args)
+    if base is object or issubclass(base, (*CONTAINERS, types.SimpleNamespace, property)):
         return m.new_instance(kind)
     raise Unsupported(f"making a {kind.__name__}")
 
@@ -329,11 +315,6 @@ def bind(
     return dict(sorted(bound.items()))
 
 
-def _generate(m: "Machine", scope: Scope) -> Any:
-    yield from Executor(m, scope).block(scope.definition.body)
-    return scope.variables["$result"]
-
-
 def _interpret(m: "Machine", function: Any, definition: Definition, args: Any, kwargs: Any) -> Any:
     bound = bind(m, function, definition.arguments, args, kwargs)
     arguments = list(bound.values())
@@ -345,7 +326,7 @@ def _interpret(m: "Machine", function: Any, definition: Definition, args: Any, k
         scope = scopes.new_scope(m, definition, parent, parent.function if parent else function)
         scope.variables.update(zip(bound, values))
         if definition.is_generator:
-            return m.heap.born(_generate(m, scope))
+            return m.iterators.generator(scope.variables, Executor(m, scope).block(definition.body))
         if len(m.activations) >= MAX_DEPTH:
             raise Unsupported(f"calls that cannot be staged, nested over {MAX_DEPTH} deep")
         m.activations.append(Activation(function, values, len(m.regions), recursion))

@@ -1,8 +1,9 @@
-"""What it takes to make a real function of one that the program defines as it runs."""
+"""Functions that the program defines as it runs: their attributes, and making real ones of them."""
 
-import dataclasses
+import ast
+import functools
 import itertools
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from torch_anf._capture.fallback import Unsupported
@@ -14,7 +15,8 @@ from torch_anf._frontends.source.values import MISSING, Lost, Maybe
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
 
-_OWN_FIELDS = {field.name for field in dataclasses.fields(Closure)}
+WRAPS = "$wraps"  # Among a closure's attributes: the function that functools.wraps was given.
+_NAMES = ("__name__", "__qualname__", "__doc__", "__module__")
 
 
 def code_of(closure: Closure) -> CodeType:
@@ -50,7 +52,60 @@ def final_value(m: "Machine", variables: Variables, name: str) -> Any:
 
 
 def attributes_of(closure: Closure) -> dict[str, Any]:
-    found = {name: value for name, value in vars(closure).items() if name not in _OWN_FIELDS}
-    return found | (
-        {"__kwdefaults__": closure.keyword_defaults} if closure.keyword_defaults else {}
-    )
+    defaults = closure.keyword_defaults
+    return closure.attributes | ({"__kwdefaults__": defaults} if defaults else {})
+
+
+def set_attributes(function: FunctionType, attributes: dict[str, Any]) -> None:
+    """Gives a real function what `attributes_of` found."""
+    for name, value in attributes.items():
+        if name == WRAPS:
+            functools.update_wrapper(function, value)
+        else:
+            setattr(function, name, value)
+
+
+def attribute(m: "Machine", closure: Closure, name: str) -> Any:
+    """MISSING if there is none."""
+    own, wrapped = closure.attributes, closure.attributes.get(WRAPS, MISSING)
+    if name in own:
+        return own[name]
+    if wrapped is not MISSING and (name in _NAMES or not name.startswith("__")):
+        found = m.attribute(wrapped, name, MISSING)
+        if found is not MISSING:
+            return found
+    match name:
+        case "__wrapped__":
+            return wrapped
+        case "__name__":
+            return closure.definition.name
+        case "__qualname__":
+            return code_of(closure).co_qualname
+        case "__module__":
+            return closure.scope.function.__globals__.get("__name__")
+        case "__doc__":
+            has_text = isinstance(closure.definition.body[0], ast.Expr)
+            return code_of(closure).co_consts[0] if has_text else None
+        case "__defaults__":
+            return closure.defaults or None
+        case "__call__":
+            return closure
+        case "__class__":
+            return FunctionType
+    if hasattr(FunctionType, name):
+        raise Unsupported(f"the {name} of a function that the program defines")
+    return MISSING
+
+
+def wrap(m: "Machine", closure: Closure, wrapped: Any) -> None:
+    """functools.update_wrapper."""
+    own = m.heap.touch(closure.attributes)
+    for name in (*_NAMES, "__wrapped__"):
+        own.pop(name, None)
+    own[WRAPS] = wrapped
+
+
+def set_attribute(m: "Machine", closure: Closure, name: str, value: Any) -> None:
+    if name not in _NAMES and hasattr(FunctionType, name):
+        raise Unsupported(f"setting the {name} of a function that the program defines")
+    m.heap.touch(closure.attributes)[name] = value

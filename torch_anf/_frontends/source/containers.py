@@ -4,8 +4,10 @@ import ast
 import dataclasses
 import functools
 import inspect
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
 
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source import objects, operators
@@ -21,6 +23,7 @@ _READS = {
 }
 _ON_VALUES = {f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge", "hash", "repr")}
 _TAKE_ITEMS = {"extend", "extendleft", "__iadd__"}
+_GIVE_ITEMS = {"pop", "popleft", "setdefault"}
 
 
 def call_method(m: "Machine", method: Any, receiver: Any, args: Any, kwargs: Any) -> Any:
@@ -37,11 +40,13 @@ def call_method(m: "Machine", method: Any, receiver: Any, args: Any, kwargs: Any
             return m.outside.write("item", receiver, m.key(args[0]), args[1])
         if name in ("__init__", "update", "__ior__"):
             return _update(m, method.__objclass__, receiver, args, kwargs)
-    if name in ("index", "count", "remove", "__contains__") and isinstance(receiver, list | tuple):
+    if name in ("index", "count", "remove", "__contains__") and isinstance(
+        receiver, list | tuple | deque
+    ):
         items = items_of(receiver) if isinstance(receiver, tuple) else list(m.iterate(receiver))
         return _search(m, name, receiver, items, *args)
     if name in _ON_VALUES:
-        return m.run_python(method, *m.fixed((receiver, *args)))
+        return m.run_python(method, *m.fixed((receiver, *args), is_compared=name != "__repr__"))
     if name == "__add__" and isinstance(receiver, tuple):
         return m.run_python(method, receiver, *args)
     if name == "append" and m.outside.is_unread(receiver):
@@ -60,12 +65,14 @@ def call_method(m: "Machine", method: Any, receiver: Any, args: Any, kwargs: Any
     elif name == "__setitem__" and isinstance(args[0], slice):
         args = m.fixed(args[0]), list(m.iterate(args[1]))
     elif args and name not in ("append", "appendleft"):
-        args = m.key(args[0]), *args[1:]
+        is_position = isinstance(args[0], Tensor) and not isinstance(target, dict)
+        args = m.key(objects.as_index(m, args[0]) if is_position else args[0]), *args[1:]
     if name not in _READS and not isinstance(target, tuple):
         m.heap.touch(target)
     if isinstance(target, dict) and not isinstance(target, method.__objclass__):
         method = getattr(dict, name)
-    return m.run_python(method, target, *args, **kwargs)
+    run = m.attempt if name in _GIVE_ITEMS else m.run_python
+    return run(method, target, *args, **kwargs)
 
 
 def _are_equal(m: "Machine", first: Any, second: Any) -> Any:
@@ -89,7 +96,10 @@ def _search(m: "Machine", name: str, receiver: Any, items: list[Any], wanted: An
 
 
 def sort_options(m: "Machine", key: Any = None, reverse: Any = False) -> dict[str, Any]:
-    return {"key": lambda x: m.fixed(m.call(key, x) if key else x), "reverse": m.fixed(reverse)}
+    return {
+        "key": lambda x: m.fixed(x if key is None else m.call(key, x)),
+        "reverse": m.fixed(reverse),
+    }
 
 
 def _update(m: "Machine", base: type, table: Any, args: Any, kwargs: Any) -> None:

@@ -79,7 +79,7 @@ def _deepcopy(m: "Machine", thing: Any, memo: Any = None) -> Any:
 
     if isinstance(thing, Tensor):
         return remember(_tensor_copy(m, thing, memo))
-    if m.outside.is_array(thing) and not thing.dtype.hasobject:
+    if m.arrays.is_array(thing):
         return remember(m.fixed(thing).copy(order="K"))
     if (custom := m.attribute(thing, "__deepcopy__", None)) is not None:
         return remember(m.call(custom, memo))

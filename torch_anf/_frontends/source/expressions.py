@@ -168,17 +168,18 @@ class Evaluator:
         return slice(*(part and self.value(part) for part in (node.lower, node.upper, node.step)))
 
     def _JoinedStr(self, node: ast.JoinedStr) -> Any:
-        return text.formatted(self.m, [self.value(part) for part in node.values])
+        return text.joined([self.value(part) for part in node.values])
 
     def _FormattedValue(self, node: ast.FormattedValue) -> Any:
+        value = self.value(node.value)
         spec = self.m.fixed(self.value(node.format_spec)) if node.format_spec else ""
-        return self.value(node.value), node.conversion, spec
+        return text.field(self.m, value, node.conversion, spec)
 
     def _comprehension(self, node: Comprehension) -> Any:
         scope = scopes.new_scope(self.m, as_loops(node), self.scope, self.scope.function)
         scope.variables["$items"] = self.value(node.generators[0].iter)
         if isinstance(node, ast.GeneratorExp):
-            return self.m.heap.born(self.inner(scope))
+            return self.m.iterators.generator(scope.variables, self.inner(scope))
         kind = {ast.ListComp: list, ast.SetComp: set, ast.DictComp: dict}[type(node)]
         made = scope.variables["$made"] = self.m.heap.born(kind())
         for _ in self.inner(scope):
@@ -190,11 +191,10 @@ class Evaluator:
     # Functions
 
     def closure(self, node: FunctionNode) -> Closure:
-        given = node.args
+        given, born = node.args, self.m.heap.born
+        defaults = tuple(map(self.value, given.defaults))
         named = {a.arg: self.value(x) for a, x in zip(given.kwonlyargs, given.kw_defaults) if x}
-        made: Closure = self.m.heap.born(
-            Closure(define(node), self.scope, tuple(map(self.value, given.defaults)), named)
-        )
+        made: Closure = born(Closure(define(node), self.scope, defaults, born(named), born({})))
         return made
 
     _Lambda = closure

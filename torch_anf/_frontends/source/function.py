@@ -96,8 +96,11 @@ def make_wrapper(function: Callable[..., Any], variants: Variants) -> Callable[.
             ):
                 try:
                     return variant.function(*fetched)[0]  # type: ignore[misc]
-                except Refused:
-                    return function(*args, **kwargs)
+                except Exception as error:
+                    if not variant.leaves_to_python(error):
+                        raise
+                    variant.report(error, variants.reporter)
+                return function(*args, **kwargs)
             break
         return variants.call(function, args, kwargs)
 

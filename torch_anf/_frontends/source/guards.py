@@ -48,6 +48,7 @@ class Guards:
         self._history = history  # What earlier recordings saw at each path.
         self.seen: dict[Hashable, Any] = {}
         self.steps: list[tuple[str, int, Any]] = []
+        self.settings: dict[Any, None] = {}  # Functions whose results must stay as they are now.
         self.log: CompilationLog | None = None
         self._locations: list[Location] = []  # Of each step.
         self._symbols = 0
@@ -137,6 +138,9 @@ class Guards:
                 steps[given.check] = "tensor", given.slot, self._tensor_check(given)
             elif given in self._m.outside.pins:
                 steps[given.check] = "equals", given.slot, given.real
+        for ask in self.settings:
+            steps += [("call", 0, ask), ("equals", slots, ask(None))]
+            slots += 1
         if not is_refused and (places := self._symbolic_places()):
             test = _compat.size_test(self._m.shapes, list(places.values()))
             steps.append(("sizes", 0, (test, list(places))))

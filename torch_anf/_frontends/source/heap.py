@@ -1,7 +1,9 @@
 """Undoes what a branch or a loop's body did to variables, lists, dicts and sets."""
 
+import contextlib
 import itertools
 from collections import OrderedDict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +52,7 @@ class Heap:
         self._births: dict[int, tuple[Any, int]] = {}
         self._frozen: dict[int, tuple[Any, Site]] = {}
         self._changed: dict[int, Any] = {}
+        self._watchers: list[list[Any]] = []
 
     def born(self, made: Any, is_old: bool = False) -> Any:
         self._births.setdefault(id(made), (made, 0 if is_old else next(self.clock)))
@@ -69,11 +72,26 @@ class Heap:
         if id(container) in self._frozen:
             raise self._lessons.unstage(self._frozen[id(container)][1])
         self._changed[id(container)] = container
+        for changed in self._watchers:
+            changed.append(container)
         if self.is_from_outer_region(container):
             before = self._journals[-1].before
             if id(container) not in before:
                 before[id(container)] = container, snapshot(container)
         return container
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[list[Any]]:
+        """Collects the containers that change meanwhile."""
+        self._watchers.append([])
+        try:
+            yield self._watchers[-1]
+        finally:
+            self._watchers.pop()
+
+    def copied_at(self, container: Any) -> Site | None:
+        """The site of the join that has made two of it, if one has."""
+        return self._frozen.get(id(container), (None, None))[1]
 
     def freeze(self, container: Any, site: Site) -> None:
         """A join has copied it, so a change would reach only one of two that are really one."""

@@ -94,6 +94,7 @@ class JoiningRecorder(Recorder):
         self.loop_starts: list[int] = []
         self.joins: dict[Any, Join] = {}  # By autograd node.
         self.written: list[tuple[Tensor, int, list[int]]] = []
+        self.effect = ""  # The name of an operator that has done what cannot be undone.
         self.gradients: list[_Gradient] = []
         self._memory: dict[int, _Memory] = {}
         self.draw: Callable[[Operator, Sequence[Any]], Any] | None = None  # From a generator.
@@ -125,12 +126,19 @@ class JoiningRecorder(Recorder):
 
     def call_as_is(self, op: Operator, args: Sequence[Any], has_grad: bool) -> Any:
         result = super().call_as_is(op, args, has_grad)
+        if (op.is_custom or op.name == "_print") and not (op.has_results or op.written):
+            self.effect = op.name
         for tensor in tensors_in([args[i] for i in op.written if i < len(args)]):
             self.written.append((tensor, next(self.clock), list(self.loop_starts)))
         return result
 
     def is_written(self, value: Value) -> bool:
         return value in self._storages and self.writes_to(value) > 0
+
+    def may_be_written_since(self, tensor: Tensor, count: int) -> bool:
+        """After the first `count` writes. Any two inputs may overlap."""
+        memory, later = self.memory(tensor), [self.memory(x) for x, _, _ in self.written[count:]]
+        return any(x is memory or x.birth == memory.birth == 0 for x in later)
 
     def add_lazy_input(self, value: Value, real: Tensor, geometry: Sequence[Any]) -> Tensor:
         """An input may be found at any time, but it has been there all along."""

@@ -2,7 +2,6 @@
 
 import ast
 import bisect
-import builtins
 import collections
 import contextvars
 import dataclasses
@@ -10,16 +9,29 @@ import functools
 import itertools
 import math
 import operator
+import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from torch_anf._frontends.source import containers, numbers, objects, operators, staging, text
+from torch_anf._capture.fallback import Unsupported
+from torch_anf._frontends.source import (
+    closures,
+    containers,
+    numbers,
+    objects,
+    operators,
+    purity,
+    staging,
+    text,
+)
+from torch_anf._frontends.source.heap import CONTAINERS
 from torch_anf._frontends.source.registry import Implementation
 from torch_anf._frontends.source.registry import intrinsic as intrinsic
-from torch_anf._frontends.source.values import MISSING, Address, Intrinsic, Raised, Text
+from torch_anf._frontends.source.scopes import Closure
+from torch_anf._frontends.source.values import MISSING, Address, Intrinsic, Raised, Text, inherits
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
@@ -43,6 +55,8 @@ intrinsic(vars)(objects.fields)
 intrinsic(super)(lambda m, after, instance: objects.Super(after, instance))
 intrinsic(type)(lambda m, thing, *rest: MISSING if rest else objects.class_of(m, thing))
 intrinsic(callable)(lambda m, thing: callable(thing))
+intrinsic(types.MethodType)(lambda m, function, instance: types.MethodType(function, instance))
+intrinsic(BaseException.with_traceback)(lambda m, error, traceback: error)
 intrinsic("typing.cast")(lambda m, kind, value: value)
 
 
@@ -53,12 +67,29 @@ def _getattribute(m: "Machine", thing: Any, name: str) -> Any:
     return found
 
 
+@intrinsic(dir)
+def _dir(m: "Machine", thing: Any) -> Any:
+    if not inherits(type(thing), "__dir__") or m.is_stand_in(thing):
+        return MISSING
+    own = objects.pairs(m, objects.fields(m, thing))
+    return m.run_python(sorted, {*dir(objects.class_of(m, thing)), *dict(own)})
+
+
 @intrinsic(isinstance)
 def _isinstance(m: "Machine", thing: Any, classes: Any) -> Any:
     if isinstance(thing, Tensor) and classes is Tensor:
         return True
     if isinstance(thing, Tensor) and classes is nn.Buffer:  # Any tensor that carries this mark.
         return bool(objects.attribute(m, thing, "_is_buffer", False))
+    if numbers.may_be_int(thing) and issubclass(int, classes) == issubclass(float, classes):
+        thing = numbers.as_float(thing)
+    if isinstance(classes, tuple | types.UnionType):
+        choices = classes if isinstance(classes, tuple) else classes.__args__
+        return any(m.static(_isinstance(m, thing, kind)) for kind in choices)
+    check = getattr(type(classes), "__instancecheck__", None)
+    if isinstance(check, types.FunctionType) and purity.is_users(check):
+        is_exact = objects.class_of(m, thing) is classes
+        return is_exact or operators.truth(m, m.call(m.outside.adopt(check), classes, thing))
     if isinstance(thing, Tensor | Address) or numbers.is_dynamic(thing) or m.is_stand_in(thing):
         return m.run_python(issubclass, objects.class_of(m, thing), m.fixed(classes))
     return m.run_python(isinstance, thing, m.fixed(classes))
@@ -69,12 +100,13 @@ def _isinstance(m: "Machine", thing: Any, classes: Any) -> Any:
 
 def _of_numbers(function: Any) -> Implementation:
     def implementation(m: "Machine", *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and (method := objects.special(m, args[0], f"__{function.__name__}__")):
-            return m.call(method)
+        method = args and objects.special(m, args[0], f"__{function.__name__}__")
+        if method and not kwargs and (len(args) == 1 or function is round):
+            return m.call(method, *args[1:])
         if function in (abs, round) and isinstance(args[0], Tensor):
             return m.run_torch(function, *args)
         args = tuple(numbers.item(m, x) if isinstance(x, Tensor) else x for x in args)
-        if numbers.can_apply(function, args):
+        if not kwargs and numbers.can_apply(function, args):
             return numbers.apply(m, function, *args)
         return m.run_python(function, *m.fixed(args), **m.fixed(kwargs))
 
@@ -100,19 +132,19 @@ intrinsic(operator.not_)(
     lambda m, value: numbers.apply(m, operator.not_, operators.truth(m, value))
 )
 intrinsic(operator.is_)(lambda m, a, b: operators.compare(m, ast.Is, a, b))
-intrinsic(operator.index)(
-    lambda m, x: m.call(int, x) if isinstance(x, Tensor) or numbers.kind_of(x) is int else MISSING
-)
+intrinsic(operator.is_not)(lambda m, a, b: operators.compare(m, ast.IsNot, a, b))
+intrinsic(operator.contains)(operators.contains)
+intrinsic(operator.index)(objects.as_index)
 intrinsic(operator.getitem)(operators.item)
 intrinsic(operator.setitem)(operators.set_item)
-intrinsic(pow)(lambda m, a, b: operators.binary(m, ast.Pow, a, b))
-intrinsic(math.pow)(
-    lambda m, a, b: operators.binary(m, ast.Pow, m.call(float, a), m.call(float, b))
-)
-intrinsic(math.fabs)(lambda m, x: m.call(abs, m.call(float, x)))
-intrinsic(divmod)(
-    lambda m, *x: tuple(operators.binary(m, op, *x) for op in (ast.FloorDiv, ast.Mod))
-)
+intrinsic(pow)(lambda m, a, b, *modulus: MISSING if modulus else operators.binary(m, ast.Pow, a, b))
+
+
+@intrinsic(divmod)
+def _divmod(m: "Machine", *args: Any) -> Any:
+    if not all(map(numbers.kind_of, args)):
+        return MISSING
+    return tuple(operators.binary(m, op, *args) for op in (ast.FloorDiv, ast.Mod))
 
 
 def _on_numbers(formula: Callable[..., Any]) -> Implementation:
@@ -126,6 +158,24 @@ def _on_numbers(formula: Callable[..., Any]) -> Implementation:
     return implementation
 
 
+def _math_pow(do: Any, base: Any, exponent: Any) -> Any:
+    """Where `**` gives a complex number or divides by zero, math.pow raises ValueError."""
+    try:
+        result = do(operator.pow, do(float, base), do(float, exponent))
+    except Raised:
+        return MISSING
+    return MISSING if isinstance(result, complex) else result
+
+
+def _numpy_clip(do: Any, *args: Any) -> Any:
+    """Unlike min and max, it gives a float if any of the three is one."""
+    if float in map(numbers.kind_of, args):
+        args = tuple(do(float, x) for x in args)
+    return do(min, do(max, args[0], args[1]), args[2])
+
+
+intrinsic(math.pow)(_on_numbers(_math_pow))
+intrinsic(math.fabs)(_on_numbers(lambda do, x: do(abs, do(float, x))))
 intrinsic(math.isnan, "numpy.isnan")(_on_numbers(lambda do, x: do(operator.ne, x, x)))
 intrinsic(math.isinf, "numpy.isinf")(
     _on_numbers(lambda do, x: do(operator.eq, do(abs, x), math.inf))
@@ -133,7 +183,7 @@ intrinsic(math.isinf, "numpy.isinf")(
 intrinsic(math.isfinite, "numpy.isfinite")(
     _on_numbers(lambda do, x: do(operator.lt, do(abs, x), math.inf))
 )
-intrinsic("numpy.clip")(_on_numbers(lambda do, x, low, high: do(min, do(max, x, low), high)))
+intrinsic("numpy.clip")(_on_numbers(_numpy_clip))
 intrinsic("numpy.absolute")(_on_numbers(lambda do, x: do(abs, x)))
 
 
@@ -156,9 +206,9 @@ def _extreme(function: Any, is_better: type) -> Implementation:
 
 def polyfill_extreme(items: Any, key: Any, is_better: Any) -> Any:
     best = items[0]
-    score = key(best) if key else best
+    score = best if key is None else key(best)
     for item in items[1:]:
-        other = key(item) if key else item
+        other = item if key is None else key(item)
         if is_better(other, score):
             best, score = item, other
     return best
@@ -189,9 +239,9 @@ intrinsic(math.prod)(lambda m, items, start=1: m.call(functools.reduce, operator
 intrinsic(len)(operators.length)
 intrinsic(range)(objects.make_range)
 intrinsic(slice)(lambda m, *parts: slice(*parts))
-intrinsic(iter)(lambda m, thing: m.heap.born(m.iterate(thing)))
-intrinsic("functools.wraps")(lambda m, *args, **kwargs: Intrinsic(lambda wrapper: wrapper))
+intrinsic(iter)(objects.iterator_of)
 intrinsic(set)(lambda m, items=(): m.run_python(set, map(m.key, m.iterate(items))))
+intrinsic(frozenset)(lambda m, items=(): m.attempt(frozenset, map(m.key, m.iterate(items))))
 intrinsic(sorted)(
     lambda m, items, **how: m.run_python(
         sorted, m.iterate(items), **containers.sort_options(m, **how)
@@ -200,6 +250,22 @@ intrinsic(sorted)(
 intrinsic(collections.defaultdict)(
     lambda m, make=None: m.run_python(collections.defaultdict, m.callable(make))
 )
+
+
+@intrinsic(functools.update_wrapper)
+def _update_wrapper(m: "Machine", wrapper: Any, wrapped: Any, *lists: Any, **named: Any) -> Any:
+    """The wrapped function's names are read only if the program asks for them."""
+    usual = functools.WRAPPER_ASSIGNMENTS, functools.WRAPPER_UPDATES
+    if not isinstance(wrapper, Closure) or any(x not in usual for x in (*lists, *named.values())):
+        return MISSING
+    closures.wrap(m, wrapper, wrapped)
+    return wrapper
+
+
+@intrinsic(hash)
+def _hash(m: "Machine", thing: Any) -> Any:
+    method = objects.special(m, thing, "__hash__")
+    return m.call(method) if method and purity.is_users(method.__func__) else MISSING
 
 
 def _of_iterables(
@@ -254,7 +320,7 @@ def _dict(m: "Machine", /, *args: Any, **kwargs: Any) -> Any:
 @intrinsic(filter)
 def _filter(m: "Machine", keep: Any, items: Any) -> Any:
     def is_kept(item: Any) -> Any:
-        return m.static(operators.truth(m, m.call(keep, item) if keep else item))
+        return m.static(operators.truth(m, item if keep is None else m.call(keep, item)))
 
     return m.run_python(filter, is_kept, m.iterate(items))
 
@@ -263,14 +329,23 @@ def _filter(m: "Machine", keep: Any, items: Any) -> Any:
 def _reversed(m: "Machine", items: Any) -> Any:
     if method := objects.special(m, items, "__reversed__"):
         return m.call(method)
+    if isinstance(items, CONTAINERS):
+        m.iterate(items)  # Refuses a list of unknown length.
+        return m.run_python(reversed, m.outside.contents(items))
+    if isinstance(items, Iterator):
+        raise Raised(TypeError("an iterator is not reversible"))
     return m.run_python(reversed, list(m.iterate(items)))
 
 
 @intrinsic(next)
 def _next(m: "Machine", iterator: Any, *default: Any) -> Any:
     if method := objects.special(m, iterator, "__next__"):
-        return m.call(method)
-    return m.run_python(next, m.iterate(iterator), *default)
+        if not default:
+            return m.call(method)
+        return next(objects.each(m, method, StopIteration), *default)
+    if not isinstance(iterator, Iterator):
+        raise Raised(TypeError(f"{objects.class_of(m, iterator).__name__!r} is not an iterator"))
+    return m.attempt(next, m.iterate(iterator), *default)
 
 
 def _bisection(goes_right_of_equals: bool) -> Implementation:
@@ -330,39 +405,53 @@ def _replace(m: "Machine", record: Any, /, **changes: Any) -> Any:
 # Text
 
 
-def _as_text(conversion: str) -> Implementation:
+def _as_text(conversion: int) -> Implementation:
     def implementation(m: "Machine", *args: Any, **kwargs: Any) -> Any:
-        is_late = len(args) == 1 and not kwargs and text.is_late(m, args[0])
-        return Text([(args[0], ord(conversion), "")]) if is_late else MISSING
+        return text.field(m, args[0], conversion) if len(args) == 1 and not kwargs else MISSING
 
     return implementation
 
 
 intrinsic(str.format)(text.from_template)
-intrinsic(str)(_as_text("s"))
-intrinsic(repr)(_as_text("r"))
+intrinsic(str)(_as_text(text.STR))
+intrinsic(repr)(_as_text(text.REPR))
+intrinsic(format)(lambda m, value, spec="": text.field(m, value, text.PLAIN, m.fixed(spec)))
+
+
+@intrinsic(str.join)
+def _join(m: "Machine", separator: Any, items: Any) -> Any:
+    items = list(m.iterate(items))
+    if not all(isinstance(item, str | Text) for item in items):
+        return m.attempt(str.join, m.fixed(separator), m.fixed(items))
+    return text.joined([piece for item in items for piece in (separator, item)][1:])
+
 
 # Effects
 
 
 def _later(m: "Machine", function: Any, *args: Any, **kwargs: Any) -> None:
-    """Runs after the compiled code, on the values that its arguments had here."""
+    """Runs after the compiled code."""
     if m.regions:
         raise m.lessons.unstage(m.regions[-1])
-    given = m.convert(
-        (args, kwargs),
-        lambda x: m.run_torch(Tensor.clone, x) if isinstance(x, Tensor) else x,
-        keeps_text=True,
-    )
-    m.effects.append((_apply_later, function, *given))
+    m.effects.append((_apply_later, function, args, kwargs))
 
 
 def _apply_later(function: Any, args: Any, kwargs: Any) -> None:
     function(*args, **kwargs)
 
 
-for _function in (builtins.print, warnings.warn):
-    intrinsic(_function)(lambda m, *a, function=_function, **k: _later(m, function, *a, **k))
+@intrinsic(print)
+def _print(m: "Machine", *args: Any, **options: Any) -> None:
+    if options.get("file") is not None and not m.outside.owns(options["file"]):
+        raise Unsupported("printing to a file that the program has made")
+    _later(m, print, *[text.field(m, x, text.STR) for x in args], **options)
+
+
+@intrinsic(warnings.warn)
+def _warn(m: "Machine", *args: Any, **options: Any) -> None:
+    if m.open_handlers:  # A filter may make an exception of it.
+        raise Unsupported("warnings.warn inside `try`")
+    _later(m, warnings.warn, *args, **options)
 
 
 @intrinsic(contextvars.ContextVar.get)

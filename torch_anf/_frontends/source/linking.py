@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_anf import _C, _compat
+from torch_anf._capture.compiler import RecordingError
 from torch_anf._capture.fallback import Location, Refusal, Reporter, Unsupported
 from torch_anf._capture.gradients import InnerGradient, Path
 from torch_anf._capture.host import Host, no_rule
@@ -22,9 +23,12 @@ from torch_anf._frontends.source.causes import Causes
 from torch_anf._frontends.source.guards import Input
 from torch_anf._frontends.source.machine import Exit, Machine
 from torch_anf._frontends.source.results import Maker, Template
-from torch_anf._frontends.source.values import Number, Raised
+from torch_anf._frontends.source.values import Number
 
 RAISED_IN_TRY = "a try statement around operators, one of which raised"
+
+# The errors that come from a program's data, and so would come in eager too.
+_FROM_DATA = _C.Exit, ArithmeticError, ValueError, IndexError, torch.linalg.LinAlgError  # type: ignore[attr-defined]
 
 
 class Refused(Exception):
@@ -69,6 +73,8 @@ class Variant:
     written_early: Sequence[int] = ()  # The arguments that a piece before the last writes to.
     may_rerun_draws: bool = False
     handler: Location | None = None
+    has_effects: bool = False  # Which eager carries out before an error, and a run does not.
+    has_numpy_floats: bool = False
     location: Location = Location("", 0)  # Of the function.
     last_exit: Location | None = None  # Of the assumption that failed last.
 
@@ -84,32 +90,50 @@ class Variant:
         try:
             results = self.function(*fetched[: self.inputs])
         except Exception as error:
-            way = self.exits[error.args[0]] if isinstance(error, _C.Exit) else None
-            is_wrong = way is not None and way.error is None
-            if is_wrong or self.handler or isinstance(error, Refused | BadStep):
-                self._set_flags(others, False)
-                for snapshot in before:
-                    snapshot.restore()
-                if state:
-                    _compat.restore_random_state(state)
+            failure = error
+        else:
+            result, effects = self.make(results, others)
+            for function, *args in effects:
+                function(*args)
+            return result
+        way = self.exits[failure.args[0]] if isinstance(failure, _C.Exit) else None
+        is_wrong = way is not None and way.error is None
+        if is_wrong or self.leaves_to_python(failure):
+            self._set_flags(others, False)
+            for snapshot in before:
+                snapshot.restore()
+            if state:
+                _compat.restore_random_state(state)
             if way and is_wrong:
                 self.last_exit = way.location
-                raise WrongAssumption from None
-            if isinstance(error, BadStep):
-                reporter.report(str(error), self.location)
-                raise Refused from None
-            if self.handler and not isinstance(error, Refused):
-                reporter.report(RAISED_IN_TRY, self.handler)
-                raise Refused from None
-            if way is None or way.error is None:
-                raise
-            raised = way.error(error.args[1], others)
-            raised.add_note(f"raised at {way.location.file}:{way.location.line}")
-            raise raised from None
-        result, effects = self.make(results, others)
-        for function, *args in effects:
-            function(*args)
-        return result
+                raise WrongAssumption
+            self.report(failure, reporter)
+            raise Refused
+        if way is None or way.error is None:
+            raise failure
+        raised = way.error(failure.args[1], others)
+        raised.add_note(f"raised at {way.location.file}:{way.location.line}")
+        raise raised
+
+    def leaves_to_python(self, error: Exception) -> bool:
+        """Whether Python must make the call again, after a run that has failed in this way."""
+        if isinstance(error, Refused) or (self.has_effects and isinstance(error, _FROM_DATA)):
+            return True
+        return self._construct(error) is not None
+
+    def report(self, error: Exception, reporter: Reporter) -> None:
+        """Says why, unless that is known or Python will only raise the same error."""
+        if not isinstance(error, Refused) and (construct := self._construct(error)):
+            reporter.report(*construct)
+
+    def _construct(self, error: Exception) -> tuple[str, Location] | None:
+        if isinstance(error, BadStep | _C.NumberLimit):
+            return str(error), self.location
+        if self.has_numpy_floats and isinstance(error, ArithmeticError):
+            return "arithmetic on a NumPy float that gives inf or nan", self.location
+        if self.handler:
+            return RAISED_IN_TRY, self.handler
+        return None
 
     def explain(self, root: tuple[Any, ...]) -> dict[str, Any] | None:
         fetched: Any = self.reader.read(root)
@@ -182,9 +206,10 @@ def probe(m: Machine, value: Value) -> Any:
         except _C.Exit as left:
             if left.args[0] == -1:
                 return left.args[1][0]
-            raise Unsupported("a value that is needed after the program has raised") from None
+            raise RecordingError("a value that is needed after the program has raised") from None
         except Exception as error:
-            raise Raised(error) from None
+            # No handler may take it, since it may not come on the next call.
+            raise RecordingError("code that raises before a value that is needed") from error
         finally:
             _compat.restore_random_state(state)
     raise AssertionError("a probe always leaves early")
@@ -207,10 +232,15 @@ def finish(m: Machine, result: Any) -> tuple[Template, list[bool | None]]:
     """The part that still needs the fakes."""
     if m.context:
         raise Unsupported("a context variable that is left set")
+    m.iterators.finish()
+    m.arrays.finish()
     rules = Engine.of(m).rules
     rules.check_state()
     rules.check_hooks()
+    if m.recorder.effect and m.handlers:
+        raise Unsupported(f"a try statement in code that calls {m.recorder.effect}")
     effects = *m.outside.writes(), *m.effects
+    m.has_effects = bool(effects)
     template = Template(m, (result, effects))
     try:
         m.recorder.finish([])
@@ -271,7 +301,12 @@ def link(
     gaining_grad = [want(x) for x in outside.inputs if x.gains_grad]
     operators = {c.op for t in recorder.root.all_traces() for c in t.calls if not is_own(c.op)}
     draws = any(operator_named(op).is_random for op in operators)
-    may_give_up = is_cut or engine.exits_before is not None
+    may_give_up = is_cut or engine.exits_before is not None or m.decisions or m.handlers
+    has_effects = not (recorder.effect or engine.exits_before is not None) and bool(
+        m.has_effects or any(recorder.is_written(x.value) for x in inputs)
+    )
+    # Only a program with a `raise` of its own pays for keeping the generator's state.
+    has_effects &= not draws or bool(may_give_up or m.exits)
     return Variant(
         outside.guards.reader([x.slot for x in inputs] + m.wanted_slots),
         outside.guards.causes(),
@@ -285,7 +320,9 @@ def link(
         gradients=gradients,
         gaining_grad=gaining_grad,
         written_early=[i for i, x in enumerate(inputs) if x in written_early],
-        may_rerun_draws=draws and bool(may_give_up or m.decisions or m.handlers),
+        may_rerun_draws=draws and bool(may_give_up or has_effects),
+        has_effects=has_effects,
+        has_numpy_floats=m.has_numpy_floats,
         handler=next(iter(m.handlers), None),
         location=location,
     )

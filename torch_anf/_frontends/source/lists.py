@@ -73,17 +73,17 @@ def stack_run(m: "Machine", run: Run, dim: int) -> Tensor:
     return bind_opaque(m, fake, value)
 
 
-def _has_items(m: "Machine", items: list[Any]) -> bool:
+def _has_items(m: "Machine", items: list[Any], error: type[Exception]) -> bool:
     """Whether there is a run to stack. Without one, the rest of the list must do."""
     has_items = numbers.apply(m, gt, run_length(m, items[0]), 0)
     if len(items) > 1:
         return bool(m.static(has_items))
-    m.require(has_items, RuntimeError("expected a non-empty list of Tensors"))
+    m.require(has_items, error("expected a non-empty list of Tensors"))
     return True
 
 
 def stack(m: "Machine", items: list[Any], dim: int) -> Any:
-    parts = [stack_run(m, items[0], dim)] if _has_items(m, items) else []
+    parts = [stack_run(m, items[0], dim)] if _has_items(m, items, RuntimeError) else []
     if len(items) > 1:
         parts.append(m.run_torch(torch.stack, items[1:], dim))
     return m.run_torch(torch.cat, parts, dim) if len(parts) > 1 else parts[0]
@@ -94,7 +94,7 @@ def cat(m: "Machine", items: list[Any], dim: int) -> Any:
     if not isinstance(run.sample, Tensor) or not run.sample.dim():
         raise m.lessons.unstage(run.site)
     dim %= run.sample.dim()
-    if _has_items(m, items):
+    if _has_items(m, items, ValueError):
         parts.insert(0, m.run_torch(Tensor.flatten, stack_run(m, run, dim), dim, dim + 1))
     return m.run_torch(torch.cat, parts, dim) if len(items) > 1 else parts[0]
 

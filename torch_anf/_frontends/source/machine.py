@@ -5,7 +5,7 @@ import contextlib
 import functools
 import operator
 import types
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,11 +18,22 @@ from torch_anf._capture.compiler import RecordingError
 from torch_anf._capture.fallback import Location, Unsupported
 from torch_anf._capture.interpreter import Runner
 from torch_anf._capture.trace import Value
-from torch_anf._frontends.source import calls, constants, draws, numbers, objects, text
+from torch_anf._frontends.source import (
+    calls,
+    constants,
+    draws,
+    exceptions,
+    numbers,
+    objects,
+    purity,
+    text,
+)
 from torch_anf._frontends.source.addresses import Identities
+from torch_anf._frontends.source.arrays import Arrays
 from torch_anf._frontends.source.callees import CodeTable
 from torch_anf._frontends.source.heap import CONTAINERS, Heap, snapshot
 from torch_anf._frontends.source.identity import JoiningRecorder
+from torch_anf._frontends.source.iterators import Iterators
 from torch_anf._frontends.source.outside import Outside
 from torch_anf._frontends.source.results import Maker, Template
 from torch_anf._frontends.source.scopes import Closure
@@ -40,6 +51,7 @@ from torch_anf._frontends.source.values import (
     StagedFunction,
     Text,
     builtin_base,
+    inherits,
     items_of,
     with_items,
 )
@@ -79,14 +91,24 @@ class Machine:
         self.recorder.draw = functools.partial(draws.draw, self)
         self.identities = Identities(self)
         self.callees = CodeTable()
+        self.iterators = Iterators(self)
+        self.arrays = Arrays(self)
+        self.hidden_settings = _compat.hidden_settings()
+        self.questions: dict[Hashable, Callable[[Any], Any]] = {}  # See settings.py.
+        self.inference_modes: list[bool] = []  # The grad mode from before each that is open.
         self.regions: list[Site] = []
         self.activations: list[calls.Activation] = []
         self.exits: list[Exit] = []
         self.wanted_slots: list[int] = []
         self.effects: list[tuple[Any, ...]] = self.heap.born([])  # Carried out after a run.
+        self.has_effects = False  # Those or writes to outside objects. Known at the end.
         self.context: dict[Any, Any] = self.heap.born({})  # What context variables were set to.
         self.handling: list[BaseException] = []
         self.handlers: list[Location] = []  # The `try` statements that operators ran inside.
+        self.open_handlers = 0
+        self.has_numpy_floats = False  # Among run-time numbers. They give inf where Python raises.
+        self.is_raising = False  # While a `raise` statement is being evaluated.
+        self.shown: list[tuple[Tensor, int]] = []  # In a text, with the count of writes by then.
         self.generators: dict[int, torch.Generator] = {}  # Those that torch has been given.
         self.folded: list[Value] = []  # Tensors whose values the recording relies on.
         self.decisions = 0
@@ -158,6 +180,8 @@ class Machine:
             return number.node.pytype(number)
         if not isinstance(number := numbers.as_number(self, number), Number):
             return number
+        if numbers.may_be_int(number):
+            return self.static(numbers.of_one_kind(self, number), lightly)
         if number.hint is not None and (self.regions or not lightly):
             self.can_pin(number)
             self.outside.pins |= number.sources
@@ -172,7 +196,8 @@ class Machine:
             )
         self.decisions += 1
         value = self._probe(self, number.value) if number.hint is None else number.hint
-        self.exit_unless(self.recorder.emit("num.eq", [number.value, value], bool))
+        test = ("num.eq", value) if value == value else ("num.ne", number.value)  # For NaN.
+        self.exit_unless(self.recorder.emit(test[0], [number.value, test[1]], bool))
         number.hint, number.sources = value, frozenset()
         return value
 
@@ -196,6 +221,9 @@ class Machine:
         if not constants.are_unwritten(self, self.folded):
             lessons.folds_constants = False
             raise Restart
+        if any(recorder.may_be_written_since(*shown) for shown in self.shown):
+            lessons.copies_shown = True
+            raise Restart
         if site := recorder.blame_for_writes():
             raise lessons.unstage(site)
         if site := recorder.blame_for_gradients() or recorder.blame_for_results(results):
@@ -217,35 +245,69 @@ class Machine:
             if kind is list:
                 return [walk(item) for item in self.outside.contents(value)]
             if kind in (dict, OrderedDict, defaultdict):
-                return {k: walk(x) for k, x in snapshot(self.outside.contents(value)).items()}
+                pairs = ((k, walk(x)) for k, x in snapshot(self.outside.contents(value)).items())
+                return OrderedDict(pairs) if kind is OrderedDict else dict(pairs)
+            if kind is deque:
+                return deque(map(walk, self.outside.contents(value)), value.maxlen)
             if kind is slice:
                 return slice(*walk((value.start, value.stop, value.step)))
             if kind is Run or kind is StagedFunction:
                 raise self.lessons.unstage(value.site)
             if kind is Text:
                 return Text(walk(value.parts)) if keeps_text else text.text_of(self, value)
-            return self.outside.contents(value) if kind is set else leaf(value)
+            return self.outside.contents(value).copy() if kind is set else leaf(value)
 
         return walk(value)
 
-    def fixed(self, value: Any, keeps_sizes: bool = False) -> Any:
-        """The value as plain Python, which it is then assumed to be on every call."""
+    def fixed(self, value: Any, is_compared: bool = False) -> Any:
+        """The value as plain Python, which it is then assumed to be on every call.
+
+        Python's own code could read anything from an object, unguarded. So it is given only the
+        kinds that hold nothing that changes, unless all that it will do is compare or hash them.
+        """
 
         def leaf(item: Any) -> Any:
             if isinstance(item, Tensor):
-                raise Unsupported("a Python function of a tensor's values")
-            if keeps_sizes and isinstance(item, torch.SymInt) and item.node.has_hint():
+                raise purity.NotPlain("tensor")
+            if is_compared and isinstance(item, torch.SymInt) and item.node.has_hint():
                 return item
+            if numbers.is_dynamic(item):
+                return self.static(item)
             if isinstance(item, Indexed):
-                return objects.fixed_range(self, item)
+                return self.fixed(objects.fixed_range(self, item))
             if isinstance(item, Address):
                 return self.identities.fixed(item)
-            if self.outside.is_array(item):
-                return self.outside.array_values(item)
+            if self.arrays.is_array(item):
+                return self.arrays.values(item)
+            if isinstance(item, types.MethodType):
+                return types.MethodType(leaf(item.__func__), self.key(item.__self__))
+            if is_compared:
+                self._fix_fields(item)
+            elif isinstance(item, BaseException) and not purity.has_own_text(item):
+                return exceptions.rebuilt(type(item), *self.fixed(self.attribute(item, "args")))
+            elif not purity.is_plain(item, is_outside=self.outside.owns(item)):
+                raise purity.NotPlain(objects.class_of(self, item).__name__)
             self.outside.pin(item)
-            return self.static(item)
+            return item
 
         return self.convert(value, leaf)
+
+    def _fix_fields(self, thing: Any) -> None:
+        """An object that is not compared by identity is taken to be compared by its attributes."""
+        kind = type(thing)
+        is_by_identity = inherits(kind, "__eq__") and inherits(kind, "__hash__")
+        if is_by_identity or purity.is_plain(thing, is_outside=self.outside.owns(thing)):
+            return
+        if builtin_base(kind) is not object or not hasattr(thing, "__dict__"):
+            raise purity.NotPlain(kind.__name__)
+        fields = self.outside.contents(objects.fields(self, thing))
+        known = self.fixed(dict(fields), is_compared=True)
+        if not self.outside.owns(thing):
+            self.heap.touch(fields).update(
+                {k: known[k] for k, x in fields.items() if not isinstance(x, CONTAINERS)}
+            )
+        elif self.heap.has_changed(fields):
+            raise purity.NotPlain(kind.__name__)
 
     def sizes(self, items: Any) -> tuple[Any, ...]:
         """The items of a torch.Size, which holds symbols as well as ints."""
@@ -259,16 +321,20 @@ class Machine:
         def leaf(item: Any) -> Any:
             if isinstance(item, Tensor):
                 self.identities.note(item)
-            return item if isinstance(item, Tensor | Address) else self.fixed(item)
+            return (
+                item
+                if isinstance(item, Tensor | Address)
+                else self.fixed(self.static(item), is_compared=True)
+            )
 
         return self.convert(value, leaf)
 
     # The boundaries
 
-    def run_python(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def attempt(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls it on the arguments as they are. Its errors are the program's own."""
         try:
-            result = function(*args, **kwargs)
+            return function(*args, **kwargs)
         except _OURS:
             raise
         except Exception as error:
@@ -276,7 +342,12 @@ class Machine:
                 raise Unsupported(
                     "a choice that depends on a size known only at run time"
                 ) from None
+            error.__context__ = None
             raise Raised(error) from None
+
+    def run_python(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """As `attempt`, for what may make a container or an iterator."""
+        result = self.attempt(function, *args, **kwargs)
         if isinstance(result, (*CONTAINERS, Iterator)) and not self.outside.owns(result):
             self.heap.born(result)
         return result
@@ -316,7 +387,12 @@ class Machine:
                 symbols.append(item)
             return item
 
-        given = self.convert((args, kwargs), leaf)
+        # Beside tensors of floats, or with a dtype, it makes no difference that a number is an int.
+        dtypes = [x.dtype for x in args if isinstance(x, Tensor)]
+        if kwargs.get("dtype") or (dtypes and all(x.is_floating_point for x in dtypes)):
+            given = self.convert((tuple(map(numbers.as_float, args)), kwargs), leaf)
+        else:
+            given = self.convert((args, kwargs), leaf)
         for _ in range(MAX_QUESTIONS):
             try:
                 return self.record(function, *given)

@@ -179,31 +179,32 @@ intrinsic(*_compat.MAP)(_compiled_as(_map))
 # Torch functions
 
 
-def _from_data(function: Any) -> Callable[..., Any]:
-    def implementation(m: "Machine", data: Any, *args: Any, **options: Any) -> Any:
-        shared = m.outside.array_as_tensor(data) if m.outside.is_array(data) else MISSING
-        if shared is MISSING:
-            return tensors.from_data(m, function, data, *args, **options)
-        if function is not torch.tensor:
-            return m.run_torch(torch.as_tensor, shared, *args, **options)
-        requires_grad = options.pop("requires_grad", False)
-        made = m.run_torch(Tensor.clone, m.run_torch(torch.as_tensor, shared, *args, **options))
-        return m.run_torch(Tensor.requires_grad_, made, requires_grad)
-
-    return implementation
+@intrinsic(torch.tensor)
+def _tensor(m: "Machine", data: Any, *args: Any, **options: Any) -> Any:
+    if not m.arrays.is_from_outside(data):
+        return tensors.from_data(m, torch.tensor, data, *args, **options)
+    requires_grad = options.pop("requires_grad", False)
+    made = m.run_torch(Tensor.clone, m.arrays.as_tensor(data, torch.tensor, *args, **options))
+    return m.run_torch(Tensor.requires_grad_, made, requires_grad)
 
 
-for _function in (torch.tensor, torch.as_tensor):
-    intrinsic(_function)(_from_data(_function))
-intrinsic(torch.from_numpy)(
-    lambda m, array: m.outside.array_as_tensor(array) if m.outside.is_array(array) else MISSING
-)
+@intrinsic(torch.as_tensor)
+def _as_tensor(m: "Machine", data: Any, *args: Any, **options: Any) -> Any:
+    if m.arrays.is_array(data):
+        return m.arrays.as_tensor(data, torch.as_tensor, *args, **options)
+    return tensors.from_data(m, torch.as_tensor, data, *args, **options)
 
+
+@intrinsic(torch.asarray)
+def _asarray(m: "Machine", obj: Any, **options: Any) -> Any:
+    if not isinstance(obj, Tensor | list | tuple) and not numbers.kind_of(obj):
+        return MISSING
+    return m.run_torch(torch.asarray, obj, **options)
+
+
+intrinsic(torch.from_numpy)(lambda m, array: m.arrays.as_tensor(array, torch.from_numpy))
 intrinsic(torch.is_tensor)(lambda m, obj: isinstance(obj, Tensor))
 intrinsic(torch.Size)(lambda m, sizes=(): m.run_python(torch.Size, m.sizes(m.iterate(sizes))))
-intrinsic(torch.inference_mode)(
-    lambda m, mode=True: m.call(torch.set_grad_enabled, not m.fixed(mode)) if mode else MISSING
-)
 intrinsic(torch.sym_float)(_compiled_as(float))
 intrinsic(torch.sym_int)(_compiled_as(int))
 intrinsic(torch.sym_not)(_compiled_as(operator.not_))

@@ -1,5 +1,6 @@
 """Python's arithmetic on numbers that are known only at run time."""
 
+import dataclasses
 import math
 import operator
 from collections.abc import Callable
@@ -42,6 +43,8 @@ _MIRRORED = {operator.gt: operator.lt, operator.ge: operator.le}
 _BINARY = {"add", "sub", "mul", "floordiv", "mod", "lt", "le", "eq", "ne", "div", "pow"}
 _BINARY |= {"and", "or", "min", "max"}
 _ON_SIZES = {"add", "sub", "mul", "floordiv", "mod", "lt", "le", "eq", "ne", "neg"}
+_NEVER_RAISE = {"add", "sub", "mul", "lt", "le", "eq", "ne", "and", "or", "neg", "not", "abs"}
+_NEVER_RAISE |= {"min", "max", "float"}
 
 
 def is_dynamic(value: Any) -> bool:
@@ -55,14 +58,15 @@ def kind_of(value: Any) -> type | None:
     if isinstance(value, _compat.Symbolic):
         kind: type = value.node.pytype
         return kind
-    if isinstance(value, float):  # NumPy's float64 too.
+    if isinstance(value, float) and type(value).__module__ == "numpy":
         return float
-    return type(value) if type(value) in (bool, int) else None
+    return type(value) if type(value) in (bool, int, float) else None
 
 
 def operand(m: "Machine", number: Any) -> Any:
     if isinstance(number, Number):
         return number.value
+    m.has_numpy_floats |= isinstance(number, float) and type(number) is not float
     return float(number) if isinstance(number, float) else m.recorder.operand(number)
 
 
@@ -77,7 +81,64 @@ def as_number(m: "Machine", number: Any) -> Any:
 
 
 def converted(m: "Machine", number: Any, kind: type) -> Any:
-    return number if kind_of(number) is kind else apply(m, kind, number)
+    return as_float(number) if kind_of(number) is kind else apply(m, kind, number)
+
+
+def is_too_large(number: Any) -> bool:
+    """Whether it is an int that the VM cannot hold."""
+    return type(number) is int and not -(2**63) <= number < 2**63
+
+
+# An int on some paths, and a float on others
+
+
+def may_be_int(number: Any) -> bool:
+    return isinstance(number, Number) and number.is_int is not None
+
+
+def int_flag(number: Any) -> Any:
+    """Whether it is an int: a bool, or a run-time one."""
+    return number.is_int if may_be_int(number) else kind_of(number) is not float
+
+
+def as_float(number: Any) -> Any:
+    """For a use in which an int does what the equal float does."""
+    return dataclasses.replace(number, is_int=None) if may_be_int(number) else number
+
+
+def of_one_kind(m: "Machine", number: Any) -> Any:
+    """For a use that tells an int from a float. The program then assumes which it is."""
+    if not may_be_int(number):
+        return number
+    flag = number.is_int
+    if flag.hint is None and flag.loop in m.regions:
+        raise m.lessons.learn(m.lessons.first_peeled, flag.loop, flag.loop)  # As after `t = 0`.
+    return apply(m, int, as_float(number)) if m.static(flag, lightly=True) else as_float(number)
+
+
+def _both(m: "Machine", a: Any, b: Any) -> Any:
+    if a is False or b is False:
+        return False
+    return b if a is True else a if b is True else apply(m, operator.and_, a, b)
+
+
+def _flagged(result: Any, is_int: Any) -> Any:
+    return result if is_int is False else dataclasses.replace(result, is_int=is_int)
+
+
+def _mixed_extreme(m: "Machine", function: Any, a: Any, b: Any) -> Any:
+    """min and max give one of their operands, whose kinds differ here."""
+    takes_second = as_number(m, apply(m, operator.lt, *((b, a) if function is min else (a, b))))
+    is_exact = not any(kind_of(x) is bool or (type(x) is int and abs(x) > 2**53) for x in (a, b))
+    if not isinstance(takes_second, Number) or not is_exact:
+        return b if m.static(takes_second) else a
+    takes_first = apply(m, operator.not_, takes_second)
+    flags = _both(m, takes_first, int_flag(a)), _both(m, takes_second, int_flag(b))
+    result = apply(m, function, converted(m, a, float), converted(m, b, float))
+    return _flagged(result, apply(m, operator.or_, *flags))
+
+
+# Arithmetic
 
 
 def can_apply(function: Any, operands: tuple[Any, ...]) -> bool:
@@ -94,7 +155,13 @@ def apply(m: "Machine", function: Callable[..., Any], *operands: Any) -> Any:
     if function in _MIRRORED:
         function, operands = _MIRRORED[function], operands[::-1]
     name, kind = PRIMITIVES[function]
-    kinds = set(map(kind_of, operands))
+    if any(map(is_too_large, operands)):
+        return m.run_python(function, *map(m.static, operands))
+    kinds, is_mixed = set(map(kind_of, operands)), any(map(may_be_int, operands))
+    if name in ("min", "max") and (is_mixed or len(kinds) > 1):
+        return _mixed_extreme(m, function, *operands)
+    if is_mixed:
+        return _apply_to_mixed(m, function, operands)
     if kinds == {function}:
         return operands[0]
     if name in _ON_SIZES and kinds == {int} and any(isinstance(x, torch.SymInt) for x in operands):
@@ -105,8 +172,6 @@ def apply(m: "Machine", function: Callable[..., Any], *operands: Any) -> Any:
     if name == "pow" and float not in kinds:
         operands = operands[0], m.static(operands[1])  # Its sign decides the result's kind.
         kind = float if operands[1] < 0 else int
-    if name in ("min", "max") and len(kinds) > 1:
-        operands = tuple(converted(m, x, float if float in kinds else int) for x in operands)
     if kind is None:
         keeps_bool = kinds == {bool} and name in ("and", "or", "min", "max")
         kind = float if float in kinds else bool if keeps_bool else int
@@ -114,20 +179,41 @@ def apply(m: "Machine", function: Callable[..., Any], *operands: Any) -> Any:
     numbers = [x for x in operands if isinstance(x, Number)]
     if not numbers:
         return m.run_python(function, *operands)
-    result = Number(m.recorder.emit(f"num.{name}", [operand(m, x) for x in operands], kind), kind)
-    result.made_from = function, operands
-    result.loop = next((x.loop for x in numbers if x.loop), None)
+    hint, sources = None, frozenset[Any]()
     if all(x.hint is not None for x in numbers):
         hints = (x.hint if isinstance(x, Number) else x for x in operands)
-        result.sources = frozenset().union(*(x.sources for x in numbers))
+        sources = sources.union(*(x.sources for x in numbers))
         try:
-            result.hint = m.run_python(function, *hints)
+            hint = m.run_python(function, *hints)
         except Raised:
-            m.outside.pins |= result.sources  # Other values may not raise.
+            m.outside.pins |= sources  # Other values may not raise.
             raise
-        if type(result.hint) is complex:
-            raise Unsupported("a fractional power of a negative number")
+        if isinstance(hint, complex) or is_too_large(hint):
+            m.outside.pins |= sources
+            return hint
+    value = m.recorder.emit(f"num.{name}", [operand(m, x) for x in operands], kind)
+    result = Number(value, kind, hint, sources, next((x.loop for x in numbers if x.loop), None))
+    result.made_from = function, operands
+    if m.open_handlers and name not in _NEVER_RAISE:
+        _keep(m, result)
     return result
+
+
+def _apply_to_mixed(m: "Machine", function: Any, operands: tuple[Any, ...]) -> Any:
+    name, kind = PRIMITIVES[function]
+    is_int: Any = kind is None
+    for number in operands:
+        is_int = _both(m, is_int, int_flag(number))
+    has_plain_exponent = type(operands[-1]) is int and operands[-1] >= 0
+    if name in ("and", "or") or (name == "pow" and is_int and not has_plain_exponent):
+        return apply(m, function, *[of_one_kind(m, x) for x in operands])
+    return _flagged(apply(m, function, *map(as_float, operands)), is_int)
+
+
+def _keep(m: "Machine", number: Number) -> None:
+    """A handler waits for this number's error, so it is computed even if nothing reads it."""
+    tests = [m.recorder.emit(op, [number.value] * 2, bool) for op in ("num.eq", "num.ne")]
+    m.exit_unless(m.recorder.emit("num.or", tests, bool), AssertionError("this always holds"))
 
 
 def item(m: "Machine", tensor: Tensor) -> Number:
@@ -142,6 +228,8 @@ def symbol(m: "Machine", number: Number) -> Any:
     """What a torch function can take in a number's place."""
     if number.kind is bool or m.can_pin(number):
         return m.static(number)
+    if not isinstance(number := of_one_kind(m, number), Number):
+        return number
     if number.symbol is None:
         number.symbol = _compat.unknown_number(m.shapes, number.kind)
         m.recorder.symbols.define_number(number.symbol, number.value)

@@ -1,5 +1,6 @@
 """Python's protocols for attributes, iteration and formatting, with every outside read guarded."""
 
+import enum
 import functools
 import operator
 import types
@@ -13,7 +14,16 @@ from torch import Tensor
 from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.script import members
-from torch_anf._frontends.source import dispatch, leaves, lists, numbers, tensors
+from torch_anf._frontends.source import (
+    closures,
+    dispatch,
+    exceptions,
+    leaves,
+    lists,
+    numbers,
+    switches,
+    tensors,
+)
 from torch_anf._frontends.source.heap import CONTAINERS, snapshot
 from torch_anf._frontends.source.outside import is_library
 from torch_anf._frontends.source.scopes import Closure
@@ -22,6 +32,7 @@ from torch_anf._frontends.source.values import (
     Address,
     Indexed,
     Intrinsic,
+    Number,
     Raised,
     StagedFunction,
     Text,
@@ -31,10 +42,9 @@ from torch_anf._frontends.source.values import (
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
 
-SHORT_LOOP = 8  # Up to this many trips are unrolled, if they are known.
-
 _REQUIRED: Any = object()
 _METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, Closure)
+_NATIVE = (types.MethodDescriptorType, types.WrapperDescriptorType, types.NoneType, type(MISSING))
 _FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
@@ -65,7 +75,7 @@ def class_of(m: "Machine", thing: Any) -> Any:
         Address: int,
     }
     return (
-        numbers.kind_of(thing)
+        numbers.kind_of(numbers.of_one_kind(m, thing))
         if numbers.is_dynamic(thing)
         else stand_ins.get(type(thing), type(thing))
     )
@@ -84,14 +94,31 @@ def inherited(m: "Machine", kind: type, name: str) -> Any:
 
 
 def special(m: "Machine", thing: Any, name: str) -> Any:
-    """A special method that is written in Python, bound, or None."""
+    """A special method that is not written in C, bound, or None."""
     if isinstance(thing, StagedFunction):
         raise m.lessons.unstage(thing.site)
-    if isinstance(thing, _compat.Symbolic | Address):  # A plain number has none.
+    if isinstance(thing, _compat.Symbolic | Address | Number):  # A plain number has none.
         return None
-    if isinstance(_find(type(thing).__mro__, name)[1], types.FunctionType):
-        return types.MethodType(inherited(m, type(thing), name), thing)
-    return None
+    if isinstance(_find(type(thing).__mro__, name)[1], _NATIVE):
+        return None
+    return bound(m, inherited(m, type(thing), name), thing, type(thing))
+
+
+def of_class(m: "Machine", thing: Any, name: str) -> Any:
+    """A special method that must be there. Python never looks for one in the instance."""
+    if (found := inherited(m, type(thing), name)) is MISSING:
+        raise Raised(TypeError(f"{class_of(m, thing).__name__!r} object has no {name}"))
+    return bound(m, found, thing, type(thing))
+
+
+def as_index(m: "Machine", thing: Any) -> Any:
+    """operator.index."""
+    if isinstance(thing, Tensor) and not thing.is_floating_point():
+        thing = numbers.item(m, thing)
+    if numbers.kind_of(thing) in (int, bool):
+        return numbers.converted(m, thing, int)
+    method = None if isinstance(thing, Tensor) else special(m, thing, "__index__")
+    return m.call(method) if method else m.attempt(operator.index, m.fixed(thing))
 
 
 def bound(m: "Machine", found: Any, thing: Any, kind: type) -> Any:
@@ -101,16 +128,14 @@ def bound(m: "Machine", found: Any, thing: Any, kind: type) -> Any:
         return function if isinstance(found, staticmethod) else types.MethodType(function, kind)
     if isinstance(found, types.ClassMethodDescriptorType):
         return found.__get__(None, kind)
-    if (
-        thing is MISSING
-        or not hasattr(type(found), "__get__")
-        or isinstance(found, types.MethodType)
-    ):
+    if isinstance(found, _METHODS) or hasattr(type(found), "cache_info"):
+        return found if thing is MISSING else types.MethodType(found, thing)
+    if not hasattr(type(found), "__get__") or isinstance(found, types.MethodType):
         return found
-    if isinstance(found, _METHODS) or hasattr(found, "cache_info"):
-        return types.MethodType(found, thing)
     if getter := special(m, found, "__get__"):
-        return m.call(getter, thing, kind)
+        return m.call(getter, None if thing is MISSING else thing, kind)
+    if thing is MISSING:
+        return found
     if isinstance(found, property):
         return m.call(m.outside.attribute(found, "fget"), thing)
     if isinstance(found, _FIELDS) and m.outside.owns(thing):
@@ -121,6 +146,10 @@ def bound(m: "Machine", found: Any, thing: Any, kind: type) -> Any:
 def fields(m: "Machine", thing: Any) -> Any:
     if type(thing).__dictoffset__ == 0:
         return {}
+    if isinstance(thing, enum.Enum):
+        return m.outside.adopt(vars(thing))
+    if isinstance(thing, Tensor) or m.is_stand_in(thing):
+        raise Unsupported(f"the __dict__ of a {class_of(m, thing).__name__}")
     return m.outside.attribute(thing, "__dict__") if m.outside.owns(thing) else vars(thing)
 
 
@@ -148,22 +177,34 @@ def plain_attribute(m: "Machine", thing: Any, name: str) -> Any:
     return bound(m, found, thing, type(thing))
 
 
+@functools.cache
+def _getter(name: str) -> Any:
+    return lambda thing: getattr(thing, name, MISSING)
+
+
 def _module_attribute(m: "Machine", module: Any, name: str) -> Any:
-    if is_library(module.__name__):
-        return m.outside.adopt(m.run_outside(getattr, module, name, MISSING))
-    found = m.outside.entry(m.outside.adopt(vars(module)), name)
-    return (
-        m.outside.adopt(m.run_outside(getattr, module, name, MISSING))
-        if found is MISSING
-        else found
-    )
+    names = vars(module)
+    if is_library(module.__name__) and name in names:
+        return m.outside.library_global(names, name)
+    if name in names:
+        return m.outside.entry(m.outside.adopt(names), name)
+    # Its class or its __getattr__ may give another value each time, as torch.backends.cudnn does.
+    with _compat.without_modes():
+        slot = m.attempt(m.outside.slot_for_result, _getter(name), m.outside.slot_of(module))
+    return m.outside.read(slot)
 
 
 def _class_attribute(m: "Machine", kind: type, name: str) -> Any:
-    is_metaclass_field = hasattr(type(_find(type(kind).__mro__, name)[1]), "__set__")
-    if not is_metaclass_field and (found := inherited(m, kind, name)) is not MISSING:
+    meta = type(kind)
+    of_meta = _find(meta.__mro__, name)[1]
+    if not hasattr(type(of_meta), "__set__") and (found := inherited(m, kind, name)) is not MISSING:
         return bound(m, found, MISSING, kind)
-    return m.outside.adopt(getattr(kind, name, MISSING))
+    if isinstance(of_meta, _FIELDS):
+        return m.outside.adopt(getattr(kind, name, MISSING))
+    if of_meta is not MISSING:
+        return bound(m, inherited(m, meta, name), kind, meta)
+    last_resort = special(m, kind, "__getattr__")
+    return m.call(last_resort, name) if last_resort else MISSING
 
 
 def _look_up(m: "Machine", thing: Any, name: str) -> Any:
@@ -179,15 +220,20 @@ def _look_up(m: "Machine", thing: Any, name: str) -> Any:
     if isinstance(thing, type):
         return _class_attribute(m, thing, name)
     if isinstance(thing, Super):
-        kind = thing.instance if isinstance(thing.instance, type) else type(thing.instance)
+        is_class = isinstance(thing.instance, type) and thing.after in thing.instance.__mro__
+        kind = thing.instance if is_class else type(thing.instance)
         owner = _find(kind.__mro__[kind.__mro__.index(thing.after) + 1 :], name)[0]
         instance = MISSING if thing.instance is kind else thing.instance
         return bound(m, inherited(m, owner, name), instance, kind)
-    if isinstance(
-        thing, _compat.OpOverloadPacket | _compat.OpOverload | Closure | types.MethodType
-    ):
+    if isinstance(thing, Closure):
+        return closures.attribute(m, thing, name)
+    if isinstance(thing, types.MethodType) and not hasattr(types.MethodType, name):
+        return attribute(m, thing.__func__, name, MISSING)
+    if isinstance(thing, _compat.OpOverloadPacket | _compat.OpOverload | types.MethodType):
         return getattr(thing, name, MISSING)
-    is_array = m.outside.is_array(thing) and name not in ("shape", "ndim", "size", "dtype")
+    if isinstance(thing, types.GeneratorType) and name.startswith("gi_"):
+        raise Unsupported(f"a generator's {name}")
+    is_array = m.arrays.is_from_outside(thing) and name not in ("shape", "ndim", "size", "dtype")
     if is_array or numbers.is_dynamic(thing) or isinstance(thing, Text | Range | Address):
         if not hasattr(class_of(m, thing), name):
             return MISSING
@@ -206,7 +252,11 @@ def _look_up(m: "Machine", thing: Any, name: str) -> Any:
 
 def attribute(m: "Machine", thing: Any, name: str, default: Any = _REQUIRED) -> Any:
     try:
-        found = _look_up(m, thing, name)
+        if default is _REQUIRED:
+            found = _look_up(m, thing, name)
+        else:
+            with exceptions.trying(m, can_catch=not isinstance(thing, Tensor)):
+                found = _look_up(m, thing, name)
     except Raised as raised:
         if default is _REQUIRED or not isinstance(raised.error, AttributeError):
             raise
@@ -227,7 +277,9 @@ def set_plain_attribute(m: "Machine", thing: Any, name: str, value: Any) -> None
     if setter := special(m, found, "__set__"):
         m.call(setter, thing, value)
     elif isinstance(found, property):
-        m.call(m.outside.attribute(found, "fset"), thing, value)
+        if (setter := m.outside.attribute(found, "fset")) is None:
+            raise Raised(AttributeError(f"the property {name!r} has no setter"))
+        m.call(setter, thing, value)
     elif not hasattr(type(found), "__set__") and type(thing).__dictoffset__ != 0:
         set_entry(m, fields(m, thing), name, value)
     elif m.outside.owns(thing) and isinstance(found, types.MemberDescriptorType):
@@ -245,6 +297,8 @@ def set_attribute(m: "Machine", thing: Any, name: str, value: Any) -> None:
         m.call(Tensor.requires_grad_, thing, value)
     elif isinstance(thing, Tensor) and name == "data":
         leaves.set_data(m, thing, value)
+    elif isinstance(thing, Closure):
+        closures.set_attribute(m, thing, name, value)
     elif isinstance(thing, Tensor | type | types.ModuleType | torch.jit.ScriptModule):
         raise Unsupported(f"setting the attribute {name} of a {class_of(m, thing).__name__}")
     elif custom := special(m, thing, "__setattr__"):
@@ -275,8 +329,8 @@ def delete_attribute(m: "Machine", thing: Any, name: str) -> None:
 
 
 def make_range(m: "Machine", *bounds: Any) -> Any:
-    bounds = tuple(numbers.item(m, x) if isinstance(x, Tensor) else x for x in bounds)
-    if not any(map(numbers.is_dynamic, bounds)) or {*map(numbers.kind_of, bounds)} != {int}:
+    bounds = tuple(as_index(m, numbers.of_one_kind(m, x)) for x in bounds)
+    if not any(map(numbers.is_dynamic, bounds)) or any(map(numbers.is_too_large, bounds)):
         return m.run_python(range, *m.fixed(bounds))
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     return _counted(m, start, stop, m.run_python(range, 0, 0, m.static(step)).step)
@@ -311,35 +365,39 @@ def indexed(m: "Machine", thing: Any) -> Any:
     if isinstance(thing, Tensor) and thing.dim():
         if given := m.outside.input_for(thing):
             given.walked.add(0)
-        return Indexed(tensors.size(m, thing, 0), lambda i: tensors.item(m, thing, i))
-    if type(thing) is list and len(thing) > SHORT_LOOP and (run := m.outside.as_data(thing)):
-        return _items_of_run(m, [run], thing)
+        return Indexed(tensors.size(m, thing, 0), lambda i: tensors.item(m, thing, i), tensor=thing)
+    is_long = type(thing) is list and not switches.is_short(len(thing))
+    if is_long and (run := m.outside.as_data(thing)):
+        return _items_of_run(m, [run], thing, known=thing)
     if type(thing) is list and has_run(items := m.outside.contents(thing)):
-        return _items_of_run(m, list(items), None)
+        return _items_of_run(m, list(items), items)
     return thing
 
 
-def _items_of_run(m: "Machine", items: list[Any], known: list[int] | None) -> Indexed:
-    return Indexed(lists.length(m, items), lambda i: lists.item(m, items, i), known=known)
+def _items_of_run(m: "Machine", items: list[Any], source: list[Any], known: Any = None) -> Indexed:
+    length = lists.length(m, items)
+    return Indexed(length, lambda i: lists.item(m, items, i), known=known, lists=(source,))
 
 
 def combined(m: "Machine", function: Any, given: list[Any], rest: list[Any], named: Any) -> Any:
     """zip, enumerate or reversed."""
     if not given or not all(isinstance(x, Indexed) for x in given) or named.get("strict"):
-        if function is reversed and isinstance(given[0], Indexed):
-            given = [list(iterate(m, given[0]))]
         return m.call(function, *given, *rest, **named)
     apply, first = functools.partial(numbers.apply, m), given[0]
+    read = tuple(items for x in given for items in x.lists)
     if function is zip:
         length = functools.reduce(functools.partial(apply, min), [x.length for x in given])
-        return Indexed(length, lambda i: tuple(x.item(i) for x in given))
+        return Indexed(length, lambda i: tuple(x.item(i) for x in given), lists=read)
     if function is reversed:
-        return Indexed(
-            first.length,
-            lambda i: first.item(apply(operator.sub, apply(operator.sub, first.length, 1), i)),
-        )
-    start = [*rest, *named.values(), 0][0]
-    return Indexed(first.length, lambda i: (apply(operator.add, i, start), first.item(i)))
+        if first.tensor is not None:  # Eager walks a flipped copy.
+            since, walked = m.recorder.write_count, m.recorder.operand(first.tensor)
+            m.recorder.freeze(walked, since, "a write to a tensor after reversed() of it")
+        last = apply(operator.sub, first.length, 1)
+        return Indexed(first.length, lambda i: first.item(apply(operator.sub, last, i)), lists=read)
+    start = as_index(m, [*rest, *named.values(), 0][0])
+    return Indexed(
+        first.length, lambda i: (apply(operator.add, i, start), first.item(i)), lists=read
+    )
 
 
 def iterate(m: "Machine", thing: Any) -> Iterator[Any]:
@@ -351,35 +409,44 @@ def iterate(m: "Machine", thing: Any) -> Iterator[Any]:
         return iter(list(m.run_torch(Tensor.unbind, thing)))
     if method := special(m, thing, "__iter__"):
         made = m.call(method)
-        return (
-            _each(m, special(m, made, "__next__"), StopIteration)
-            if made is thing
-            else iterate(m, made)
-        )
+        step = special(m, made, "__next__")
+        return each(m, step, StopIteration) if step else iterate(m, made)
     if not hasattr(type(thing), "__iter__") and (method := special(m, thing, "__getitem__")):
         counter = iter(range(2**62))
-        return _each(m, Intrinsic(lambda: m.call(method, next(counter))), IndexError)
+        return each(m, Intrinsic(lambda: m.call(method, next(counter))), IndexError)
+    if isinstance(thing, list):
+        if has_run(items := m.outside.contents(thing)):
+            raise m.lessons.unstage(items[0].site)
+        return m.iterators.of_list(items)
     if isinstance(thing, CONTAINERS):
         thing = m.outside.contents(thing)
-        if has_run(thing):
-            raise m.lessons.unstage(thing[0].site)
-    elif m.outside.is_array(thing):
+    elif m.arrays.is_array(thing) or isinstance(thing, Text | Number):
         thing = m.fixed(thing)
     elif m.outside.owns(thing):
         raise Unsupported(f"iterating over a {type(thing).__name__} from outside")
-    elif isinstance(thing, Iterator) and m.heap.is_from_outer_region(thing):
-        raise m.lessons.unstage(m.regions[-1])  # Its position cannot be undone.
-    found: Iterator[Any] = m.run_python(iter, m.fixed(thing) if isinstance(thing, Text) else thing)
+    elif isinstance(thing, Iterator):
+        m.iterators.note_reader(thing)
+    found: Iterator[Any] = m.run_python(iter, thing)
     return found
 
 
-def _each(m: "Machine", fetch: Any, end: type[Exception]) -> Iterator[Any]:
-    try:
-        while True:
-            yield m.call(fetch)
-    except Raised as raised:
-        if not isinstance(raised.error, end):
+def iterator_of(m: "Machine", thing: Any) -> Any:
+    """iter(), which may give an object of the user's."""
+    method = None if isinstance(thing, Tensor) else special(m, thing, "__iter__")
+    return m.call(method) if method else m.heap.born(iterate(m, thing))
+
+
+def each(m: "Machine", fetch: Any, end: type[Exception]) -> Iterator[Any]:
+    """What `fetch` gives, until it raises `end`."""
+    while True:
+        try:
+            with exceptions.trying(m):
+                item = m.call(fetch)
+        except Raised as raised:
+            if isinstance(raised.error, end):
+                return
             raise
+        yield item
 
 
 def pairs(m: "Machine", mapping: Any) -> list[tuple[Any, Any]]:

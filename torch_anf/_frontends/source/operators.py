@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from torch_anf import _compat
+from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source import (
     constants,
     dispatch,
     lists,
     numbers,
     objects,
+    purity,
     tensors,
 )
 from torch_anf._frontends.source.heap import CONTAINERS
@@ -26,7 +28,9 @@ from torch_anf._frontends.source.values import (
     Raised,
     StagedFunction,
     Text,
+    builtin_base,
     has_run,
+    inherits,
     items_of,
 )
 
@@ -64,7 +68,14 @@ def truth(m: "Machine", value: Any) -> Any:
         return truth(m, m.call(method))
     if isinstance(value, (*CONTAINERS, Indexed)) or special(m, value, "__len__"):
         return truth(m, length(m, value))
-    return m.run_python(bool, m.fixed(value) if m.outside.is_array(value) else value)
+    has_truth = hasattr(type(value), "__bool__") or hasattr(type(value), "__len__")
+    return m.attempt(bool, _as_it_is(m, value) if has_truth or isinstance(value, Text) else True)
+
+
+def _as_it_is(m: "Machine", thing: Any) -> Any:
+    """For Python to take the length or the truth of."""
+    is_read = m.outside.owns(thing) or m.arrays.is_array(thing) or isinstance(thing, Text | Number)
+    return m.fixed(thing) if is_read else thing
 
 
 def length(m: "Machine", thing: Any) -> Any:
@@ -74,9 +85,9 @@ def length(m: "Machine", thing: Any) -> Any:
         return numbers.apply(m, max, thing.length, 0)
     if method := special(m, thing, "__len__"):
         return m.call(method)
-    if m.outside.is_untouched(thing) or (m.outside.is_array(thing) and thing.ndim):
+    if m.outside.is_untouched(thing) or (m.arrays.is_from_outside(thing) and thing.ndim):
         return m.outside.result_of(len, thing)
-    items = m.outside.contents(thing) if isinstance(thing, CONTAINERS) else thing
+    items = m.outside.contents(thing) if isinstance(thing, CONTAINERS) else _as_it_is(m, thing)
     return lists.length(m, items) if has_run(items) else m.run_python(len, items)
 
 
@@ -94,20 +105,65 @@ def _is_users(value: Any) -> bool:
     return not isinstance(value, Tensor | Number | _compat.Symbolic)
 
 
+def _reflected(name: str) -> str:
+    return f"__{_MIRRORS.get(name, 'r' + name)}__"
+
+
+def _order(name: str, left: Any, right: Any) -> list[tuple[Any, str, Any]]:
+    """The methods that Python tries, each with its receiver and its argument."""
+    tries = [(left, f"__{name}__", right), (right, reflected := _reflected(name), left)]
+    if type(left) is type(right):
+        return tries if name in _MIRRORS else tries[:1]
+    is_overridden = getattr(type(right), reflected, None) is not getattr(
+        type(left), reflected, None
+    )
+    goes_first = isinstance(right, type(left)) and (is_overridden or name in _MIRRORS)
+    return tries[::-1] if goes_first else tries
+
+
+def _takes(builtin: Any, name: str, other: Any) -> bool:
+    """Whether a method that is written in C accepts an object of the user's."""
+    if isinstance(builtin, Tensor) or numbers.kind_of(builtin):
+        is_narrower = numbers.kind_of(builtin) in (int, bool) and not isinstance(other, int)
+        return isinstance(other, int | float) and not is_narrower
+    is_numpy = type(builtin).__module__ == "numpy" and not hasattr(other, "__array_ufunc__")
+    return is_numpy or (name == "mod" and isinstance(builtin, str))
+
+
+def _by_methods(m: "Machine", name: str, left: Any, right: Any) -> Any:
+    """What the special methods that are written in Python give, or NotImplemented."""
+    has_declined = False
+    for owner, method_name, other in _order(name, left, right):
+        method = _is_users(owner) and special(m, owner, method_name)
+        is_inverse = not method and name == "ne" and inherits(type(owner), "__ne__")
+        method = special(m, owner, "__eq__") if is_inverse and _is_users(owner) else method
+        if not method and _takes(owner, name, other):
+            return NotImplemented
+        if method and (result := m.call(method, other)) is not NotImplemented:
+            return numbers.apply(m, operator.not_, truth(m, result)) if is_inverse else result
+        has_declined |= bool(method)
+    # A class with no builtin base has only the methods that have just been tried.
+    is_bare = [purity.is_users(type(x)) and builtin_base(type(x)) is object for x in (left, right)]
+    if all(is_bare) or (has_declined and any(is_bare)):
+        if name not in ("eq", "ne"):
+            kinds = " and ".join(repr(objects.class_of(m, x).__name__) for x in (left, right))
+            raise Raised(TypeError(f"unsupported operand types for __{name}__: {kinds}"))
+        return _identical(m, left, right) == (name == "eq")
+    return NotImplemented
+
+
 def binary(m: "Machine", op: type, left: Any, right: Any) -> Any:
     name = NAMES[op]
-    function, mirrored = _function(name), f"__{_MIRRORS.get(name, 'r' + name)}__"
+    function = _function(name)
     if numbers.can_apply(function, (left, right)):
         return numbers.apply(m, function, left, right)
     if name in ("eq", "ne") and isinstance(left, Address) and isinstance(right, Address):
         return function(left, right)
-    for owner, other, method_name in ((left, right, f"__{name}__"), (right, left, mirrored)):
-        method = _is_users(owner) and special(m, owner, method_name)
-        if method and (result := m.call(method, other)) is not NotImplemented:
-            return result
+    if (result := _by_methods(m, name, left, right)) is not NotImplemented:
+        return result
     if isinstance(left, Tensor) or isinstance(right, Tensor):
         if not isinstance(left, Tensor) and numbers.is_dynamic(left):
-            return m.run_torch(getattr(Tensor, mirrored), right, left)
+            return m.run_torch(getattr(Tensor, _reflected(name)), right, left)
         return m.run_torch(function, left, right)
     if name in ("eq", "ne") and (is_equal := _are_equal_ints(m, left, right)) is not None:
         return is_equal if name == "eq" else numbers.apply(m, operator.not_, is_equal)
@@ -125,7 +181,7 @@ def binary(m: "Machine", op: type, left: Any, right: Any) -> Any:
         ):
             return name == "ne"
         return m.run_python(
-            function, m.fixed(left, keeps_sizes=True), m.fixed(right, keeps_sizes=True)
+            function, m.fixed(left, is_compared=True), m.fixed(right, is_compared=True)
         )
     if (
         name == "add"
@@ -133,7 +189,7 @@ def binary(m: "Machine", op: type, left: Any, right: Any) -> Any:
         and {type(left), type(right)} <= {Text, str}
     ):
         return Text([part for x in (left, right) for part in getattr(x, "parts", [x])])
-    if name == "add" and type(left) is list and has_run(m.outside.contents(left)):
+    if name == "add" and type(left) is type(right) is list and has_run(m.outside.contents(left)):
         return m.heap.born([*m.outside.contents(left), *m.iterate(right)])
     return m.run_python(
         function, _shallow(m, left), _shallow(m, right) if name != "mod" else m.fixed(right)
@@ -171,9 +227,11 @@ def in_place(m: "Machine", op: type, left: Any, right: Any) -> Any:
     name = f"__i{NAMES[op]}__"
     if isinstance(left, Tensor):
         return m.run_torch(getattr(operator, name), left, right)
-    if hasattr(type(left), name):
-        result = m.call(m.attribute(left, name), right)
-        return left if isinstance(left, CONTAINERS) else result
+    if hasattr(type(left), name) and not numbers.is_dynamic(left):
+        result = m.call(objects.of_class(m, left, name), right)
+        if result is not NotImplemented:
+            # A container's own method has been run on its mirror.
+            return left if isinstance(left, CONTAINERS) and not special(m, left, name) else result
     return binary(m, op, left, right)
 
 
@@ -197,7 +255,24 @@ def _identical(m: "Machine", left: Any, right: Any) -> bool:
         m.outside.keep_apart(left, right)
     elif left is not right and m.outside.owns(left) and m.outside.owns(right):
         m.outside.keep_apart(left, right)
+    elif left is not right and _may_be_one(m, left, right):
+        raise Unsupported("`is` between two numbers, strings or tuples")
+    elif left is not right and type(left) is type(right):
+        made = [x for x in (left, right) if m.heap.birth(x) and not m.is_stand_in(x)]
+        for part in (part for x in made for part in m.parts_of(x)):
+            if site := m.heap.copied_at(part):
+                raise m.lessons.unstage(site)
     return left is right
+
+
+def _may_be_one(m: "Machine", left: Any, right: Any) -> bool:
+    """Whether these stand for values whose identity is not kept, and that may be equal."""
+    if numbers.is_dynamic(left) or numbers.is_dynamic(right):
+        kinds = {numbers.kind_of(left), numbers.kind_of(right)}
+        return None not in kinds and bool not in kinds
+    if isinstance(left, Text) or isinstance(right, Text):
+        return isinstance(left, Text | str) and isinstance(right, Text | str)
+    return isinstance(left, tuple) and type(left) is type(right) and len(left) == len(right)
 
 
 def contains(m: "Machine", container: Any, value: Any) -> Any:
@@ -207,8 +282,14 @@ def contains(m: "Machine", container: Any, value: Any) -> Any:
         return truth(m, m.run_torch(Tensor.any, binary(m, ast.Eq, container, value)))
     if isinstance(container, dict):
         return objects.entry(m, container, m.key(value)) is not MISSING
-    if isinstance(container, str | set | frozenset | range | type({}.keys())):
-        return m.run_python(operator.contains, m.outside.contents(container), m.key(value))
+    if isinstance(container, set):
+        return m.attempt(operator.contains, m.outside.contents(container), m.key(value))
+    if isinstance(container, type({}.keys())) and not m.outside.owns(container):
+        return m.attempt(operator.contains, container, m.key(value))
+    if isinstance(container, str | Text | bytes | frozenset | range) or m.arrays.is_array(
+        container
+    ):
+        return m.attempt(operator.contains, m.fixed(container), m.key(value))
     return any(
         x is value or m.static(truth(m, binary(m, ast.Eq, x, value))) for x in m.iterate(container)
     )
@@ -229,11 +310,12 @@ def item(m: "Machine", owner: Any, index: Any) -> Any:
         return m.call(method, index)
     if isinstance(owner, dict):
         return dict_item(m, owner, index)
-    if isinstance(index, Tensor):
-        index = numbers.item(m, index)
     if not isinstance(owner, list | tuple):
+        index = numbers.item(m, index) if isinstance(index, Tensor) else index
         owner = m.outside.contents(owner) if isinstance(owner, CONTAINERS) else m.fixed(owner)
-        return m.run_python(operator.getitem, owner, m.fixed(index))
+        return m.attempt(operator.getitem, owner, m.fixed(index))
+    if not isinstance(index, slice):
+        index = objects.as_index(m, numbers.of_one_kind(m, index))
     if numbers.is_dynamic(index) and (run := m.outside.as_data(owner)):
         return lists.run_item(m, run, index)
     items = m.outside.contents(owner)
@@ -249,7 +331,8 @@ def item(m: "Machine", owner: Any, index: Any) -> Any:
     ):
         position = lists.wrapped(m, index, len(items), IndexError("list index out of range"))
         return dispatch.choose(m, site, position, list(items))
-    return m.run_python(operator.getitem, items, m.fixed(index))
+    take = m.run_python if isinstance(index, slice) else m.attempt  # A slice is a new list.
+    return take(operator.getitem, items, m.fixed(index))
 
 
 def set_item(m: "Machine", owner: Any, index: Any, value: Any) -> None:

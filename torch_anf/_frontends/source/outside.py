@@ -8,11 +8,13 @@ carried out after each run.
 import contextlib
 import enum
 import functools
+import itertools
 import operator
+import os
 import sys
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
 MAX_ITEMS = 100_000  # Of a container that is read whole.
 
 _LOWEST_ADDRESS = 2**22  # No object lies below this.
+
+_STANDARD_FOLDER = os.path.dirname(os.__file__)
 
 _BY_VALUE = (bool, str, bytes, complex, range, frozenset, torch.Size, torch.device)
 _BY_IDENTITY = (
@@ -65,7 +69,7 @@ class Outside:
         self.inputs: list[Input] = []
         self.pins: set[Any] = set()  # Inputs, and (input, dimension) pairs.
         self.losing_grad: list[Input] = []  # Those whose requires_grad is cleared after the run.
-        self._fetched: dict[Hashable, int] = {}
+        self._fetched: dict[tuple[str, int, Any], int] = {}
         self._checked: set[Hashable] = set()
         self._read: dict[int, Any] = {}
         self._slots: dict[int, int] = {}  # By the id of an object that stays itself.
@@ -74,8 +78,6 @@ class Outside:
         self._cells: dict[tuple[int, Any], tuple[Any, str, list[Any]]] = {}
         self._lists: dict[int, Run] = {}
         self._appended: set[int] = set()
-        self._arrays: dict[int, Any] = {}  # Copies of the NumPy arrays whose values were read.
-        self._shared: list[Input] = []  # The tensors that are views of arrays.
         self._has_read_address = False
 
     # Steps
@@ -144,7 +146,8 @@ class Outside:
         slots = [
             given.slot if (given := self.input_for(x)) else self._slots.get(id(x)) for x in (a, b)
         ]
-        if slots[0] and slots[1]:
+        if slots[0] and slots[1] and frozenset(slots) not in self._checked:
+            self._checked.add(frozenset(slots))
             self.guards.add("other", slots[0], slots[1])
 
     def root(self) -> Any:
@@ -155,11 +158,25 @@ class Outside:
         return self.result_of_slot(function, self.slot_of(thing))
 
     def result_of_slot(self, function: Any, slot: int) -> Any:
-        return self.read(self._fetch("call", slot, function, function(self.reals[slot])))
+        return self.read(self.slot_for_result(function, slot))
 
-    def pin_result(self, function: Any) -> None:
-        """The program depends on what this function of the root gives."""
-        self._check("equals", self._fetch("call", 0, function, None), function(self.reals[0]))
+    def slot_for_result(self, function: Any, slot: int) -> int:
+        if ("call", slot, id(function)) in self._fetched:
+            return self._fetched["call", slot, id(function)]
+        return self._fetch("call", slot, function, function(self.reals[slot]))
+
+    def pin_result(self, function: Any, thing: Any = MISSING) -> None:
+        """The program depends on what this function gives: for `thing`, or else for the root."""
+        slot = 0 if thing is MISSING else self.slot_of(thing)
+        self._check("equals", self._fetch("call", slot, function, None), function(self.reals[slot]))
+
+    def library_global(self, names: dict[str, Any], name: str) -> Any:
+        """A library's functions, classes and constants stay, but its switches may be set."""
+        value = names.get(name, MISSING)
+        is_switch = type(value) in (bool, int, str, types.NoneType) and not name.isupper()
+        if is_switch and not name.startswith("__"):
+            self._check("equals", self._fetch("item", self.slot_of(names), name, value), value)
+        return self.adopt(value)
 
     def inherited(self, owner: type, name: str, real: Any) -> Any:
         return self.read(self._fetch("inherited", self.slot_of(owner), name, real))
@@ -288,30 +305,6 @@ class Outside:
         if given := self.input_for(tensor):
             self.pins.add(given)
 
-    # NumPy arrays
-
-    def is_array(self, thing: Any) -> bool:
-        numpy = sys.modules.get("numpy")
-        return numpy is not None and isinstance(thing, numpy.ndarray) and self.owns(thing)
-
-    def array_values(self, array: Any) -> Any:
-        """A copy to compute with. The array must then hold the same on every call."""
-        if id(array) not in self._arrays:
-            facts = self._fetch("call", self.slot_of(array), _array_facts, None)
-            self._check("equals", facts, _array_facts(array))
-            (copy := array.copy(order="K")).flags.writeable = False
-            self._arrays[id(array)] = copy
-        return self._arrays[id(array)]
-
-    def array_as_tensor(self, array: Any) -> Any:
-        """A new input in the array's own memory, whatever that holds. MISSING if none can be."""
-        share = _sharer(len(self._shared))
-        with _compat.without_modes():
-            slot = self._fetch("call", self.slot_of(array), share, share(array))
-        if given := self.input_for(tensor := self.read(slot)):
-            self._shared.append(given)
-        return tensor
-
     # Containers
 
     def contents(self, container: Any) -> Any:
@@ -355,6 +348,12 @@ class Outside:
 
     def is_unread(self, container: Any) -> bool:
         return self.owns(container) and id(container) not in self._mirrors
+
+    def is_unchanged(self, items: list[Any], changed: list[Any]) -> bool:
+        """Whether a list is none of those that the heap has seen change, and has not grown."""
+        if self.is_unread(items):
+            return id(items) not in self._appended
+        return not any(x is self.contents(items) for x in changed)
 
     def is_untouched(self, items: Any) -> bool:
         """Whether it is a list of ints from outside that is still as it came."""
@@ -417,14 +416,13 @@ class Outside:
     def writes(self) -> list[tuple[Any, ...]]:
         """Each as a function and its arguments."""
         m = self._m
-        if self._arrays and any(m.recorder.is_written(x.value) for x in self._shared):
-            raise Unsupported("a write to an array's memory, in code that reads arrays with NumPy")
         for address in m.identities.given if self._has_read_address else ():
             m.fixed(address)  # It may have been compared with an id() from an earlier call.
 
         def lasting(key: Any) -> Any:
             return m.convert(key, lambda x: m.fixed(x) if isinstance(x, Address) else x)
 
+        self._keep_written_apart()
         found: list[tuple[Any, ...]] = []
         for given in list(self.losing_grad):
             self.keep_grad(given)
@@ -440,6 +438,30 @@ class Outside:
                     contents = [*map(lasting, contents)]
                 found.append((refill, real, contents))
         return found
+
+    def _keep_written_apart(self) -> None:
+        """A write would show through any other object that is the same one in a later call."""
+        whole = [real for real, _ in self._mirrors.values()]
+        whole += [self.reals[self._slots[key]] for key in (*self._appended, *self._lists)]
+        changed = [
+            real for real, mirror in self._mirrors.values() if self._m.heap.has_changed(mirror)
+        ]
+        changed += [self.reals[self._slots[key]] for key in self._appended]
+        cells = [(owner, key) for (_, key), (owner, _, _) in self._cells.items()]
+        if not changed and not cells:
+            return
+        parts = defaultdict(list)  # By key, the objects in which it is read or written.
+        for action, slot, key in self._fetched:
+            if action in ("item", "attribute") and self.owns(self.reals[slot]):
+                parts[key].append(self.reals[slot])
+        for owner, key in cells:
+            parts[key].append(owner)
+        pairs = [(owner, other) for owner, key in cells for other in (*parts[key], *whole)]
+        everything = {id(x): x for x in itertools.chain(whole, *parts.values())}.values()
+        pairs += itertools.product(changed, everything)
+        for a, b in pairs:
+            if a is not b and type(a) is type(b):
+                self.keep_apart(a, b)
 
 
 def _set_state(generator: torch.Generator, _: None, state: Tensor) -> None:
@@ -471,33 +493,19 @@ def _pairs(table: dict[Any, Any]) -> tuple[Any, ...]:
     return tuple(snapshot(table).items())
 
 
-@functools.cache
-def _sharer(count: int) -> Callable[[Any], Any]:
-    """The reader calls a function only once for an array, and each use needs its own tensor."""
-
-    def share(array: Any) -> Any:
-        try:
-            return torch.from_numpy(array) if array.flags.writeable else MISSING
-        except (TypeError, ValueError):
-            return MISSING
-
-    return share
-
-
 def _is_by_identity(key: Any) -> bool:
     compare: Any = type(key).__eq__
     return compare is object.__eq__
-
-
-def _array_facts(array: Any) -> tuple[Any, ...]:
-    return array.dtype, array.shape, array.tobytes()
 
 
 @functools.lru_cache(maxsize=1024)
 def is_library(module: str) -> bool:
     """Whether a module's globals and functions are taken never to change."""
     package = module.partition(".")[0]
-    return package in ("torch", "torch_anf", "numpy") or package in sys.stdlib_module_names
+    if package not in sys.stdlib_module_names:
+        return package in ("torch", "torch_anf", "numpy")
+    file = getattr(sys.modules.get(package), "__file__", None)  # The user's may be a `wave.py`.
+    return not file or not file.endswith(".py") or file.startswith(_STANDARD_FOLDER)
 
 
 def _is_library_function(real: Any) -> bool:

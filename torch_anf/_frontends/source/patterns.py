@@ -1,5 +1,6 @@
 """What the values on several paths have in common, and the run-time values that tell them apart."""
 
+import ast
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -50,6 +51,7 @@ class TensorLeaf:
 @dataclass
 class NumberLeaf:
     kind: type
+    may_be_int: bool = False  # Of a float. A second run-time value then says whether it is.
 
 
 @dataclass
@@ -200,8 +202,8 @@ class Joiner:
         if isinstance(value, Tensor):
             self._m.outside.pin_sizes(value)
             return TensorLeaf(value.dtype, value.device, list(value.shape), value.requires_grad)
-        if kind := numbers.kind_of(value):
-            return NumberLeaf(kind)
+        if numbers.kind_of(value):
+            return self._leaf(value)
         if callees.is_function(self._m, value):
             return FunctionLeaf(self._codes(value))
         changes, self.changes = self.changes, self.first_changes
@@ -241,7 +243,9 @@ class Joiner:
 
     def _leaf(self, value: Any) -> TensorLeaf | NumberLeaf:
         if not isinstance(value, Tensor):
-            return NumberLeaf(numbers.kind_of(value) or value)
+            if numbers.is_too_large(value):
+                raise Conflict
+            return NumberLeaf(numbers.kind_of(value) or value, numbers.may_be_int(value))
         self._m.outside.pin_sizes(value)
         sizes = [size if self._m.is_outer_size(size) else None for size in value.shape]
         return TensorLeaf(value.dtype, value.device, sizes, value.requires_grad)
@@ -250,9 +254,10 @@ class Joiner:
         if isinstance(leaf, NumberLeaf):
             kind = value if isinstance(value, type) and value in (bool, int, float) else None
             kinds = {leaf.kind, kind or numbers.kind_of(value)}
-            if None in kinds or (bool in kinds and len(kinds) > 1):
+            if None in kinds or (bool in kinds and len(kinds) > 1) or numbers.is_too_large(value):
                 raise Conflict
-            return NumberLeaf(float) if float in kinds and leaf.kind is int else leaf
+            is_mixed = len(kinds) > 1 or numbers.may_be_int(value)
+            return NumberLeaf(float, True) if is_mixed and not leaf.may_be_int else leaf
         if not isinstance(value, Tensor) or value.dim() != len(leaf.sizes):
             raise Conflict
         if (value.dtype, value.device) != (leaf.dtype, leaf.device):
@@ -345,6 +350,8 @@ class Joiner:
             leaf = self._widen_leaf(leaf, item.sample if isinstance(item, Run) else item)
         if isinstance(leaf, TensorLeaf) and any(size is None for size in leaf.sizes):
             raise Conflict
+        if isinstance(leaf, NumberLeaf) and leaf.may_be_int:
+            raise Conflict
         return pattern if leaf is pattern.item else ListLeaf(leaf)
 
     # Handing over
@@ -375,6 +382,8 @@ class Joiner:
                 found.operands.append(
                     numbers.operand(m, numbers.converted(m, number, pattern.kind))
                 )
+                if pattern.may_be_int:
+                    found.operands.append(numbers.operand(m, numbers.int_flag(number)))
             case TruthLeaf():
                 truth = numbers.item(m, value) if isinstance(value, Tensor) else value
                 found.operands.append(numbers.operand(m, getattr(truth, "truth", truth)))
@@ -473,7 +482,11 @@ class Joiner:
             case Same():
                 return pattern.value
             case NumberLeaf():
-                return Number(new_value(), pattern.kind)
+                number = Number(new_value(), pattern.kind)
+                if pattern.may_be_int:
+                    loop = self._site if isinstance(self._site, ast.For | ast.While) else None
+                    number.is_int = Number(new_value(), bool, loop=loop)
+                return number
             case TruthLeaf():
                 return Condition(self._site, pattern.name, False, Number(new_value(), bool))
             case Optional():

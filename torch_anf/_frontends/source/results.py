@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.trace import Value
-from torch_anf._frontends.source import closures, lists, numbers
+from torch_anf._frontends.source import closures, exceptions, lists, numbers
 from torch_anf._frontends.source.autograd import cuts
 from torch_anf._frontends.source.heap import refill, snapshot
 from torch_anf._frontends.source.scopes import Closure
@@ -110,6 +110,8 @@ class _Describer:
         m = self._m
         if isinstance(value, Tensor):
             return self._result(value, m.recorder.operand(m.recorder.faked(value)))
+        if numbers.may_be_int(value):
+            return self._call(_int_or_float, [numbers.as_float(value), value.is_int])
         if numbers.is_dynamic(value):
             return self._result(None, numbers.operand(m, value))
         if m.outside.owns(value):
@@ -167,6 +169,7 @@ class _Describer:
         items: Any = None
         fields: Any = vars(value) if hasattr(value, "__dict__") else {}
         if kind.__module__ == "numpy":
+            self._m.arrays.note_result(value)
             new: _Part = lambda _: copy.copy(value)  # noqa: E731
         elif has_run(value):
             new = self._list(value)
@@ -177,7 +180,8 @@ class _Describer:
             function, *arguments = value.recipe()
             new, fields = self._call(function, arguments), {}
         elif isinstance(value, BaseException):
-            new = self._call(kind.__new__, [kind, *value.args])
+            links = value.__cause__, value.__context__, value.__suppress_context__
+            new = self._call(_exception, [kind, value.args, *links])
         elif isinstance(value, functools.partial):
             given = [kind, value.func, value.args, value.keywords]
             new = self._call(lambda k, f, args, named: k.__new__(k, f, *args, **named), given)
@@ -187,7 +191,7 @@ class _Describer:
             items = None if base is object else snapshot(value)
         else:
             raise Unsupported(f"a result of type {kind.__name__}")
-        fill = _set_attributes if isinstance(value, Closure) else refill
+        fill = closures.set_attributes if isinstance(value, Closure) else refill
         contents = self._contents(items) if items else None
         attributes = [(name, self.part(field)) for name, field in fields.items()]
 
@@ -253,6 +257,11 @@ def _text(formats: list[Any], *values: Any) -> str:
     return "".join(format(CONVERSIONS[how](x), spec) for x, (how, spec) in zip(values, formats))
 
 
-def _set_attributes(function: Any, attributes: dict[str, Any]) -> None:
-    for name, value in attributes.items():
-        setattr(function, name, value)
+def _int_or_float(value: float, is_int: bool) -> float:
+    return int(value) if is_int else value
+
+
+def _exception(kind: type, args: Any, cause: Any, context: Any, hides_context: bool) -> Any:
+    made = exceptions.rebuilt(kind, *args)
+    made.__cause__, made.__context__, made.__suppress_context__ = cause, context, hides_context
+    return made

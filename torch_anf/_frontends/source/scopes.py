@@ -35,6 +35,7 @@ class Closure:
     scope: Scope
     defaults: tuple[Any, ...] = ()
     keyword_defaults: dict[str, Any] = field(default_factory=dict)
+    attributes: dict[str, Any] = field(default_factory=dict)  # Those that the program has set.
 
     @property
     def __name__(self) -> str:
@@ -60,11 +61,11 @@ def _owner(scope: Scope, name: str) -> Scope | None:
     return None
 
 
-def _cell(m: "Machine", function: types.FunctionType, name: str) -> Any:
-    names = function.__code__.co_freevars
-    return (
-        m.outside.attribute(function, "__closure__")[names.index(name)] if name in names else None
-    )
+def _cell(m: "Machine", scope: Scope, name: str) -> Any:
+    names = scope.function.__code__.co_freevars
+    if name not in names or name in scope.definition.global_names:
+        return None
+    return m.outside.attribute(scope.function, "__closure__")[names.index(name)]
 
 
 def truth_of(scope: Scope, name: str) -> Number | None:
@@ -77,7 +78,8 @@ def load(m: "Machine", scope: Scope, name: str) -> Any:
     function = scope.function
     if owner := _owner(scope, name):
         value = owner.variables.get(name, MISSING)
-        error = UnboundLocalError(f"the local variable {name!r} has no value yet")
+        is_local = owner is scope
+        error = (UnboundLocalError if is_local else NameError)(f"{name!r} has no value yet")
         if isinstance(value, Lost):
             raise m.lessons.recover(value)
         if isinstance(value, Maybe):
@@ -86,10 +88,11 @@ def load(m: "Machine", scope: Scope, name: str) -> Any:
         if value is MISSING:
             raise Raised(error)
         return value
-    if cell := _cell(m, function, name):
-        value = m.outside.attribute(cell, "cell_contents")
+    if cell := _cell(m, scope, name):
+        if (value := m.outside.attribute(cell, "cell_contents")) is MISSING:
+            raise Raised(NameError(f"the free variable {name!r} has no value yet"))
     elif scope.is_library:
-        value = m.outside.adopt(function.__globals__.get(name, MISSING))
+        value = m.outside.library_global(function.__globals__, name)
     else:
         value = m.outside.entry(m.outside.attribute(function, "__globals__"), name)
     if value is MISSING and (value := getattr(builtins, name, MISSING)) is MISSING:
@@ -100,7 +103,16 @@ def load(m: "Machine", scope: Scope, name: str) -> Any:
 def store(m: "Machine", scope: Scope, name: str, value: Any) -> None:
     if owner := _owner(scope, name):
         m.heap.touch(owner.variables)[name] = value
-    elif cell := _cell(m, scope.function, name):
+    elif cell := _cell(m, scope, name):
         m.outside.write("attribute", cell, "cell_contents", value)
     else:
         m.outside.write("item", m.outside.attribute(scope.function, "__globals__"), name, value)
+
+
+def delete(m: "Machine", scope: Scope, name: str) -> None:
+    if (owner := _owner(scope, name)) is None:
+        raise Unsupported(f"deleting the outer variable {name}")
+    value = owner.variables.get(name)
+    if not isinstance(value, Lost) or value.is_unbound:
+        load(m, scope, name)  # Raises unless it is bound.
+    del m.heap.touch(owner.variables)[name]

@@ -8,16 +8,26 @@ import ast
 import functools
 import importlib
 import importlib.util
+import itertools
 import operator
+import types
 from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch_anf._capture.fallback import Unsupported
-from torch_anf._frontends.source import numbers, objects, operators, rotation, scopes, staging
+from torch_anf._frontends.source import (
+    exceptions,
+    numbers,
+    objects,
+    operators,
+    rotation,
+    scopes,
+    staging,
+    switches,
+)
 from torch_anf._frontends.source.expressions import Evaluator
-from torch_anf._frontends.source.objects import SHORT_LOOP
 from torch_anf._frontends.source.scopes import Scope
-from torch_anf._frontends.source.values import MISSING, Indexed, Number, Raised, Site
+from torch_anf._frontends.source.values import MISSING, Indexed, Number, Raised, Site, has_run
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
@@ -156,6 +166,9 @@ class Executor(Evaluator):
             return staging.branch(self.m, site, condition, test, lambda: False)
         return condition and test()
 
+    def _can_roll(self, node: ast.stmt) -> bool:
+        return self.can_stage(node) and switches.stages_loops()
+
     def _roll(
         self,
         node: ast.stmt,
@@ -186,8 +199,8 @@ class Executor(Evaluator):
             go = numbers.as_number(m, self._goes_on(node, test))
             if go is False:
                 break
-            is_due = isinstance(go, Number) or trips >= SHORT_LOOP
-            if is_due and self.can_stage(node) and trips >= (node in m.lessons.first_peeled):
+            is_due = isinstance(go, Number) or not switches.is_short(trips + 1)
+            if is_due and self._can_roll(node) and trips >= (node in m.lessons.first_peeled):
                 self._roll(node, go, 0, lambda _: self._trip(node), test)
                 break
             if not m.static(go, lightly=True):
@@ -199,20 +212,54 @@ class Executor(Evaluator):
         yield from self._end_loop(node)
 
     def _run_For(self, node: ast.For) -> Steps:
+        m, start = self.m, next(self.m.heap.clock)
         items = self._iterable(node.iter)
         if isinstance(items, Indexed):
-            is_short = isinstance(items.length, int) and items.length <= SHORT_LOOP
-            if self.can_stage(node) and not is_short:
-                yield from self._count(node, items)
-                return (yield from self._end_loop(node))
-        for trips, item in enumerate(self.m.iterate(items)):
-            if trips >= MAX_UNROLLED:
-                raise Unsupported(f"a loop that cannot be staged, of over {MAX_UNROLLED} trips")
-            trip = functools.partial(self._trip, node, lambda item=item: item)  # type: ignore[misc]
-            yield from self._unless_jumped((node, "trip"), trip)
-            if (jump := self._variables["$jump"]) is not NONE and isinstance(jump, int):
-                break
+            yield from self._walk(node, items)
+        elif self._holds_alone(node.iter, items, start):
+            try:
+                yield from self._unroll(node, items)
+            except Raised:
+                m.iterators.close(items)
+                raise
+            m.iterators.close(items)
+        else:
+            yield from self._unroll(node, items)
         yield from self._end_loop(node)
+
+    def _walk(self, node: ast.For, items: Indexed) -> Steps:
+        is_short = isinstance(items.length, int) and switches.is_short(items.length)
+        walk = self._count if self._can_roll(node) and not is_short else self._unroll
+        if not items.lists or (items.known is not None and walk == self._unroll):
+            return (yield from walk(node, items))
+        with self.m.heap.watching() as changed:
+            yield from walk(node, items)
+        for walked in items.lists:  # The loop has gone through each as it was at the start.
+            if not self.m.outside.is_unchanged(walked, changed):
+                raise self.m.lessons.unstage(walked[0].site if has_run(walked) else node)
+
+    def _holds_alone(self, node: ast.expr, items: Any, start: int) -> bool:
+        """Whether this is a generator that Python closes as the loop ends."""
+        is_new = isinstance(items, types.GeneratorType) and self.m.heap.birth(items) > start
+        return is_new and isinstance(node, ast.Call) and self.m.iterators.is_made_here(items)
+
+    def _unroll(self, node: ast.For, items: Any) -> Steps:
+        m, site = self.m, (node, "trip")
+        iterator = m.iterate(items)
+        for _ in range(MAX_UNROLLED + 1):
+            goes_on = self.condition(site, self._has_not_jumped())
+            if isinstance(goes_on, Number):
+                item = m.iterators.read_ahead(iterator, site)
+            elif goes_on:
+                self._set("$jump", NONE)
+                item = m.attempt(next, iterator, MISSING)
+            if not goes_on or item is MISSING:
+                return
+            trip = functools.partial(self._trip, node, lambda item=item: item)  # type: ignore[misc]
+            yield from self._unless_jumped(site, trip)
+        if isinstance(goes_on, Number):
+            raise m.lessons.unstage(site)  # Only the break can end it.
+        raise Unsupported(f"a loop that cannot be staged, of over {MAX_UNROLLED} trips")
 
     def _count(self, node: ast.For, items: Indexed) -> Steps:
         m, first, end = self.m, 0, numbers.as_number(self.m, items.length)
@@ -246,6 +293,8 @@ class Executor(Evaluator):
         if not isinstance(node, ast.Call) or any(isinstance(x, ast.Starred) for x in node.args):
             return objects.indexed(self.m, self.value(node))
         function = self.value(node.func)
+        if function is itertools.count and not node.args and not node.keywords:
+            return objects.indexed(self.m, range(2**63 - 1))
         if not any(function is builtin for builtin in (zip, enumerate, reversed)):
             return objects.indexed(self.m, self.call(node, function))
         count = len(node.args) if function is zip else 1
@@ -267,79 +316,100 @@ class Executor(Evaluator):
 
     def _run_Raise(self, node: ast.Raise) -> None:
         if node.exc is None:
-            handling = self.m.handling
-            raise Raised(
-                handling[-1] if handling else RuntimeError("No active exception to reraise")
-            )
-        error = self.value(node.exc)
+            raise exceptions.again(self.m)
+        with exceptions.writing_message(self.m):
+            parts = [self.value(part) for part in (node.exc, node.cause) if part]
         self.locate(node)
-        raise Raised(self.m.call(error) if isinstance(error, type) else error)
+        raise exceptions.raised(self.m, *parts)
 
     def _run_Assert(self, node: ast.Assert) -> None:
         def fail() -> None:
-            raise Raised(AssertionError(*[self.value(node.msg)] if node.msg else []))
+            with exceptions.writing_message(self.m):
+                error = AssertionError(*[self.value(node.msg)] if node.msg else [])
+            raise exceptions.raised(self.m, error)
 
         if __debug__:
             self.choose(node, self.test(node.test), lambda: None, fail)
 
-    def _with_cleanup(self, body: Steps, cleanup: Callable[[Raised | None], Any]) -> Steps:
+    def _with_cleanup(
+        self, body: Steps, cleanup: Callable[[BaseException | None], Any], can_catch: bool
+    ) -> Steps:
         """The cleanup runs whatever the body did, and may swallow its exception."""
-        failure = None
+        m, failure = self.m, None
         try:
-            yield from body
+            with m.iterators.block(), exceptions.trying(m, can_catch):
+                yield from body
         except Raised as raised:
             failure = raised
+        error = failure.error if failure else None
         jump = self._variables["$jump"]
         self._set("$jump", NONE)
-        if not cleanup(failure) and failure:
-            raise failure
+        with exceptions.handling(m, error):
+            is_swallowed = cleanup(error)
         if self._variables["$jump"] is not NONE:
             raise Unsupported("a jump out of a finally clause")
+        if failure and not is_swallowed:
+            raise failure
         self._set("$jump", jump)
 
     def _run_Try(self, node: ast.Try) -> Steps:
-        if node.finalbody:
-            return self._with_cleanup(
-                self._catch(node), lambda _: drain(self.block(node.finalbody))
-            )
-        return self._catch(node)
+        body = self._catch(node) if node.handlers else self.block(node.body)
+        if not node.finalbody:
+            return body
+        can_jump = any(_jumps_in(statement) for statement in node.finalbody)
+        return self._with_cleanup(body, lambda _: drain(self.block(node.finalbody)), can_jump)
 
     def _catch(self, node: ast.Try) -> Steps:
+        def handler_for(error: BaseException) -> ast.ExceptHandler | None:
+            for handler in node.handlers:
+                if handler.type is None or exceptions.matches(error, self.value(handler.type)):
+                    return handler
+            return None
+
         m = self.m
-        location, before = m.recorder.location, len(m.recorder.trace.calls)
         try:
-            yield from self.block(node.body)
+            with (
+                m.iterators.block(lambda: bool(handler_for(GeneratorExit()))),
+                exceptions.trying(m),
+            ):
+                yield from self.block(node.body)
         except Raised as raised:
-            error = raised.error
+            failure = raised
         else:
-            if node.handlers and len(m.recorder.trace.calls) > before:
-                m.handlers.append(location)
             return (yield from self._unless_jumped((node, "else"), lambda: self.block(node.orelse)))
-        for handler in node.handlers:
-            if handler.type is None or isinstance(error, self.value(handler.type)):
-                if handler.name:
-                    scopes.store(m, self.scope, handler.name, error)
-                m.handling.append(error)
-                yield from self._with_cleanup(
-                    self.block(handler.body), lambda _: not m.handling.pop()
-                )
-                return
-        raise Raised(error)
+        if (handler := handler_for(failure.error)) is None:
+            raise failure
+        yield from self._handle(handler, failure.error)
+
+    def _handle(self, handler: ast.ExceptHandler, error: BaseException) -> Steps:
+        def forget(_: Any) -> None:
+            if handler.name:
+                scopes.store(self.m, self.scope, handler.name, None)
+                scopes.delete(self.m, self.scope, handler.name)
+
+        if handler.name:
+            scopes.store(self.m, self.scope, handler.name, error)
+        with exceptions.handling(self.m, error):
+            yield from self._with_cleanup(self.block(handler.body), forget, can_catch=False)
 
     def _run_With(self, node: ast.With, position: int = 0) -> Steps:
         if position == len(node.items):
             return self.block(node.body)
         m, item = self.m, node.items[position]
         manager = self.value(item.context_expr)
-        entered = m.call(m.attribute(manager, "__enter__"))
-        if item.optional_vars:
-            self.assign(item.optional_vars, entered)
+        enter, leave = (objects.of_class(m, manager, name) for name in ("__enter__", "__exit__"))
+        entered = m.call(enter)
 
-        def leave(raised: Raised | None) -> Any:
-            facts = (type(raised.error), raised.error, None) if raised else (None, None, None)
-            return m.static(operators.truth(m, m.call(m.attribute(manager, "__exit__"), *facts)))
+        def body() -> Steps:
+            if item.optional_vars:
+                self.assign(item.optional_vars, entered)
+            yield from self._run_With(node, position + 1)
 
-        return self._with_cleanup(self._run_With(node, position + 1), leave)
+        def cleanup(error: BaseException | None) -> Any:
+            answer = m.call(leave, None if error is None else type(error), error, None)
+            return error is not None and m.static(operators.truth(m, answer))
+
+        return self._with_cleanup(body(), cleanup, exceptions.may_swallow(manager))
 
     # Simple statements
 
@@ -379,8 +449,8 @@ class Executor(Evaluator):
             if isinstance(target, ast.Subscript):
                 owner = self.value(target.value)
                 self.m.call(self.m.attribute(owner, "__delitem__"), self.value(target.slice))
-            elif isinstance(target, ast.Name) and target.id in self._variables:
-                del self.m.heap.touch(self._variables)[target.id]
+            elif isinstance(target, ast.Name):
+                scopes.delete(self.m, self.scope, target.id)
             elif isinstance(target, ast.Attribute):
                 objects.delete_attribute(self.m, self.value(target.value), target.attr)
             else:
@@ -431,12 +501,16 @@ class Executor(Evaluator):
     def assign(self, target: ast.expr, value: Any) -> None:
         if not isinstance(target, ast.Tuple | ast.List):
             return self._place(target)[1](value)
-        items, targets = list(self.m.iterate(value)), target.elts
+        targets = target.elts
+        # Python takes one item more than it needs, to see that there is none.
+        most = None if any(isinstance(x, ast.Starred) for x in targets) else len(targets) + 1
+        items = self.m.attempt(list, itertools.islice(self.m.iterate(value), most))
         for position, element in enumerate(targets):
             if isinstance(element, ast.Starred) and len(items) >= len(targets) - 1:
                 end = len(items) - (len(targets) - position - 1)
                 items[position:end] = [self.m.heap.born(items[position:end])]
         if len(items) != len(targets):
-            raise Raised(ValueError(f"expected {len(targets)} values to unpack, got {len(items)}"))
+            problem = "too many" if len(items) > len(targets) else "not enough"
+            raise Raised(ValueError(f"{problem} values to unpack (expected {len(targets)})"))
         for element, item in zip(targets, items):
             self.assign(element.value if isinstance(element, ast.Starred) else element, item)

@@ -214,7 +214,8 @@ def as_loops(node: Comprehension) -> Definition:
     if isinstance(node, ast.GeneratorExp):
         inner = ast.Expr(ast.Yield(node.elt))
     elif isinstance(node, ast.DictComp):
-        inner = ast.Assign([ast.Subscript(made, node.key, ast.Store())], node.value)
+        store = ast.Attribute(made, "__setitem__", ast.Load())
+        inner = ast.Expr(ast.Call(store, [node.key, node.value], []))
     else:
         method = "append" if isinstance(node, ast.ListComp) else "add"
         inner = ast.Expr(ast.Call(ast.Attribute(made, method, ast.Load()), [node.elt], []))

@@ -1,5 +1,6 @@
 """Tensors' attributes, methods and indexing, with run-time numbers and inputs' sizes."""
 
+import functools
 import operator
 import types
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,12 @@ if TYPE_CHECKING:
 
 # These do not depend on a tensor's sizes.
 _ATTRIBUTES = {"dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_cpu"}
+# A fake cannot answer for these.
+_OF_THE_OBJECT = {
+    *("is_inference", "is_pinned", "is_shared", "retains_grad", "output_nr", "const_data_ptr"),
+    *("_is_view", "_cdata", "_backward_hooks", "apply_", "map_", "map2_", "__dict__", "__array__"),
+    *("__dlpack__", "__repr__", "__str__", "__format__", "__hash__", "__reduce_ex__"),
+}
 _METHODS = {
     "dim",
     "is_floating_point",
@@ -31,7 +38,7 @@ _METHODS = {
 
 
 def attribute(m: "Machine", tensor: Tensor, name: str) -> Any:
-    if name in OUTSIDE_THE_IR and name != "register_hook":
+    if name in _OF_THE_OBJECT or (name in OUTSIDE_THE_IR and name != "register_hook"):
         raise Unsupported(f"a tensor's {name}")
     found = getattr(Tensor, name, MISSING)
     if found is MISSING:
@@ -194,6 +201,8 @@ def from_data(m: "Machine", function: Any, data: Any, *args: Any, **options: Any
     """torch.tensor and torch.as_tensor, which may be given run-time numbers and tensors."""
     leaves: list[Any] = []
     if not isinstance(data, Tensor):
+        if options.get("dtype") is None:
+            data = m.convert(data, functools.partial(numbers.of_one_kind, m))
         data = m.convert(data, lambda x: leaves.append(x) or x)  # type: ignore[func-returns-value]
     is_late = [
         isinstance(x, Tensor) or (numbers.is_dynamic(x) and not m.can_pin(x)) for x in leaves

@@ -32,6 +32,8 @@ class Number:
     symbol: torch.SymInt | torch.SymFloat | None = None
     # The function and the operands that gave it. A loop's counter has `range`, and its bounds.
     made_from: tuple[Any, tuple[Any, ...]] | None = None
+    # For a float that stands for an int on some paths, as `max(0, x)` does: whether it does now.
+    is_int: "Number | None" = None
 
 
 @dataclass(eq=False)
@@ -41,6 +43,8 @@ class Indexed:
     length: Any
     item: Callable[[Any], Any]
     known: list[int] | None = field(default=None, kw_only=True)  # The list from outside that it is.
+    tensor: Tensor | None = field(default=None, kw_only=True)  # The one whose rows it is.
+    lists: tuple[Any, ...] = field(default=(), kw_only=True)  # Those that it reads as they were.
 
 
 @dataclass(eq=False)
@@ -153,6 +157,7 @@ class Lessons:
     read: set[Hashable] = field(default_factory=set)  # Lists from outside, after an append.
     kept: set[tuple[Site, str]] = field(default_factory=set)
     folds_constants: bool = True  # Until a tensor that was taken as a constant is written.
+    copies_shown: bool = False  # Once a tensor that is printed or formatted is written afterwards.
 
     def learn(self, table: set[Any], entry: Any, site: Site) -> Restart:
         """If this has been tried already, the site is not staged at all."""
@@ -184,6 +189,11 @@ def builtin_base(kind: type) -> Any:
         if not base.__flags__ & _HEAP_TYPE
         or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
     )
+
+
+def inherits(kind: type, name: str) -> bool:
+    """Whether a class has this method from `object`."""
+    return getattr(kind, name) is getattr(object, name)
 
 
 def items_of(value: tuple[Any, ...]) -> list[Any]:

@@ -1,0 +1,108 @@
+"""Raising and handling the program's exceptions.
+
+One that is raised as the program is recorded reaches its handler then. One that only a run raises
+cannot, so the `try` is noted in `Machine.handlers`, and that call is made again by Python.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from torch_anf._capture.fallback import Unsupported
+from torch_anf._frontends.source.values import MISSING, Raised, builtin_base
+
+if TYPE_CHECKING:
+    from torch_anf._frontends.source.machine import Machine
+
+
+def _instance(m: "Machine", given: Any) -> BaseException:
+    is_class = isinstance(given, type) and issubclass(given, BaseException)
+    if not isinstance(error := m.call(given) if is_class else given, BaseException):
+        raise Raised(TypeError("exceptions must derive from BaseException"))
+    return error
+
+
+def _set_context(m: "Machine", error: BaseException, context: BaseException) -> None:
+    if error is not context and error is not context.__context__ and not m.outside.owns(error):
+        error.__context__ = context
+
+
+def raised(m: "Machine", given: Any, cause: Any = MISSING) -> Raised:
+    """`raise given from cause`."""
+    error = _instance(m, given)
+    if cause is not MISSING:
+        if m.outside.owns(error):
+            raise Unsupported("giving a cause to an exception from outside")
+        error.__cause__ = None if cause is None else _instance(m, cause)
+    if m.handling:
+        _set_context(m, error, m.handling[-1])
+    return Raised(error)
+
+
+def again(m: "Machine") -> Exception:
+    """A bare `raise`."""
+    if not m.handling:
+        return Unsupported("a bare `raise` of an exception that the caller is handling")
+    return Raised(m.handling[-1])
+
+
+def matches(error: BaseException, classes: Any) -> bool:
+    """Unlike isinstance, `except` takes only a flat tuple, and asks no metaclass."""
+    listed = classes if isinstance(classes, tuple) else (classes,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in listed):
+        raise Raised(TypeError("only classes that derive from BaseException can be caught"))
+    return any(kind in type(error).__mro__ for kind in listed)
+
+
+def may_swallow(manager: Any) -> bool:
+    """Torch's context managers only put a setting back."""
+    return type(manager).__module__.partition(".")[0] != "torch"
+
+
+@contextlib.contextmanager
+def trying(m: "Machine", can_catch: bool = True) -> Iterator[None]:
+    """Surrounds code whose exceptions the program may catch."""
+    location, trace = m.recorder.location, m.recorder.trace
+    before = len(trace.calls)
+    m.open_handlers += can_catch
+    try:
+        yield
+    finally:
+        m.open_handlers -= can_catch
+        if can_catch and len(trace.calls) > before:
+            m.handlers.append(location)
+
+
+@contextlib.contextmanager
+def handling(m: "Machine", error: BaseException | None) -> Iterator[None]:
+    """Surrounds the code that runs while an exception is being handled."""
+    if error is None:
+        yield
+        return
+    m.handling.append(error)
+    try:
+        yield
+    except Raised as later:
+        if later.error.__context__ is None:
+            _set_context(m, later.error, error)
+        raise
+    finally:
+        m.handling.remove(error)
+
+
+@contextlib.contextmanager
+def writing_message(m: "Machine") -> Iterator[None]:
+    """An object's text is then made only if the exception leaves the program."""
+    before, m.is_raising = m.is_raising, True
+    try:
+        yield
+    finally:
+        m.is_raising = before
+
+
+def rebuilt(kind: Any, *args: Any) -> BaseException:
+    """An exception with these `args`, made without any __init__ of the user's."""
+    base = builtin_base(kind)
+    made: BaseException = base.__new__(kind, *args)
+    base.__init__(made, *args)
+    return made
