@@ -289,6 +289,20 @@ def test_nested_modules_with_super_and_private_names(caplog):
     assert len([x for x in caplog.messages if x.startswith("size")]) == 8
 
 
+class Sine(nn.Module):
+    def forward(self, x):
+        return x.sin()
+
+
+class Noisy(nn.Module):
+    def forward(self, x):
+        return x * noise()
+
+
+def test_small_layers_of_a_sequential_are_compiled_together():
+    check(nn.Sequential(Sine(), nn.Tanh(), Sine(), Noisy(), Sine(), nn.Tanh(), Sine()))
+
+
 @pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward"])
 def test_hooks_run_once_round_a_split_module(kind):
     model = nn.Sequential(Base(), Logged())

@@ -15,6 +15,7 @@ import torch
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LIBRARIES = os.path.dirname(torch.__file__) + os.sep, _PACKAGE + os.sep
+_FROM_FX = "<eval_with_key>"  # The file of a graph module's generated code.
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
 
@@ -76,7 +77,7 @@ def describe(obj: object) -> tuple[str, Location]:
     function = getattr(obj, "forward", None) if isinstance(obj, torch.nn.Module) else obj
     code = getattr(function, "__code__", None)
     name = getattr(obj, "__name__", None) or type(obj).__name__
-    if code is None or code.co_filename.startswith((*_LIBRARIES, "<eval_with_key>")):
+    if code is None or code.co_filename.startswith((*_LIBRARIES, _FROM_FX)):
         return name, caller_location()
     return name, Location(code.co_filename, code.co_firstlineno)
 
@@ -84,7 +85,7 @@ def describe(obj: object) -> tuple[str, Location]:
 @functools.lru_cache(maxsize=1024)
 def is_installed(file: str) -> bool:
     """Whether a file belongs to Python or to an installed package, and so is not the user's."""
-    return file.startswith((*_LIBRARIES, _STANDARD_LIBRARY, "<frozen")) or bool(
+    return file.startswith((*_LIBRARIES, _STANDARD_LIBRARY, "<frozen", _FROM_FX)) or bool(
         {"site-packages", "dist-packages"}.intersection(file.split(os.sep))
     )
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import itertools
+import linecache
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from torch_anf import _compat
 from torch_anf._capture import rules
-from torch_anf._capture.fallback import Unsupported, user_location
+from torch_anf._capture.fallback import Location, Unsupported, user_location
 from torch_anf._capture.gradients import Gradients
 from torch_anf._capture.recorder import Recorder
 from torch_anf._functional import REGISTERED
@@ -40,6 +40,16 @@ def _name(node: fx.Node) -> str:
     if node.target is getattr:
         return str(node.args[1])
     return str(getattr(node.target, "__name__", node.target))
+
+
+def _users_name(nodes: list[fx.Node], location: Location) -> str:
+    """For the first node. Dynamo writes a transform as several private calls."""
+    home = getattr(nodes[0].target, "__module__", None) or ""
+    if home.startswith(_compat.TRANSFORM_MODULES):
+        for text in (linecache.getline(*location), *map(_name, nodes)):
+            if name := next((x for x in _compat.TRANSFORMS if x in text), None):
+                return name
+    return _name(nodes[0]).strip("_")
 
 
 def _is_torch(target: Any) -> bool:
@@ -113,9 +123,10 @@ class Runner:
         for node in module.graph.nodes:
             if not self.marker(node) and not _is_transparent(node, self.trusts_functions):
                 # Dynamo's own calls have no line, but lead into one that has.
-                after = itertools.dropwhile(lambda other: other is not node, module.graph.nodes)  # noqa: B023
+                nodes = list(module.graph.nodes)
+                after = nodes[nodes.index(node) :]
                 self.locate(next((x for x in after if x.meta.get("stack_trace")), node))
-                raise Unsupported(f"a call of {_name(node)}")
+                raise Unsupported(f"a call of {_users_name(after, self.recorder.location)}")
         placeholders = module.graph.find_nodes(op="placeholder")
         interpreter = _Interpreter(self, owner or module, module.graph)
         return interpreter.run(initial_env=dict(zip(placeholders, args, strict=True)))

@@ -49,6 +49,7 @@ MARKERS = {
 }
 # The other transforms keep their state in these, where the recorder cannot see it.
 TRANSFORM_MODULES = ("torch._functorch", "torch._C._functorch", "torch.autograd.forward_ad")
+TRANSFORMS = ("hessian", "jacfwd", "jacrev", "linearize", "vmap", "jvp", "dual_level")
 HARMLESS = {torch._check, torch._assert, torch._check_is_size, torch.is_grad_enabled}
 CHECKS = (torch._check, torch._assert, aten._assert_scalar.default)
 # The control-flow operators, and the public functions that have the same arguments.

@@ -33,17 +33,11 @@ def call_with_hooks(module: Any, args: Any, kwargs: Any) -> Any:
 _CALL = torch.nn.Module._call_impl
 
 
-def has_usual_call(module: Any) -> bool:
-    return type(module)._call_impl is _CALL and module._compiled_call_impl is None
-
-
-def call_with_forward(module: Any, forward: Callable[..., Any]) -> Callable[..., Any]:
+def call_with_forward(module: Any, forward: Callable[..., Any]) -> Any:
     """A module's call, with all its hooks, in which `forward` takes the place of its own."""
-    own_hooks = module._forward_hooks, module._forward_pre_hooks
-    own_hooks += module._backward_hooks, module._backward_pre_hooks
-    if any(own_hooks) or any(GLOBAL_HOOKS) or torch._C._get_tracing_state():
-        return functools.partial(_call_taking_forward(), forward, module)
-    return forward
+    if type(module)._call_impl is not _CALL or module._compiled_call_impl:
+        return module
+    return functools.partial(_call_taking_forward(), forward, module)
 
 
 @functools.cache

@@ -6,13 +6,15 @@ private function of torch. Such a failure is put down to the call that entered t
 
 import ast
 import functools
+import itertools
 import re
 import sys
 import types
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from torch_anf import _compat
 from torch_anf._capture.compiler import RecordingError
 from torch_anf._capture.fallback import Location, Refusal, Unsupported, is_installed
 
@@ -21,7 +23,7 @@ _LONGEST_QUOTE = 60
 
 
 class _Call(NamedTuple):
-    caller: types.FunctionType
+    caller: Any  # A function.
     node: ast.Call
 
     @property
@@ -55,19 +57,27 @@ def refusal_for(failure: Unsupported, place: Location) -> Refusal:
     calls: list[_Call] = getattr(source, "calls_left", [])  # The innermost comes first.
     caller = next((x.location for x in calls if not is_installed(x.location.file)), None)
     construct, place = str(failure), failure.location or place
-    depth = next((i for i, x in enumerate(calls) if is_tensor_code(x.caller)), None)
-    if depth is None:
-        return Refusal(construct, place, caller)
-    entry, inside = calls[depth], calls[:depth]
-    if place != entry.location and place.file not in {x.location.file for x in inside}:
-        return Refusal(construct, place, caller)  # It is in the user's code, and is no call.
+    inside = list(itertools.takewhile(lambda call: not is_tensor_code(call.caller), calls))
+    entry = calls[len(inside)] if len(inside) < len(calls) else None
     is_clear = not isinstance(failure, RecordingError) and not _PRIVATE_NAME.search(construct)
-    if is_clear and not inside:
+    is_in_library = place.file in {x.location.file for x in inside}
+    if entry is None or not (is_in_library or place == entry.location):
+        # No call of the user's led here, but an operator, say, or a `with` statement.
+        if inside and not is_clear:
+            name = _outermost_name(inside)
+            construct = f"this use of {name}" if name[0].isalpha() else "this statement"
+        return Refusal(construct, place, caller)
+    is_dotted = isinstance(entry.node.func, ast.Attribute)
+    if is_clear and not inside and not (is_dotted and re.fullmatch(r"a call of \S+", construct)):
         return Refusal(construct, place, caller)
     called = f"a call of {_callee(entry, inside)}"
-    if is_clear and not construct.startswith("a call of"):
-        called += f", because of {construct}"
+    if is_clear and inside and all(x.caller.__name__ == "forward" for x in inside):
+        called += f", because of {construct}"  # Such as from a layer of a Sequential.
     return Refusal(called, entry.location, caller)
+
+
+def _outermost_name(inside: list[_Call]) -> str:
+    return str(inside[-1].caller.__code__.co_qualname.partition(".")[0])
 
 
 def _callee(entry: _Call, inside: list[_Call]) -> str:
@@ -75,7 +85,5 @@ def _callee(entry: _Call, inside: list[_Call]) -> str:
     text = ast.unparse(entry.node.func)
     if len(text) > _LONGEST_QUOTE:
         text = f"{text[: _LONGEST_QUOTE // 2]}...{text[-_LONGEST_QUOTE // 2 :]}"
-    if not inside or isinstance(entry.node.func, ast.Call):
-        return text
-    maker = re.match(r"([a-z]\w*)\.<locals>", inside[-1].caller.__code__.co_qualname)
-    return f"{text}, which {maker[1]} made" if maker and maker[1] not in text else text
+    maker = _outermost_name(inside) if inside and not isinstance(entry.node.func, ast.Call) else ""
+    return f"{text} ({maker})" if maker in _compat.TRANSFORMS and maker not in text else text

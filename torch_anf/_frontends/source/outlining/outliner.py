@@ -11,8 +11,12 @@ from torch import nn
 from torch_anf import _compat
 from torch_anf._capture.fallback import Reporter, Unsupported
 from torch_anf._frontends.source import blame, registry, syntax
+from torch_anf._frontends.source.outlining import sequential
 from torch_anf._frontends.source.outlining.driver import driver_for
 from torch_anf._frontends.source.outlining.runs import Outline
+
+_MODULE_CALL = nn.Module.__call__
+_SEQUENTIAL_FORWARD = nn.Sequential.forward
 
 
 def forward_of(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -64,19 +68,23 @@ class Outliner:
         if kind is types.BuiltinFunctionType:
             return function
         if kind is types.FunctionType:
-            known = self._outlines.get(id(function.__code__)) or self._add(function)
-            return known[1].stand_in(function) if known[1] else function
+            outline = (self._outlines.get(id(function.__code__)) or self._add(function))[1]
+            return outline.stand_in(function) if outline else function
         if kind is types.MethodType:
-            return types.MethodType(self.enter(function.__func__), function.__self__)
-        if kind is functools.partial and function.func is forward_of:
-            return self.enter(function.args[0].forward)
+            if function.__func__ is _SEQUENTIAL_FORWARD:
+                layers = tuple(function.__self__)
+                forward = sequential.written_out(tuple(map(type, layers)))
+                return kind(self.enter(forward), layers)
+            entered = self.enter(own := function.__func__)
+            return function if entered is own else kind(entered, function.__self__)
+        if issubclass(kind, nn.Module) and kind.__call__ is _MODULE_CALL:
+            entered = self.enter(own := function.forward)
+            return function if entered is own else _compat.call_with_forward(function, entered)
         if kind is functools.partial:
+            if function.func is forward_of:
+                return self.enter(function.args[0].forward)
             return kind(self.enter(function.func), *function.args, **function.keywords)
-        if isinstance(function, type):
-            return function
         method = next((vars(c)["__call__"] for c in kind.__mro__ if "__call__" in vars(c)), None)
-        if method is nn.Module.__call__ and _compat.has_usual_call(function):
-            return _compat.call_with_forward(function, self.enter(function.forward))
         is_python = type(method) is types.FunctionType
         return types.MethodType(self.enter(method), function) if is_python else function
 
@@ -95,7 +103,8 @@ class Outliner:
 
 def _leads_to_tensor_code(function: types.FunctionType) -> bool:
     """Of a library's function: it is a module's forward, or the wrapper that a decorator made."""
-    is_ours = str(function.__globals__.get("__name__")).startswith("torch_anf")
+    home = str(function.__globals__.get("__name__"))
+    if home.startswith("torch_anf"):
+        return home == sequential.__name__
     is_wrapper = bool(function.__closure__) and "__wrapped__" in vars(function)
-    is_way_in = is_wrapper or function.__name__ == "forward"
-    return is_way_in and not is_ours and not _compat.is_recordable(function)
+    return (is_wrapper or function.__name__ == "forward") and not _compat.is_recordable(function)
