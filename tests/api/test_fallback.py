@@ -1,9 +1,17 @@
 """What cannot be compiled runs eagerly and says so, or raises if strict."""
 
+import functools
+import io
+import logging
+import random
+import re
+import time
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_parity, backend, data, fallbacks, leaf, lenient
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import torch_anf
@@ -36,6 +44,117 @@ def test_strict_raises_before_any_effect():
     cause = error.value.inner_exception
     assert isinstance(cause, torch_anf.UnsupportedError) and calls == 0
     assert UNSUPPORTED_LINE in str(cause) and "a call of" in str(cause)
+
+
+def mapped_by_another_name(x):
+    batched = torch.func.vmap(torch.sin)
+    return batched(x)
+
+
+def with_dual_numbers(x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(forward_ad.make_dual(x, x).sin()).tangent
+
+
+TRANSFORMS = {
+    "vmap": mapped_by_another_name,
+    "jvp": lambda x: torch.func.jvp(torch.sin, (x,), (x,))[1],
+    "jacrev": lambda x: torch.func.jacrev(torch.sin)(x),
+    "dual_level": with_dual_numbers,
+}
+LIBRARY_CALLS = {
+    "LOG.warning": lambda x: LOG.warning("a") or x,
+    "random.gauss": lambda x: x * random.gauss(0, 1),
+    "TEXT.write": lambda x: TEXT.write("a") and x,
+}
+LOG, TEXT = logging.getLogger("a user's"), io.StringIO()
+
+
+@pytest.mark.parametrize(
+    "name, build",
+    [(name, torch_anf.compile) for name in TRANSFORMS | LIBRARY_CALLS]
+    + [(name, lenient) for name in TRANSFORMS],
+)
+def test_a_warning_is_in_the_users_words(name, build):
+    message = fallbacks(lambda: build((TRANSFORMS | LIBRARY_CALLS)[name])(data(3)))[0]
+    place, _, construct = message.partition(" torch_anf cannot compile ")
+    assert place.startswith(__file__) and name in construct
+    assert not re.search(r"\b_", construct)
+
+
+def test_a_warning_quotes_no_internal_error():
+    @torch.library.custom_op("fallback_tests::without_a_fake", mutates_args=())
+    def opaque(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+    (message,) = fallbacks(lambda: torch_anf.compile(lambda x: opaque(x))(data(3)))
+    assert message.endswith("cannot compile a call of opaque; it runs through PyTorch")
+
+
+def noisy(x):
+    return x * random.random()
+
+
+def three_lines(x):
+    scale = float(x.numpy().max())
+    y = x * scale
+    time.time()
+    return noisy(x) + y
+
+
+THREE_LINES = [
+    *(three_lines.__code__.co_firstlineno + offset for offset in (1, 3)),
+    noisy.__code__.co_firstlineno + 1,
+]
+
+
+def test_each_line_warns_once_on_the_first_call():
+    compiled = torch_anf.compile(three_lines)
+    messages = fallbacks(lambda: compiled(data(3)))
+    assert [int(x.split(":")[1]) for x in messages] == THREE_LINES
+    assert not fallbacks(lambda: [compiled(data(n, n)) for n in range(1, 20)])
+
+
+def test_explain_lists_each_line_and_runs_none():
+    state = random.getstate()
+    report = torch_anf.explain(three_lines, data(3))
+    assert [x.line for x in report.fallbacks] == THREE_LINES
+    assert random.getstate() == state
+
+
+def test_strict_refuses_every_call():
+    compiled = torch_anf.compile(three_lines, strict=True)
+    for _ in range(12):
+        with pytest.raises(torch_anf.UnsupportedError, match="numpy"):
+            compiled(data(3))
+
+
+def test_a_line_in_a_library_comes_with_the_users_own(tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages").mkdir()
+    text = "import time, torch\ndef timed(x):\n    time.time()\n    return torch.sin(x)\n"
+    (folder / "installed_model.py").write_text(text)
+    monkeypatch.syspath_prepend(folder)
+    from installed_model import timed
+
+    def f(x):
+        return timed(x)
+
+    (message,) = fallbacks(lambda: torch_anf.compile(f)(data(3)))
+    assert message.startswith(f"{folder / 'installed_model.py'}:3:")
+    assert f"{__file__}:{f.__code__.co_firstlineno + 1}" in message
+
+
+def test_unrelated_functions_share_no_cache(monkeypatch):
+    monkeypatch.setattr("torch_anf._frontends.source.function.MAX_VARIANTS", 2)
+
+    def summed(f):
+        return lambda x: f(x).sum()
+
+    x = data(3)
+    for f in (lambda x: x.sin(), lambda x: x.cos(), torch.tanh, torch.erf):
+        for g in (summed(f), functools.partial(summed(f))):
+            second = torch_anf.grad(summed(torch_anf.grad(g)))
+            assert_close(second(x), torch.func.grad(summed(torch.func.grad(g)))(x))
 
 
 def test_unknown_option():

@@ -47,8 +47,8 @@ def _users_name(nodes: list[fx.Node], location: Location) -> str:
     home = getattr(nodes[0].target, "__module__", None) or ""
     if home.startswith(_compat.TRANSFORM_MODULES):
         for text in (linecache.getline(*location), *map(_name, nodes)):
-            if name := next((x for x in _compat.TRANSFORMS if x in text), None):
-                return name
+            if len(names := [name for name in _compat.TRANSFORMS if name in text]) == 1:
+                return names[0]
     return _name(nodes[0]).strip("_")
 
 

@@ -5,8 +5,10 @@ import __future__
 import ast
 import copy
 import functools
+import importlib.util
 import linecache
 import warnings
+import zipimport
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
@@ -57,9 +59,20 @@ def source_of(code: CodeType, module_globals: dict[str, Any]) -> Source:
 def _text_of(file: str, module_globals: dict[str, Any]) -> str:
     if file.startswith("<frozen"):
         file = module_globals.get("__file__") or file
+    loader = module_globals.get("__loader__")
+    if isinstance(loader, zipimport.zipimporter) and file.startswith(loader.archive):
+        return _zipped_text(loader, file)
     linecache.checkcache(file)
-    # A notebook puts its cells in linecache. With the globals, it also asks a zip file's loader.
-    return "".join(linecache.getlines(file, module_globals)).removeprefix("\ufeff")
+    return "".join(linecache.getlines(file, module_globals))  # A notebook puts its cells there.
+
+
+@functools.lru_cache(maxsize=64)
+def _zipped_text(loader: zipimport.zipimporter, file: str) -> str:
+    """Through linecache, a byte order mark would be kept, and a form feed would end a line."""
+    try:
+        return importlib.util.decode_source(loader.get_data(file))
+    except OSError:  # The archive has only the bytecode.
+        return ""
 
 
 @functools.lru_cache(maxsize=4096)
