@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+from support import fallbacks
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,7 +22,8 @@ def test_readme_example_differentiates_compiled_code_twice():
 def test_examples_run_as_files(name, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
     (tmp_path / "example.py").write_text("\n".join(blocks))
-    assert "torch_anf" in runpy.run_path(str(tmp_path / "example.py"))
+    warned = fallbacks(lambda: runpy.run_path(str(tmp_path / "example.py")))
+    assert len(warned) == "".join(blocks).count("with a warning")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
