@@ -11,7 +11,7 @@ from torch_anf._capture.host import Host
 
 
 def host(strict=False):
-    return Host(lambda *args: args, Reporter(strict), Location("model.py", 1))
+    return Host(lambda _, args: args, Reporter(strict), Location("model.py", 1))
 
 
 def tensor(sizes, strides=None, dtype=torch.float32):

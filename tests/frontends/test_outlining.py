@@ -248,11 +248,31 @@ def defines_a_class(x):
     return work(Scale()(y))
 
 
+def may_redefine(x):
+    f = work
+    if noise() < 2:
+        x = work(x)
+    if x.dim() > 5:
+
+        def f(y):
+            return y
+
+    x = work(x)
+    return work(f(x * noise()).detach() + x)
+
+
+def refused_when_planned(x):
+    y = work(x)
+    z = y.detach().clone()
+    z[1:].as_strided((1,), (1,)).add_(1)
+    return work(y * z)
+
+
 PROGRAMS = [
     *(several, deep, jumps, nested_loops, without_grad, switches_grad_mode, shares_cells),
     *(lambdas_and_comprehensions, may_be_unbound, holds_an_iterator, matches, recurses),
     *(differentiates_across, writes_in_place, draws, sets_a_global, through_decorators),
-    defines_a_class,
+    *(defines_a_class, may_redefine, refused_when_planned),
 ]
 
 

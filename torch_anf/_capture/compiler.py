@@ -67,7 +67,7 @@ def compile_program(
     for op, location in recorder.without_rule:
         job.reporter.report(no_rule(op), location)
 
-    host = Host(job.eager, job.reporter, job.location)
+    host = Host(lambda _, args: job.eager(*args), job.reporter, job.location)
     function = _C.Function(
         recorder.root.build(_C.Program()),
         host=host,

@@ -19,9 +19,12 @@ from torch_anf._capture.trace import map_operands
 if TYPE_CHECKING:
     from torch_anf._C import TypeSpec
 
+# Runs a refused call through PyTorch, given the line to blame, if any, and the arguments.
+Eager = Callable[[Location | None, Sequence[Any]], Any]
+
 
 class Host:
-    def __init__(self, eager: Callable[..., Any], reporter: Reporter, location: Location) -> None:
+    def __init__(self, eager: Eager, reporter: Reporter, location: Location) -> None:
         self._eager = eager
         self._reporter = reporter
         self._location = location
@@ -41,7 +44,7 @@ class Host:
         # DDP calls each compiled piece on fakes, only to learn the types of the next one's inputs.
         if not any(isinstance(arg, _compat.FakeTensor) for arg in args):
             self._reporter.report(reason, self._place(file, line))
-        return tuple(self._eager(*args))
+        return tuple(self._eager(Location(file, line) if file else None, args))
 
     def _place(self, file: str, line: int) -> Location:
         return Location(file, line) if file else self._location

@@ -22,18 +22,19 @@ _PRIVATE_NAME = re.compile(r"\b_(?!_)\w")
 _LONGEST_QUOTE = 60
 
 
-class _Call(NamedTuple):
-    caller: Any  # A function.
-    node: ast.Call
+class _Step(NamedTuple):
+    """A statement or a call that an error has left, on its way out of the interpreter."""
+
+    function: Any
+    node: ast.stmt | ast.Call
 
     @property
     def location(self) -> Location:
-        return Location(self.caller.__code__.co_filename, self.node.lineno)
+        return Location(self.function.__code__.co_filename, self.node.lineno)
 
 
-def note_call(error: Exception, caller: types.FunctionType, node: ast.Call) -> None:
-    """An error is leaving this call."""
-    vars(error).setdefault("calls_left", []).append(_Call(caller, node))
+def note(error: Exception, function: types.FunctionType, node: ast.stmt | ast.Call) -> None:
+    vars(error).setdefault("trail", []).append(_Step(function, node))
 
 
 def is_tensor_code(function: types.FunctionType) -> bool:
@@ -53,37 +54,40 @@ def _is_built_on_torch(package: str) -> bool:
 
 def refusal_for(failure: Unsupported, place: Location) -> Refusal:
     """`place` is the last line outside torch and the standard library that the recording ran."""
-    source = failure if "calls_left" in vars(failure) else failure.__cause__
-    calls: list[_Call] = getattr(source, "calls_left", [])  # The innermost comes first.
-    caller = next((x.location for x in calls if not is_installed(x.location.file)), None)
-    construct, place = str(failure), failure.location or place
-    inside = list(itertools.takewhile(lambda call: not is_tensor_code(call.caller), calls))
-    entry = calls[len(inside)] if len(inside) < len(calls) else None
-    is_clear = not isinstance(failure, RecordingError) and not _PRIVATE_NAME.search(construct)
-    is_in_library = place.file in {x.location.file for x in inside}
-    if entry is None or not (is_in_library or place == entry.location):
-        # No call of the user's led here, but an operator, say, or a `with` statement.
-        if inside and not is_clear:
-            name = _outermost_name(inside)
-            construct = f"this use of {name}" if name[0].isalpha() else "this statement"
-        return Refusal(construct, place, caller)
-    is_dotted = isinstance(entry.node.func, ast.Attribute)
-    if is_clear and not inside and not (is_dotted and re.fullmatch(r"a call of \S+", construct)):
-        return Refusal(construct, place, caller)
-    called = f"a call of {_callee(entry, inside)}"
-    if is_clear and inside and all(x.caller.__name__ == "forward" for x in inside):
-        called += f", because of {construct}"  # Such as from a layer of a Sequential.
-    return Refusal(called, entry.location, caller)
+    source = failure if "trail" in vars(failure) else failure.__cause__
+    trail: list[_Step] = getattr(source, "trail", [])  # The innermost comes first.
+    caller = next((x.location for x in trail if not is_installed(x.location.file)), None)
+    inside = list(itertools.takewhile(lambda step: not is_tensor_code(step.function), trail))
+    if len(inside) == len(trail):
+        return Refusal(_plain(failure) or "this code", failure.location or place, caller)
+    entry = trail[len(inside)]
+    place = entry.location if inside else failure.location or place
+    return Refusal(_construct(failure, entry.node, inside), place, caller)
 
 
-def _outermost_name(inside: list[_Call]) -> str:
-    return str(inside[-1].caller.__code__.co_qualname.partition(".")[0])
+def _plain(failure: Unsupported) -> str | None:
+    """The interpreter's own words, if they have no private name."""
+    return None if _PRIVATE_NAME.search(str(failure)) else str(failure)
 
 
-def _callee(entry: _Call, inside: list[_Call]) -> str:
-    """As it is written. After `f = vmap(g)`, a call of `f` also names `vmap`."""
-    text = ast.unparse(entry.node.func)
+def _construct(failure: Unsupported, node: ast.stmt | ast.Call, inside: list[_Step]) -> str:
+    """`node` is the last of the user's own code, and `inside` what it led to in a library."""
+    words = _plain(failure)
+    name = inside[-1].function.__code__.co_qualname.partition(".")[0] if inside else ""
+    if not isinstance(node, ast.Call):  # An operator, say, or a `with` statement.
+        if name[:1].isalpha():
+            return f"this use of {name}"
+        return words if words and not inside else "this statement"
+    text = ast.unparse(node.func)
     if len(text) > _LONGEST_QUOTE:
         text = f"{text[: _LONGEST_QUOTE // 2]}...{text[-_LONGEST_QUOTE // 2 :]}"
-    maker = _outermost_name(inside) if inside and not isinstance(entry.node.func, ast.Call) else ""
-    return f"{text} ({maker})" if maker in _compat.TRANSFORMS and maker not in text else text
+    if name in _compat.TRANSFORMS and name not in text and not isinstance(node.func, ast.Call):
+        return f"a call of {text} ({name})"  # As after `f = vmap(g)`.
+    if not words or isinstance(failure, RecordingError):
+        return f"a call of {text}"
+    if inside:
+        is_from_layer = all(step.function.__name__ == "forward" for step in inside)
+        return f"a call of {text}" + f", because of {words}" * is_from_layer
+    # `os.getpid` says more than `posix.getpid`, but a variable's name may say less.
+    is_renamed = isinstance(node.func, ast.Attribute) and re.fullmatch(r"a call of \S+", words)
+    return f"a call of {text}" if is_renamed else words

@@ -221,7 +221,7 @@ class Evaluator:
         try:
             result = self.m.call(function, *args, **kwargs)
         except Exception as error:
-            blame.note_call(error, self.scope.function, node)
+            blame.note(error, self.scope.function, node)
             raise
         self.locate(node)
         return result

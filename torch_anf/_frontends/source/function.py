@@ -33,22 +33,25 @@ class Variants(VariantCache):
             if _compat.is_dynamo_example((args, kwargs)):
                 return self._example_result(root)
             return self._compile_and_run(root)
-        except Refused:
-            pass
-        if any(variant.refusal for variant in self.recent):
-            return self._outliner.call(function, args, kwargs)
-        return function(*args, **kwargs)
+        except Refused as refused:
+            is_local = refused.location is not None
+        return self.fall_back(root, is_local)
+
+    def fall_back(self, root: Root, is_local: bool) -> Any:
+        """`is_local` says that some of the code is to blame, so the rest may still be compiled."""
+        function, args, kwargs = root
+        return self._outliner.call(*root) if is_local else function(*args, **kwargs)
 
     def _compile_and_run(self, root: Root) -> Any:
         if _compat.is_under_transform():
             self.reporter.report("a call under a torch.func transform", self.location)
             raise Refused
         if len(self.recent) >= MAX_REFUSALS and all(variant.refusal for variant in self.recent):
-            raise Refused
+            raise Refused(self.location)
         cause, location = self.cause(root)
         if len(self.recent) >= MAX_VARIANTS:
             self.reporter.report(f"{self.name} again, after {MAX_VARIANTS} times", self.location)
-            raise Refused
+            raise Refused(self.location)
         with self.log.recording(cause, location):
             variant = self.link(recording := self.record(root, call_root))
         if not (variant.refusal and recording.is_doubtful):
@@ -100,7 +103,8 @@ def make_wrapper(function: Callable[..., Any], variants: Variants) -> Callable[.
                     if not variant.leaves_to_python(error):
                         raise
                     variant.report(error, variants.reporter)
-                return function(*args, **kwargs)
+                    is_local = isinstance(error, Refused) and error.location is not None
+                return variants.fall_back((function, args, kwargs), is_local)
             break
         return variants.call(function, args, kwargs)
 

@@ -32,15 +32,18 @@ _FROM_DATA = _C.Exit, ArithmeticError, ValueError, IndexError, torch.linalg.LinA
 
 
 class Refused(Exception):
-    """The C++ side cannot take this call, and has said why."""
+    """Python must make this call. If that is a fallback, it has been reported."""
+
+    def __init__(self, location: Location | None = None) -> None:
+        self.location = location  # Of the code to blame. None if it lies in how the call was made.
 
 
 class WrongAssumption(Exception):
     """A run left early, having changed nothing: it needs another variant."""
 
 
-def _refuse(*args: Any) -> Any:
-    raise Refused
+def _refuse(location: Location | None, args: Any) -> Any:
+    raise Refused(location)
 
 
 class _Snapshot:
@@ -108,7 +111,7 @@ class Variant:
                 self.last_exit = way.location
                 raise WrongAssumption
             self.report(failure, reporter)
-            raise Refused
+            raise Refused(failure.location if isinstance(failure, Refused) else None)
         if way is None or way.error is None:
             raise failure
         raised = way.error(failure.args[1], others)

@@ -70,6 +70,7 @@ class Outside:
         self.pins: set[Any] = set()  # Inputs, and (input, dimension) pairs.
         self.losing_grad: list[Input] = []  # Those whose requires_grad is cleared after the run.
         self._fetched: dict[tuple[str, int, Any], int] = {}
+        self._cell_names: dict[Hashable, str] = {}  # By each cell's path.
         self._checked: set[Hashable] = set()
         self._read: dict[int, Any] = {}
         self._slots: dict[int, int] = {}  # By the id of an object that stays itself.
@@ -101,7 +102,7 @@ class Outside:
         path: Any = self.paths[slot]
         while path and not (isinstance(path[1], str) and path[1].isidentifier()):
             path = path[0]
-        return str(path[1]) if path else ""
+        return str(self._cell_names.get(path[0], path[1])) if path else ""
 
     def is_argument(self, slot: int) -> bool:
         """Whether it is reached through the call's arguments, and not through the function."""
@@ -190,6 +191,11 @@ class Outside:
         except (AttributeError, ValueError):  # The second is from an empty closure cell.
             real = MISSING
         return self.read(self._fetch("attribute", self.slot_of(thing), name, real))
+
+    def variable(self, cell: types.CellType, name: str) -> Any:
+        """What a closure's cell holds, or MISSING."""
+        self._cell_names[self.paths[self.slot_of(cell)]] = name
+        return self.attribute(cell, "cell_contents")
 
     def entry(self, table: dict[Any, Any], key: Any) -> Any:
         """A dict's entry, or MISSING."""

@@ -89,7 +89,7 @@ def load(m: "Machine", scope: Scope, name: str) -> Any:
             raise Raised(error)
         return value
     if cell := _cell(m, scope, name):
-        if (value := m.outside.attribute(cell, "cell_contents")) is MISSING:
+        if (value := m.outside.variable(cell, name)) is MISSING:
             raise Raised(NameError(f"the free variable {name!r} has no value yet"))
     elif scope.is_library:
         value = m.outside.library_global(function.__globals__, name)

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source import (
+    blame,
     exceptions,
     numbers,
     objects,
@@ -92,6 +93,7 @@ class Executor(Evaluator):
                 if (yield from self._statement(statement, rest)):
                     return
             except Exception as error:
+                blame.note(error, self.scope.function, statement)
                 if not self.m.passes_over(error, self.scope.function, statement):
                     raise
             if self._variables["$jump"] is not NONE:

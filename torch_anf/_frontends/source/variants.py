@@ -38,7 +38,7 @@ class VariantCache:
         if variant.function is None:
             if variant.refusal:
                 self.reporter.report(*variant.refusal)
-            raise Refused
+            raise Refused(variant.refusal and variant.refusal.location)
         try:
             result = variant.run(fetched, self.reporter)
         except WrongAssumption:

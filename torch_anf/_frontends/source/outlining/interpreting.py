@@ -42,7 +42,8 @@ class RunProgram:
         made = syntax.prepare(syntax.Source(ast.copy_location(function, node), driver.source.owner))
         self._body = made.body[:-1]  # Without the `return` that ends a function.
         # The others are read and written in their cells, as any closure's variables are.
-        self._own = frozenset(cells) - liveness.captured - {*driver.original.co_freevars, RESULT}
+        captured = liveness.captured.intersection(driver.original.co_cellvars)
+        self._own = frozenset(cells) - captured - {*driver.original.co_freevars, RESULT}
         temporaries = {name for name in made.local_names if name.startswith("$")}
         self._definition = dataclasses.replace(made, local_names=self._own | temporaries)
         bound = syntax.bound_names(self._body)
@@ -81,10 +82,9 @@ class RunProgram:
         for statement in self._block:
             executor.locate(statement)
             for name in sorted(wanted & (mentioned := self._liveness.mentioned(statement))):
-                if (value := m.outside.attribute(cells[name], "cell_contents")) is not MISSING:
+                if (value := m.outside.variable(cells[name], name)) is not MISSING:
                     variables[name] = value
             wanted -= mentioned
-        m.outside.name_arguments(variables)
 
     def _results(self, m: Machine, scope: Scope) -> tuple[Any, ...]:
         variables, jump = scope.variables, scope.variables["$jump"]

@@ -41,8 +41,18 @@ class Liveness:
         self.captured = _NONE.union(*map(self.mentioned, scopes))
 
     def mentioned(self, node: ast.AST) -> Names:
-        names = [x.id for x in ast.walk(node) if isinstance(x, ast.Name)]
-        names += [name for x in ast.walk(node) if isinstance(x, ast.Nonlocal) for name in x.names]
+        """The names that it may read or bind."""
+        names: list[str] = []
+        for part in ast.walk(node):
+            match part:
+                case ast.Name(id=name) | ast.MatchMapping(rest=str(name)):
+                    names.append(name)
+                case ast.Nonlocal():
+                    names += part.names
+                case ast.alias():
+                    names.append(part.asname or part.name.partition(".")[0])
+                case ast.AST(name=str(name)):  # A definition, a handler or a pattern.
+                    names.append(name)
         return self._spelt(names) | self._read(node)
 
     def _spelt(self, names: Sequence[str]) -> Names:

@@ -122,15 +122,13 @@ class OutlinedRun:
     def __call__(self, frame: types.FunctionType) -> int:
         """Gives the driver the number of the statement to go on from."""
         try:
-            results = self._cache.run_known((frame,))
-            if results is MISS and (results := self._compile_and_run(frame)) is MISS:
-                shorter = self._outline.runs[self._start]
-                return shorter(frame) if shorter and shorter is not self else _DECLINED
-        except Refused:
-            self._patience -= 1
-            if self._patience <= 0 and not self._has_compiled():
-                self._outline.runs[self._start] = None
-            return _DECLINED
+            if (results := self._cache.run_known((frame,))) is MISS:
+                results = self._compile_and_run(frame)
+        except Refused as refused:
+            results = self._decline(refused.location)
+        if results is MISS:
+            shorter = self._outline.runs[self._start]
+            return shorter(frame) if shorter and shorter is not self else _DECLINED
         cells: Any = frame.__closure__
         for position, value in zip(self._written, results[1:]):
             if value is Unbound:
@@ -138,6 +136,14 @@ class OutlinedRun:
             else:
                 cells[position].cell_contents = value
         return _JUMPS.get(results[0], self._end)
+
+    def _decline(self, blamed: Location | None) -> Any:
+        self._patience -= 1
+        if blamed:  # It was recorded, but could not be planned.
+            self._give_way(None, self._position_of(blamed))
+        elif self._patience <= 0 and not self._has_compiled():
+            self._outline.runs[self._start] = None
+        return MISS
 
     def _has_compiled(self) -> bool:
         return any(variant.function for variant in self._cache.recent)
@@ -153,7 +159,7 @@ class OutlinedRun:
             self._written = [*map(names.index, self._program.written)]
         cause, location = cache.cause(root)
         if len(cache.recent) >= MAX_VARIANTS:
-            refusal = Refusal("a value that is another on every call", location or cache.location)
+            refusal = Refusal(f"code that keeps recompiling ({cause})", location or cache.location)
             self._give_way(refusal if self._has_compiled() else None, self._position_of(location))
             return MISS
         with cache.log.recording(cause, location):
