@@ -5,6 +5,7 @@ import io
 import logging
 import random
 import re
+import textwrap
 import time
 
 import pytest
@@ -89,6 +90,16 @@ def test_a_warning_quotes_no_internal_error():
 
     (message,) = fallbacks(lambda: torch_anf.compile(lambda x: opaque(x))(data(3)))
     assert message.endswith("cannot compile a call of opaque; it runs through PyTorch")
+
+
+def test_an_abandoned_recording_leaves_a_librarys_functions_alone():
+    def f(x):
+        textwrap.dedent.mark = lambda: 1
+        return x * random.random() * textwrap.dedent.mark()
+
+    with pytest.raises(torch_anf.UnsupportedError):
+        torch_anf.compile(f, strict=True)(data(3))
+    assert not hasattr(textwrap.dedent, "mark")
 
 
 def noisy(x):

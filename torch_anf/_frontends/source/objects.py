@@ -146,6 +146,8 @@ def bound(m: "Machine", found: Any, thing: Any, kind: type) -> Any:
 def fields(m: "Machine", thing: Any) -> Any:
     if type(thing).__dictoffset__ == 0:
         return {}
+    if isinstance(thing, types.FunctionType) and not m.outside.owns(thing):
+        return m.outside.adopt(vars(thing))  # A library's, which a recording must not change.
     if isinstance(thing, enum.Enum):
         return m.outside.adopt(vars(thing))
     if isinstance(thing, Tensor) or m.is_stand_in(thing):
