@@ -1,6 +1,7 @@
 """The public functions."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
@@ -12,6 +13,19 @@ from torch_anf._capture.fallback import Reporter, describe
 Compilable = TypeVar("Compilable", bound=Callable[..., Any])
 
 _ABSENT: Any = object()
+
+
+class _WithState(functools.partial[Any]):
+    """A compiled method or object. A plain function would go on using the original in a copy."""
+
+    def __new__(cls, function: Callable[..., Any], obj: Any, strict: bool) -> "_WithState":
+        made = super().__new__(cls, function)
+        functools.update_wrapper(made, obj, updated=())
+        vars(made)["_recipe"] = compile, (obj, strict)
+        return made
+
+    def __reduce__(self) -> Any:
+        return vars(self)["_recipe"]
 
 
 @overload
@@ -36,7 +50,11 @@ def compile(obj: Any = _ABSENT, strict: bool = False) -> Any:
         return CompiledModule(obj, strict)
     if not callable(obj):
         raise TypeError(f"torch_anf.compile takes a callable, not a {type(obj).__name__}")
-    return make_wrapper(obj, Variants(*describe(obj), Reporter(strict)))
+    function = make_wrapper(obj, Variants(*describe(obj), Reporter(strict)))
+    is_instance = isinstance(type(obj).__call__, types.FunctionType)
+    if is_instance or isinstance(obj, types.MethodType | functools.partial):
+        return _WithState(function, obj, strict)
+    return function
 
 
 def as_function(obj: Any, strict: bool = False) -> type[torch.autograd.Function]:

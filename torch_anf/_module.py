@@ -2,49 +2,134 @@
 
 import copy
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
+from torch_anf import _compat
 from torch_anf._capture.fallback import Reporter, describe
 from torch_anf._frontends.source.function import Variants, make_wrapper
 from torch_anf._frontends.source.outlining.outliner import forward_of
+from torch_anf._frontends.source.outside import is_library
+from torch_anf._frontends.source.registry import intrinsic
+
+
+def _has_own_call(module: nn.Module) -> bool:
+    """If so, all its call is compiled. Otherwise only `forward` is, and PyTorch runs the hooks."""
+    return not all(is_library(method.__module__) for method in _compat.call_methods(module))
 
 
 class CompiledModule(nn.Module):
-    """Has no state of its own: every attribute is read from and written to the user's module."""
+    """Stands for the user's module, which has all the state and runs every method but the call.
 
-    _module: nn.Module
-    _reporter: Reporter
-    _function: Callable[..., Any]
+    The two are equal, since PyTorch keeps tables by `modules()`, which gives the user's, and looks
+    things up in them by `children()`, which gives this one.
+    """
+
+    # Any other name is read from and written to the user's module.
+    _anf_module: nn.Module
+    _anf_variants: Variants
+    _anf_call: Callable[..., Any]
+    _anf_forward: Any
+    _anf_runs_hooks: bool
 
     def __init__(self, module: nn.Module, strict: bool) -> None:
-        variants = Variants(*describe(module), reporter := Reporter(strict))
-        function = make_wrapper(functools.partial(forward_of, module), variants)
-        vars(self).update(_module=module, _reporter=reporter, _function=function)
+        variants, is_whole = Variants(*describe(module), Reporter(strict)), _has_own_call(module)
+        call = make_wrapper(module if is_whole else functools.partial(forward_of, module), variants)
+        vars(self).update(_anf_module=module, _anf_variants=variants, _anf_forward=None)
+        vars(self).update(_anf_call=call, _anf_runs_hooks=not is_whole)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module, call = self._anf_module, self._anf_call
+        if not self._anf_runs_hooks or _compat.call_is_forward(module):
+            return call(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() and _compat.has_only_forward_hooks(module):
+            return _compat.call_with_hooks(module, args, kwargs, call)
+        return _compat.call_with_forward(module, call)(*args, **kwargs)
+
+    @property
+    def forward(self) -> Any:  # type: ignore[override]
+        """The module's `forward` as it is now, so that this may be wrapped and put in its place."""
+        forward = self._anf_module.forward
+        if self._anf_forward is None or self._anf_forward.__wrapped__ != forward:
+            vars(self)["_anf_forward"] = make_wrapper(forward, self._anf_variants)
+        return self._anf_forward
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        is_extended = type(self) is not CompiledModule  # Then this is the object with the methods.
+        for name, module in self._anf_module.named_modules(*args, **kwargs):
+            yield name, self if is_extended and module is self._anf_module else module
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
+        return getattr(self._anf_module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "__class__":  # As fully_shard does, to add its methods to this wrapper.
             object.__setattr__(self, name, value)
         else:
-            setattr(self._module, name, value)
+            setattr(self._anf_module, name, value)
 
     def __delattr__(self, name: str) -> None:
-        delattr(self._module, name)
+        delattr(self._anf_module, name)
+
+    def __dir__(self) -> list[str]:
+        return dir(self._anf_module)
+
+    def __repr__(self) -> str:
+        return f"CompiledModule({self._anf_module!r})"
+
+    def __eq__(self, other: object) -> Any:
+        return self._anf_module == other
+
+    def __hash__(self) -> int:
+        return hash(self._anf_module)
+
+    def __bool__(self) -> bool:
+        return bool(self._anf_module)
+
+    def __len__(self) -> int:
+        return len(self._anf_module)  # type: ignore[arg-type]
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._anf_module[key]  # type: ignore[index]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledModule, (self._module, self._reporter.strict)
+        return CompiledModule, (self._anf_module, self._anf_variants.reporter.strict)
+
+    def __copy__(self) -> "CompiledModule":
+        return CompiledModule(copy.copy(self._anf_module), self._anf_variants.reporter.strict)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
-        return CompiledModule(copy.deepcopy(self._module, memo), self._reporter.strict)
+        module = copy.deepcopy(self._anf_module, memo)
+        return CompiledModule(module, self._anf_variants.reporter.strict)
 
-    def train(self, mode: bool = True) -> "CompiledModule":
-        self._module.train(mode)
-        return self
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._function(*args, **kwargs)
+def _passed_on(name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(nn.Module, name))
+    def method(self: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(self._anf_module, name)(*args, **kwargs)
+        return self if result is self._anf_module else result
+
+    return method
+
+
+for _name, _member in vars(nn.Module).items():
+    _is_ours = _name in vars(CompiledModule) or _name.startswith("__") or _name == "modules"
+    if inspect.isfunction(_member) and not _is_ours:
+        setattr(CompiledModule, _name, _passed_on(_name))
+
+
+# Inside other compiled code, the user's module is simply compiled with it.
+
+
+@intrinsic(CompiledModule.__call__)
+def _call(m: Any, module: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
+    return m.call(m.attribute(module, "_anf_module"), *args, **kwargs)
+
+
+@intrinsic(vars(CompiledModule)["forward"].fget)
+def _forward(m: Any, module: CompiledModule) -> Any:
+    return m.attribute(m.attribute(module, "_anf_module"), "forward")

@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include "autograd/call.h"
+#include "autograd/wrapped_douts.h"
 
 namespace anf {
 
@@ -33,6 +34,7 @@ void AnfBackward::save(const IValue& value) {
 
 void AnfBackward::release_variables() {
   const std::scoped_lock lock(mutex_);
+  ticket_.reset();
   for (auto& entry : saved_) {
     if (auto* variable = std::get_if<SavedVariable>(&entry)) {
       variable->reset_data();
@@ -82,6 +84,17 @@ std::vector<IValue> AnfBackward::unpack(bool create_graph) {
 
 variable_list AnfBackward::apply(variable_list&& douts) {
   const bool create_graph = c10::GradMode::is_enabled();
+  const bool is_batch = create_graph && are_batched(douts);
+  if (!is_batch && !have_tangents(douts)) return run(std::move(douts), create_graph);
+  is_last_run_ = false;  // It runs several times, and the engine releases it afterwards.
+  const auto pull = [this](variable_list part) { return apply(std::move(part)); };
+  return is_batch ? pull_each_sample(douts, pull) : pull_duals(douts, compiled_->plan.graph, pull);
+}
+
+variable_list AnfBackward::run(variable_list douts, bool create_graph) {
+  for (at::Tensor& dout : douts) {
+    if (create_graph && dout.defined() && !is_ordinary(dout)) dout = as_dense(dout);
+  }
   std::vector<bool> wanted(num_outputs());
   for (size_t i = 0; i < wanted.size(); ++i) wanted[i] = task_should_compute_output(i);
   const auto backward = compiled_->backward(segment_, douts, wanted, create_graph);

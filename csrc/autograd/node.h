@@ -20,8 +20,15 @@ class AnfBackward : public torch::autograd::Node {
   void will_release_variables() override { is_last_run_ = true; }
   void release_variables() override;
 
+  // For PyTorch's compiled autograd. See compiled_autograd.cpp.
+  void compiled_args(torch::dynamo::autograd::CompiledNodeArgs& args) const override;
+  torch::autograd::variable_list apply_with_saved(
+      const torch::autograd::variable_list& douts,
+      torch::dynamo::autograd::SwapSavedVariables& saved) override;
+
  private:
   torch::autograd::variable_list apply(torch::autograd::variable_list&& douts) override;
+  torch::autograd::variable_list run(torch::autograd::variable_list douts, bool create_graph);
   std::vector<IValue> unpack(bool create_graph);
   at::Tensor with_history(const at::Tensor& tensor, const Segment::Saved& saved);
 
@@ -30,6 +37,7 @@ class AnfBackward : public torch::autograd::Node {
   std::vector<std::variant<IValue, torch::autograd::SavedVariable>> saved_;
   std::atomic<bool> is_last_run_ = false;
   bool has_lost_tape_ = false;
+  mutable at::Tensor ticket_;  // Only under compiled autograd.
 };
 
 // A new tensor with the same memory and version counter, and no history.

@@ -42,7 +42,8 @@ enum class Op : uint8_t {
   Stop,        // stop(x) = x, as a tensor of its own with no gradient
   Present,     // present(tuple, i) = whether that gradient is there
   Exit,        // exit(unless, number, values) leaves the VM with these, if `unless` is false
-  SwapRandom,  // swap_random(device, state) = the generator's state, which `state` then replaces
+  KeepDraws,   // keep_draws(is_on) = the list of the results of the draws since it was last on
+  RepeatDraws,  // repeat_draws(list) has later draws give its entries in turn, until it gets None
 };
 
 struct Argument {
@@ -67,6 +68,9 @@ struct Primitive {
   const Primitive* in_place = nullptr;
   int results = 1;  // More than one make a tuple.
   Traits traits;
+
+  // Whether a replay must not run it again: it draws, or is called only for its effect.
+  bool happens_once() const { return op == Op::Aten && (is_random || results == 0); }
 
   // The position of a named argument, or -1.
   int position(std::string_view argument) const {

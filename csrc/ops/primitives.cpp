@@ -76,7 +76,8 @@ class Table {
     add_core(Op::Stop, "stop", {"value"});
     add_core(Op::Present, "present", {"tuple", "index"});
     add_core(Op::Exit, "exit", {"unless", "number", "values"});
-    add_core(Op::SwapRandom, "swap_random", {"device", "state"});
+    add_core(Op::KeepDraws, "keep_draws", {"is_on"});
+    add_core(Op::RepeatDraws, "repeat_draws", {"list"});
     for (const NumberFunction& function : number_functions()) {
       Primitive primitive{Op::Number, function.name, function.name};
       primitive.arguments.resize(function.arity);
@@ -87,7 +88,7 @@ class Table {
   void add_core(Op op, const char* name, std::initializer_list<const char*> arguments,
                 bool is_variadic = false) {
     Primitive primitive{.op = op, .name = name, .label = name, .is_variadic = is_variadic};
-    primitive.has_effect = op == Op::Exit || op == Op::SwapRandom;
+    primitive.has_effect = op == Op::Exit || op == Op::KeepDraws || op == Op::RepeatDraws;
     for (const char* argument : arguments) primitive.arguments.push_back({argument});
     core_.resize(std::max(core_.size(), static_cast<size_t>(op) + 1));
     core_[static_cast<size_t>(op)] = add(std::move(primitive));

@@ -11,16 +11,31 @@
 namespace anf {
 namespace {
 
-bool draws(const Node* call) { return call->primitive() && call->primitive()->is_random; }
-
-Device device_of(const Node* draw) {
-  const Type& type = draw->type.is(Kind::Tuple) ? draw->type.elements()[0] : draw->type;
-  return type.tensor() ? type.tensor()->device : c10::kCPU;
-}
+bool draws(const Node* call) { return call->primitive() && call->primitive()->happens_once(); }
 
 Node*& token_of(Node* call) {
   return *std::ranges::find(call->inputs, Kind::Token,
                             [](Node* node) { return node->type.kind(); });
+}
+
+Node* token_after(const Builder& builder, Node* call) {
+  const auto& results = call->type.elements();
+  return builder.item(call, std::ranges::find(results, Kind::Token, &Type::kind) - results.begin());
+}
+
+// Has a call keep the results of its draws, and returns their list.
+Node* keep_draws(Node* call, const Manager& manager) {
+  const Builder builder(call->graph, call->origin);
+  Node*& before = token_of(call);
+  Node* start = builder.call(Op::KeepDraws, {builder.constant(true), before}, Kind::List);
+  before = builder.call(Op::After, {before, start});
+  Node* token = token_after(builder, call);
+  Node* kept = builder.call(Op::KeepDraws, {builder.constant(false), token}, Kind::List);
+  Node* after = builder.call(Op::After, {token, kept});
+  for (const Use& use : manager.uses(call)) {
+    if (use.user && use.user->type.is(Kind::Token)) use.user->replacement = after;
+  }
+  return kept;
 }
 
 // A replay is run only for its lists and its token. Saving a large buffer that it merely writes to
@@ -57,17 +72,11 @@ Controls::Controls(Graph* graph, NodeSpan sources, const NodeSet& overwritten) {
       input = Builder(graph, call->origin).call("clone", {input});
     }
   }
-  const Nodes calls = Manager(graph).calls(graph);
+  const Manager manager(graph);
+  const Nodes& calls = manager.calls(graph);
   const auto active = active_nodes(calls, sources);
   for (Node* call : calls) {
-    const Node* draw = active.contains(call) ? find_inside(call, draws) : nullptr;
-    if (!draw) continue;
-    const Builder builder(graph, call->origin);
-    Node*& token = token_of(call);
-    Node* state = random_states_[call] = builder.call(
-        Op::SwapRandom, {builder.constant(device_of(draw)), builder.constant(None{}), token},
-        TensorType::dense(DType::Byte, c10::kCPU, {kUnknown}));
-    token = builder.call(Op::After, {token, state});
+    if (active.contains(call) && find_inside(call, draws)) draws_[call] = keep_draws(call, manager);
   }
   k_.add_residuals(calls, active);
   for (const Node* call : calls) {
@@ -97,9 +106,7 @@ Nodes Controls::replay_inputs(NodeSpan values, const NodeSet& active) const {
   while (!todo.empty()) {
     const Node* call = todo.back();
     todo.pop_back();
-    if (const auto state = random_states_.find(call); state != random_states_.end()) {
-      inputs.push_back(state->second);
-    }
+    if (const auto kept = draws_.find(call); kept != draws_.end()) inputs.push_back(kept->second);
     for (Node* input : replayed_inputs(call, *call->graph->module)) {
       if (input->is_constant() || input->type.is(Kind::Token) || !seen.insert(input).second)
         continue;
@@ -117,24 +124,20 @@ Node* Controls::replay(const Node* call, Graph* into, Nodes& unclosed) const {
     if (Graph* body = input->as_graph()) input = module.constant(clone(body, module));
     if (input->type.is(Kind::Token)) input = module.constant(Token{});
   }
-  const auto state = random_states_.find(call);
-  if (state == random_states_.end()) return copy;
+  const auto kept = draws_.find(call);
+  if (kept == draws_.end()) return copy;
 
-  // Replays come one after another, since they share the generator.
+  // Replays come one after another, since a run repeats one list at a time.
   const Builder builder(into, call->origin);
-  Node* device = state->second->operand(0);
   const bool has_token = into->output->calls(Op::After);
   Node* token = has_token ? into->output->operand(1) : builder.constant(Token{});
-  const Type& type = state->second->type;
-  Node* present = builder.call(Op::SwapRandom, {device, state->second, token}, type);
-  unclosed.push_back(present);
-  token_of(copy) = builder.call(Op::After, {token, present});
-  const auto& results = copy->type.elements();
-  token =
-      builder.item(copy, std::ranges::find(results, Kind::Token, &Type::kind) - results.begin());
-  Node* restored = builder.call(Op::SwapRandom, {device, present, token}, type);
+  Node* start = builder.call(Op::RepeatDraws, {kept->second, token}, Kind::None);
+  unclosed.push_back(start);
+  token_of(copy) = builder.call(Op::After, {token, start});
+  token = token_after(builder, copy);
+  Node* end = builder.call(Op::RepeatDraws, {builder.constant(None{}), token}, Kind::None);
   into->output = builder.call(Op::After, {has_token ? into->output->operand(0) : into->output,
-                                          builder.call(Op::After, {token, restored})});
+                                          builder.call(Op::After, {token, end})});
   return copy;
 }
 

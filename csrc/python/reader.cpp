@@ -4,6 +4,7 @@
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/autocast_mode.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -37,6 +38,15 @@ enum class Action : uint8_t {
 constexpr std::array<std::string_view, 15> kActions = {
     "object", "item", "attribute", "inherited", "call",     "is",     "equals", "type",
     "length", "keys", "same",      "other",     "integers", "tensor", "sizes"};
+
+// Whether jit.trace, export or make_fx is recording. As is_traced in _compat/modes.py.
+bool is_traced() {
+  using c10::impl::TorchDispatchModeTLS;
+  const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
+  return included.has(c10::DispatchKey::Tracer) || included.has(c10::DispatchKey::PreDispatch) ||
+         (included.has(c10::DispatchKey::Python) &&
+          TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::PROXY).has_value());
+}
 
 // The settings that decide which operators a torch function calls.
 int64_t modes() {
@@ -138,7 +148,7 @@ class Reader {
 
   // The wanted slots or, if a check fails, its position. The modes are at position -1.
   py::object read(py::handle root) const {
-    if (modes() != modes_) return py::int_(-1);
+    if (modes() != modes_ || is_traced()) return py::int_(-1);
     c10::SmallVector<py::object, 128> slots = {py::reinterpret_borrow<py::object>(root)};
     for (const Check& step : steps_) {
       if (step.action <= Action::Call) {
@@ -152,6 +162,11 @@ class Reader {
       PyTuple_SET_ITEM(values.ptr(), i, slots[wanted_[i]].inc_ref().ptr());
     }
     return values;
+  }
+
+  int visit_objects(visitproc visit, void* arg) const {
+    for (const Check& step : steps_) Py_VISIT(step.key.ptr());
+    return 0;
   }
 
  private:
@@ -232,7 +247,16 @@ class Reader {
 }  // namespace
 
 void bind_reader(py::module_& module) {
-  py::class_<Reader>(module, "Reader")
+  // A module may hold a compiled function whose checks hold the module.
+  const py::custom_type_setup collected([](PyHeapTypeObject* heap_type) {
+    heap_type->ht_type.tp_flags |= Py_TPFLAGS_HAVE_GC;
+    heap_type->ht_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
+      Py_VISIT(Py_TYPE(self));
+      if (!py::detail::is_holder_constructed(self)) return 0;
+      return py::cast<const Reader&>(py::handle(self)).visit_objects(visit, arg);
+    };
+  });
+  py::class_<Reader>(module, "Reader", collected)
       .def(py::init<const py::list&, const py::list&, py::object>())
       .def("slots_before", &Reader::slots_before)
       .def("read", &Reader::read);

@@ -49,6 +49,13 @@ bool can_overwrite(const IValue& value) {
          value.toTensor().is_non_overlapping_and_dense();
 }
 
+// Which numbers a tensor is filled with depends on whether it has gaps, so a draw's copy keeps
+// them.
+at::Tensor copy_to_write(const at::Tensor& tensor, const Primitive& writer) {
+  if (!writer.is_random || tensor.is_non_overlapping_and_dense()) return tensor.clone();
+  return tensor.new_empty_strided(tensor.sizes(), tensor.strides()).copy_(tensor);
+}
+
 // A batched operand can't be written into a plain tensor.
 bool is_plain_or_no_tensor(const IValue& value) {
   return !value.isTensor() || is_plain(value.toTensor());
@@ -77,7 +84,7 @@ struct AtenCall::Operator {
         for (const at::Tensor& tensor : stack[i].toTensorVector()) copies.push_back(tensor.clone());
         stack[i] = std::move(copies);
       } else if (stack[i].isTensor() && !can_overwrite(stack[i])) {
-        stack[i] = stack[i].toTensor().clone();
+        stack[i] = copy_to_write(stack[i].toTensor(), primitive);
       }
       written.push_back(stack[i]);
     }

@@ -1,7 +1,5 @@
 #include "runtime/builtins.h"
 
-#include <ATen/Context.h>
-
 #include <algorithm>
 
 #include "ops/host.h"
@@ -39,14 +37,6 @@ Slot env_get(const Slot& env, int64_t key) {
   return key >= 0 && key < std::ssize(entries) ? entries[key] : Slot::zero();
 }
 
-Slot swap_random(const IValue& device, const IValue& state) {
-  at::Generator generator = at::globalContext().defaultGenerator(device.toDevice());
-  const std::scoped_lock lock(generator.mutex());
-  at::Tensor before = generator.get_state();
-  if (state.isTensor()) generator.set_state(state.toTensor());
-  return Slot(std::move(before));
-}
-
 Slot number(const NumberFunction& function, std::span<const Slot> operands) {
   c10::SmallVector<Value, 3> values;
   for (const Slot& operand : operands) values.push_back(to_constant(operand.value()));
@@ -60,7 +50,8 @@ bool has_zero(const Slot& operand) {
                                       : operand.is_zero();
 }
 
-Slot run_builtin(const Instruction& instruction, const Bytecode& bytecode, std::span<Slot> x) {
+Slot run_builtin(const Instruction& instruction, const Bytecode& bytecode, std::span<Slot> x,
+                 Draws& draws) {
   const Primitive& primitive = *instruction.primitive;
   if (absorbs_zero(primitive) && std::ranges::any_of(x, has_zero)) return Slot::zero();
   switch (primitive.op) {
@@ -97,8 +88,11 @@ Slot run_builtin(const Instruction& instruction, const Bytecode& bytecode, std::
     case Op::Exit:
       if (!x[0].is_true()) throw Exit(x[1].to_int(), x[2].value());
       return {};
-    case Op::SwapRandom:
-      return swap_random(x[0].value(), x[1].value());
+    case Op::KeepDraws:
+      return draws.keep(x[0].is_true());
+    case Op::RepeatDraws:
+      draws.repeat(std::move(x[0]));
+      return {};
     case Op::Materialize:
       return std::move(x[x[0].is_zero() ? 1 : 0]);
     case Op::Callback: {

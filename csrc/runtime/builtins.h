@@ -2,13 +2,13 @@
 #pragma once
 
 #include "runtime/bytecode.h"
-#include "runtime/slot.h"
+#include "runtime/draws.h"
 
 namespace anf::vm {
 
 // The operands may be moved from.
-Slot run_builtin(const Instruction& instruction, const Bytecode& bytecode,
-                 std::span<Slot> operands);
+Slot run_builtin(const Instruction& instruction, const Bytecode& bytecode, std::span<Slot> operands,
+                 Draws& draws);
 
 // A zero, or a tuple with one among its items.
 bool has_zero(const Slot& operand);

@@ -11,28 +11,28 @@
 namespace anf::vm {
 
 enum class Opcode : uint8_t {
-  Aten,        // result = primitive(operands...), through PyTorch's dispatcher
-  Builtin,     // result = primitive(operands...), for the IR's own primitives
-  Raw,         // kernel(inputs..., outputs...), on raw memory
-  Conform,     // result = operands[0] in `layout`, copied only if it has another
-  View,        // result = operands[0]'s memory from `offset` on, seen in `layout`
-  Select,      // as Aten, for a select that is expected to have `layout`
-  Slice,       // the same, for a slice
-  Update,      // result = write_at or add_at(operands...)
-  Item,        // as Aten, for the number in a tensor
-  Return,      // return operands[0]
-  Branch,      // results = bodies[0] if operands[0] else bodies.back(), on operands[1:]
-  SwitchLayer, // results = bodies[operands[0]], on operands[1:]
-  Loop,        // results = the carries, once bodies[0] has made the first false
-  Yield,       // return operands..., as a body's results
-  Entries,     // results = the list operands[0]'s entries from operands[1] on
-  Length,      // result = the list operands[0]'s count of entries
-  Append,      // as Builtin, for a list_add, which usually appends
-  Integer,     // as Builtin, for the commonest arithmetic on ints
-  Check,       // as Builtin, for an exit, which is rarely taken
-  Bind,        // symbol `target` = the int operands[0], or its size in dimension operands[1]
-  BindStride,  // the same, for a stride
-  Evaluate,    // result = the constant operands[0], at the values of its symbols
+  Aten,         // result = primitive(operands...), through PyTorch's dispatcher
+  Builtin,      // result = primitive(operands...), for the IR's own primitives
+  Raw,          // kernel(inputs..., outputs...), on raw memory
+  Conform,      // result = operands[0] in `layout`, copied only if it has another
+  View,         // result = operands[0]'s memory from `offset` on, seen in `layout`
+  Select,       // as Aten, for a select that is expected to have `layout`
+  Slice,        // the same, for a slice
+  Update,       // result = write_at or add_at(operands...)
+  Item,         // as Aten, for the number in a tensor
+  Return,       // return operands[0]
+  Branch,       // results = bodies[0] if operands[0] else bodies.back(), on operands[1:]
+  SwitchLayer,  // results = bodies[operands[0]], on operands[1:]
+  Loop,         // results = the carries, once bodies[0] has made the first false
+  Yield,        // return operands..., as a body's results
+  Entries,      // results = the list operands[0]'s entries from operands[1] on
+  Length,       // result = the list operands[0]'s count of entries
+  Append,       // as Builtin, for a list_add, which usually appends
+  Integer,      // as Builtin, for the commonest arithmetic on ints
+  Check,        // as Builtin, for an exit, which is rarely taken
+  Bind,         // symbol `target` = the int operands[0], or its size in dimension operands[1]
+  BindStride,   // the same, for a stride
+  Evaluate,     // result = the constant operands[0], at the values of its symbols
 };
 
 enum class IntegerMath : uint8_t { Add, Sub, Mul, Neg, Less, LessEqual, Equal, NotEqual };
@@ -98,6 +98,7 @@ struct Instruction : Launch {
   IntegerMath math = IntegerMath::Add;
   Need need = Need::Tensor;        // Of the result.
   bool reads_overwritten = false;  // A yield that can't write its carries one by one.
+  bool is_long = false;            // A kernel after which it is worth reading the clock.
   int result = -1;
   int target = 0;
   std::vector<int> bodies;  // The numbers of their codes.

@@ -4,16 +4,41 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
+#include <algorithm>
+#include <ctime>
+
 #include "ops/host.h"
 #include "ops/updates.h"
 #include "runtime/aten_call.h"
 #include "runtime/bindings.h"
 #include "runtime/builtins.h"
+#include "runtime/draws.h"
 #include "runtime/raw_call.h"
 #include "runtime/sums.h"
 #include "runtime/update.h"
 
 namespace anf::vm {
+namespace {
+
+// Whether a kernel may take more than a few microseconds.
+bool takes_long(const Launch& launch, const Bytecode& bytecode) {
+  constexpr int64_t kSmallBytes = 4096;
+  const auto is_large = [&](const Buffer& buffer) {
+    if (buffer.place == Buffer::Place::Workspace) return bytecode.workspace_bytes > 4 * kSmallBytes;
+    return buffer.place == Buffer::Place::Tensor && buffer.layout->bytes > kSmallBytes;
+  };
+  return std::ranges::any_of(launch.inputs, is_large) ||
+         std::ranges::any_of(launch.outputs, is_large);
+}
+
+// In milliseconds. This clock costs a few nanoseconds to read.
+int64_t coarse_time() {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
+}
+
+}  // namespace
 
 struct Executable::Prepared {
   std::vector<Slot> constants;
@@ -93,8 +118,11 @@ class Executable::Machine {
     switch (instruction.opcode) {
       case Opcode::Raw:
         if (std::ranges::none_of(instruction.guards, [&](int i) { return at(i).is_zero(); })) {
-          run_raw(instruction.recipe ? bindings_->launch_of(instruction) : instruction, frame_,
-                  workspace_);
+          const Launch& launch =
+              instruction.recipe ? bindings_->launch_of(instruction) : instruction;
+          run_raw(launch, frame_, workspace_);
+          if (instruction.recipe ? takes_long(launch, bytecode_) : instruction.is_long)
+            poll_if_due();
         } else {
           run_slowly(instruction);
         }
@@ -218,7 +246,7 @@ class Executable::Machine {
       case Opcode::Builtin: {
         load_operands(instruction);
         if (instruction.primitive->op == Op::Callback) settle_registers();
-        Slot result = run_builtin(instruction, bytecode_, stack_);
+        Slot result = run_builtin(instruction, bytecode_, stack_, draws_);
         stack_.clear();
         return result;
       }
@@ -304,9 +332,17 @@ class Executable::Machine {
     finish_with(instruction.operands[0]);
   }
 
+  // Ctrl-C is looked for after each operator that may be long, and after every few trips or calls.
   [[gnu::always_inline]] void poll() {
-    constexpr unsigned kCallsPerPoll = 4096;
-    if (++calls_ % kCallsPerPoll != 0 || !executable_.host_) return;
+    constexpr unsigned kCallsPerLook = 32;
+    if (++calls_ % kCallsPerLook == 0) poll_if_due();
+  }
+
+  [[gnu::noinline]] void poll_if_due() {
+    constexpr int64_t kMilliseconds = 50;  // A poll may have to wait 5 ms for the GIL.
+    const int64_t now = coarse_time();
+    if (now - polled_at_ < kMilliseconds || !executable_.host_) return;
+    polled_at_ = now;
     settle_registers();
     executable_.host_->poll();
   }
@@ -416,8 +452,10 @@ class Executable::Machine {
       if (Slot& slot = at(source.index); slot.is(Slot::Tag::Block)) slot = Slot(slot.value());
       arguments_.push_back(load(source).value());
     }
-    Slot result = is_absorbed ? Slot::zero() : Slot(call(arguments_));
+    const auto run = [&] { return is_absorbed ? Slot::zero() : Slot(call(arguments_)); };
+    Slot result = instruction.primitive->happens_once() ? draws_.next(run) : run();
     arguments_.clear();
+    poll_if_due();
     return result;
   }
 
@@ -441,6 +479,8 @@ class Executable::Machine {
   size_t settled_ = 0;  // The registers below this haven't changed since they were settled.
   const Instruction* next_ = nullptr;
   unsigned calls_ = 0;
+  int64_t polled_at_ = coarse_time();
+  Draws draws_;
   Slot result_;
 };
 
@@ -453,6 +493,7 @@ Executable::Executable(Bytecode bytecode, std::shared_ptr<Host> host)
     prepared->constants.emplace_back(constant.is_symbolic() ? IValue() : to_runtime(constant));
   }
   const auto prepare = [&](Instruction& instruction) {
+    instruction.is_long = !instruction.recipe && takes_long(instruction, bytecode_);
     if (instruction.opcode == Opcode::Update) {
       const Op op = instruction.primitive->op;
       instruction.target = static_cast<int>(prepared->updates.size());

@@ -75,3 +75,13 @@ def test_a_module_and_its_first_arguments_are_freed(ending):
 
     other = Net(3, 3)
     assert all(is_freed(run))
+
+
+def test_a_module_that_holds_its_own_compiled_method_is_freed():
+    def run():
+        module = torch.fx.symbolic_trace(nn.Linear(3, 3))  # Its checks hold the module itself.
+        module.fast = source(module.forward)
+        module.fast(torch.ones(3))
+        return [module]
+
+    assert all(is_freed(run))

@@ -188,7 +188,8 @@ def test_gradients_stop_at_sources_and_follow_earlier_history():
     x, earlier = w.exp(), w * 2
     with torch_anf.Tape(x, weights=[w]) as tape:
         out = x * earlier
-    assert_close(tape.pullback(out)(), ((earlier,), (2 * x,)))
+    with pytest.warns(torch_anf.FallbackWarning, match="MulBackward0"):
+        assert_close(tape.pullback(out)(), ((earlier,), (2 * x,)))
 
 
 def test_nested_sources_and_outputs():

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_anf._capture.fake_results import FAKE_RESULTS
 from torch_anf._capture.fallback import Unsupported
-from torch_anf._compat import FakeTensor, OpOverload, device_of, schema
+from torch_anf._compat import FakeTensor, OpOverload, device_of, is_collective, schema
 
 if TYPE_CHECKING:
     from torch_anf._C import TypeSpec
@@ -38,6 +38,10 @@ class Operator:
             result.alias_info and not result.alias_info.is_write for result in signature.returns
         )
         self.is_custom = overload.namespace not in ("aten", "prim")
+        # Whether running it a second time would show outside its tensors.
+        self.has_effect = is_collective(overload) or (
+            not self.has_results and not self.written and (self.is_custom or self.name == "_print")
+        )
         self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
         self.is_pointwise = torch.Tag.pointwise in overload.tags
         self.reads_data = torch.Tag.data_dependent_output in overload.tags

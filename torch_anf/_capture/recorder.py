@@ -62,6 +62,7 @@ class Recorder(_compat.TorchDispatchMode):
         self.leaves: dict[int, int] = {}  # From the id of a fake leaf to its input's position.
         self.constants: list[Tensor] = []
         self.without_rule: list[tuple[str, Location]] = []
+        self.effect: str | None = None  # The last operator that has one.
         # Holds each tensor too, so that no other can take its id.
         self._values: ChainMap[int, tuple[Tensor, Value]] = ChainMap()
         self._storages: dict[Value, int] = {}
@@ -270,6 +271,10 @@ class Recorder(_compat.TorchDispatchMode):
         """Runs an operator on fakes, and records it or what replaces it."""
         if rewrite := rewrites.rewrite_for(op):
             return rewrite(self, op, args)
+        if op.is_custom and op.has_results and _compat.declares_effect(op.overload):
+            raise Unsupported(f"the operator {op.name}, which has both results and an effect")
+        if op.has_effect:
+            self.effect = op.name
         args = map_operands(self.faked, args)
         if self.symbols.has_sizes and self.assumptions.before(op, args):
             # The IR doesn't know what has just been decided, so it is told the result's sizes.

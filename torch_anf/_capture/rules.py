@@ -80,7 +80,7 @@ def _has_effect(name: str) -> bool:
     if is_own(name):
         return name in ("exit", *CONTROL)
     op = operator_named(name)
-    return op.is_random or (op.is_custom and bool(op.written))
+    return op.is_random or op.has_effect or (op.is_custom and bool(op.written))
 
 
 def _forbid_second_derivative(

@@ -78,10 +78,9 @@ def keep_whole_in_dynamo(function: Callable[..., Any]) -> None:
 
 
 def is_dynamo_example(tree: Any) -> bool:
-    """Whether these are the fakes on which Dynamo learns types, and nothing records the call."""
-    is_recorded = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    """Whether these are the fakes on which Dynamo learns types."""
     has_fake = any(type(leaf) is FakeTensor for leaf in tree_leaves(tree))
-    return has_fake and not is_recorded and torch._guards.TracingContext.try_get() is not None
+    return has_fake and torch._guards.TracingContext.try_get() is not None
 
 
 def real_example(fake: Any) -> Any:

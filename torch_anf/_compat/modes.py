@@ -133,3 +133,10 @@ def autograd_dispatch(has_grad: bool = True) -> Iterator[None]:
         torch.set_grad_enabled(has_grad),
     ):
         yield
+
+
+def is_traced() -> bool:
+    """Whether jit.trace, export or make_fx is recording. As is_traced in csrc/python/reader.cpp."""
+    is_included = torch._C._dispatch_tls_is_dispatch_key_included
+    has_proxies = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return has_proxies or is_included(DispatchKey.PreDispatch) or torch._C._is_tracing()

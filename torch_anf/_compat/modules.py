@@ -15,14 +15,14 @@ GLOBAL_HOOKS = tuple(
 )
 
 
-def call_with_hooks(module: Any, args: Any, kwargs: Any) -> Any:
-    """A module's call, as the source front end compiles it."""
+def call_with_hooks(module: Any, args: Any, kwargs: Any, forward: Any = None) -> Any:
+    """A module's call with its forward hooks, in a form that can be compiled."""
     for key, hook in module._forward_pre_hooks.items():
         if key in module._forward_pre_hooks_with_kwargs:
             args, kwargs = hook(module, args, kwargs) or (args, kwargs)
         elif (changed := hook(module, args)) is not None:
             args = changed if isinstance(changed, tuple) else (changed,)
-    result = module.forward(*args, **kwargs)
+    result = (module.forward if forward is None else forward)(*args, **kwargs)
     for key, hook in module._forward_hooks.items():
         given = (args, kwargs) if key in module._forward_hooks_with_kwargs else (args,)
         if (changed := hook(module, *given, result)) is not None:
@@ -31,6 +31,23 @@ def call_with_hooks(module: Any, args: Any, kwargs: Any) -> Any:
 
 
 _CALL = torch.nn.Module._call_impl
+
+
+def call_methods(module: Any) -> tuple[Any, Any]:
+    """Those by which a class can change what a call does."""
+    return type(module).__call__, type(module)._call_impl
+
+
+def has_only_forward_hooks(module: Any) -> bool:
+    """Whether `call_with_hooks` runs all of them."""
+    return not (module._backward_hooks or module._backward_pre_hooks or any(GLOBAL_HOOKS))
+
+
+def call_is_forward(module: Any) -> bool:
+    """Whether no hook or tracer comes between the two."""
+    if module._forward_hooks or module._forward_pre_hooks or torch._C._get_tracing_state():
+        return False
+    return has_only_forward_hooks(module)
 
 
 def call_with_forward(module: Any, forward: Callable[..., Any]) -> Any:

@@ -33,6 +33,15 @@ def is_custom(target: Any) -> bool:
     return isinstance(target, OpOverload) and target.namespace != "aten"
 
 
+def declares_effect(op: OpOverload) -> bool:
+    """Whether PyTorch's compilers have been told never to drop or merge its calls."""
+    return torch._library.simple_registry.singleton.find(op.name()).effect.effect is not None
+
+
+def is_collective(op: OpOverload) -> bool:
+    return "c10d" in op.namespace
+
+
 def only_overload(op: Any) -> Any:
     return getattr(op, op.overloads()[0]) if isinstance(op, OpOverloadPacket) else op
 

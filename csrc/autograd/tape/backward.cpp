@@ -182,8 +182,7 @@ class Walk {
     const auto* running = autograd::get_current_graph_task_exec_info();
     TORCH_CHECK_NOT_IMPLEMENTED(!running || running->empty(), "a pullback through ", node.name(),
                                 " cannot run inside torch.autograd.grad");
-    if (node.sequence_nr() >= tape_.first_sequence_number && is_pytorch_formula(node.name()))
-      report_(node.name());
+    if (is_pytorch_formula(node.name())) report_(node.name());
     stretch_.flush();
 
     const variable_list douts = take_douts(vertex);

@@ -1,7 +1,5 @@
 #include "autograd/tape/tape.h"
 
-#include <ATen/SequenceNumber.h>
-
 namespace anf::tape {
 
 bool Record::is_fresh() const {
@@ -11,9 +9,7 @@ bool Record::is_fresh() const {
 }
 
 Tape::Tape(std::shared_ptr<Caches> caches, edge_list sources)
-    : caches(std::move(caches)),
-      sources(std::move(sources)),
-      first_sequence_number(at::sequence_number::peek()) {}
+    : caches(std::move(caches)), sources(std::move(sources)) {}
 
 void Tape::add(Record record) {
   const Record& kept = records_.emplace_back(std::move(record));

@@ -54,7 +54,6 @@ class Tape {
 
   const std::shared_ptr<Caches> caches;
   const edge_list sources;
-  const uint64_t first_sequence_number;
 
  private:
   std::deque<Record> records_;

@@ -1,11 +1,22 @@
 #include "kernels/cpu/tasks.h"
 
 #include <ATen/Parallel.h>
+#include <omp.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <vector>
 
 namespace anf::kernels::cpu {
+namespace {
+
+// A forked child would wait for ever for OpenMP's threads, which it doesn't inherit. We use them
+// for smaller work than eager does, so they are stopped before a fork. Each process then starts its
+// own.
+[[maybe_unused]] const int kForkHandler =
+    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
+
+}  // namespace
 
 int64_t useful_tasks(double cycles, int64_t parts) {
   // A shorter task gains less than it costs to wake a core and to move the data to its cache.

@@ -52,8 +52,24 @@ Nodes env_set(Bprop& g) {
   return results(g, {g.dout, Zero{}, gradient_in(g, g["key"], g["value"].node())});
 }
 
+// Whether any of a tuple of gradients is there. It is a constant if their types say so.
+Node* any_present(const Builder& builder, Node* douts) {
+  const Nodes parts = builder.items(douts);
+  Node* found = builder.constant(false);
+  for (Node* part : parts) {
+    if (part->type.is(Kind::Zero)) continue;
+    if (!part->type.maybe_zero()) return builder.constant(true);
+    Node* present = builder.call(Op::Present, {builder.tuple({part}), builder.constant(0)});
+    found = found->is_constant() ? present : builder.call("num.or", {found, present});
+  }
+  return found;
+}
+
 // The rule takes (saved..., values..., douts...). It reads the values from `out`, so that its own
 // gradient comes back through the rule.
+//
+// A user's rule need not be linear in its douts. So on a path where none arrives, it must give
+// nothing, and not what it makes of zeros.
 Nodes with_rule(Bprop& g) {
   const Builder& builder = g.out.builder();
   // A copy, since the optimiser will edit it, and it may belong to another module.
@@ -65,8 +81,13 @@ Nodes with_rule(Bprop& g) {
     operands.push_back(dout);
   }
   Node* gradients = builder.apply(builder.constant(rule), std::move(operands), rule->output->type);
-  Node* fitted = builder.tuple(check_bprop({builder, gradients}, g["inputs"], rule->name));
-  return results(g, {Zero{}, Zero{}, Expr(builder, fitted)});
+  Nodes fitted = check_bprop({builder, gradients}, g["inputs"], rule->name);
+  Node* is_needed = any_present(builder, g.dout.node());
+  for (Node*& gradient : fitted) {
+    if (is_needed->is_constant() || gradient->is_constant()) continue;
+    gradient = builder.call(Op::Switch, {is_needed, gradient, builder.zero()});
+  }
+  return results(g, {Zero{}, Zero{}, Expr(builder, builder.tuple(std::move(fitted)))});
 }
 
 Nodes callback(Bprop& g) {

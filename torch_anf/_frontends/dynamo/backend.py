@@ -13,6 +13,9 @@ from torch_anf._capture.interpreter import Runner
 from torch_anf._capture.log import CompilationLog
 from torch_anf._frontends.source.function import Variants, is_wrapper, make_wrapper
 
+# They tune Inductor. Here all mean the same, so that changing a program's backend is enough.
+_MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
 
 def _has_control_flow(module: fx.GraphModule) -> bool:
     """Control-flow operators and compiled functions need the front end that stages Python."""
@@ -41,7 +44,10 @@ class _Backend:
         gm: fx.GraphModule,
         example_inputs: Sequence[Any],
         options: Mapping[str, Any] | None = None,
+        mode: str = "default",
     ) -> Flat:
+        if mode not in _MODES:
+            raise ValueError(f"torch.compile's mode must be one of {_MODES}, not {mode!r}")
         options = dict(options or {})
         reporter = Reporter(strict=True) if options.pop("strict", False) else self._lenient
         if options:

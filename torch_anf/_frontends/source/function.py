@@ -30,6 +30,9 @@ class Variants(VariantCache):
         try:
             if (result := self.run_known(root)) is not MISS:
                 return result
+            if _compat.is_traced():
+                # The tracer needs the program itself. Ours has lost each detach and custom rule.
+                return function(*args, **kwargs)
             if _compat.is_dynamo_example((args, kwargs)):
                 return self._example_result(root)
             return self._compile_and_run(root)

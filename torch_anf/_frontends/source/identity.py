@@ -94,7 +94,6 @@ class JoiningRecorder(Recorder):
         self.loop_starts: list[int] = []
         self.joins: dict[Any, Join] = {}  # By autograd node.
         self.written: list[tuple[Tensor, int, list[int]]] = []
-        self.effect = ""  # The name of an operator that has done what cannot be undone.
         self.gradients: list[_Gradient] = []
         self._memory: dict[int, _Memory] = {}
         self.draw: Callable[[Operator, Sequence[Any]], Any] | None = None  # From a generator.
@@ -126,8 +125,6 @@ class JoiningRecorder(Recorder):
 
     def call_as_is(self, op: Operator, args: Sequence[Any], has_grad: bool) -> Any:
         result = super().call_as_is(op, args, has_grad)
-        if (op.is_custom or op.name == "_print") and not (op.has_results or op.written):
-            self.effect = op.name
         for tensor in tensors_in([args[i] for i in op.written if i < len(args)]):
             self.written.append((tensor, next(self.clock), list(self.loop_starts)))
         return result

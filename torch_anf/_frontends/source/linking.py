@@ -193,6 +193,12 @@ def _function(
     return function, taken
 
 
+def _draws(m: Machine) -> bool:
+    """If not, an abandoned run leaves the generator alone, which another thread may be using."""
+    operators = {c.op for t in m.recorder.root.all_traces() for c in t.calls if not is_own(c.op)}
+    return any(operator_named(op).is_random for op in operators)
+
+
 def probe(m: Machine, value: Value) -> Any:
     """Runs what has been recorded so far, with no lasting effect, to learn a number."""
     if Engine.of(m).exits_before is not None:
@@ -203,7 +209,7 @@ def probe(m: Machine, value: Value) -> Any:
     arguments = [x.real for x in _inputs_of(m, root)]
     m.recorder.trace.calls.pop()
     with _compat.without_modes(), torch.no_grad():
-        state = _compat.random_state(arguments)
+        state = _compat.random_state(arguments) if _draws(m) else []
         try:
             function(*arguments)
         except _C.Exit as left:
@@ -237,6 +243,9 @@ def finish(m: Machine, result: Any) -> tuple[Template, list[bool | None]]:
         raise Unsupported("a context variable that is left set")
     m.iterators.finish()
     m.arrays.finish()
+    inside = [call for body in m.recorder.root.all_traces()[1:] for call in body.calls]
+    if any(call.op == "exit" and m.exits[call.args[1]].error is None for call in inside):
+        m.check_repeatable()  # An assumption in a loop also comes after the earlier trips.
     rules = Engine.of(m).rules
     rules.check_state()
     rules.check_hooks()
@@ -302,9 +311,8 @@ def link(
         targets, sources = ([places[i] for i in x] for x in (gradient.targets, gradient.sources))
         gradients.append((InnerGradient(targets, sources, gradient.location), paths))
     gaining_grad = [want(x) for x in outside.inputs if x.gains_grad]
-    operators = {c.op for t in recorder.root.all_traces() for c in t.calls if not is_own(c.op)}
-    draws = any(operator_named(op).is_random for op in operators)
-    may_give_up = is_cut or engine.exits_before is not None or m.decisions or m.handlers
+    draws, assumes = _draws(m), any(way.error is None for way in m.exits)
+    may_give_up = is_cut or engine.exits_before is not None or assumes or m.handlers
     has_effects = not (recorder.effect or engine.exits_before is not None) and bool(
         m.has_effects or any(recorder.is_written(x.value) for x in inputs)
     )

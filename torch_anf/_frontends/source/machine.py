@@ -194,6 +194,7 @@ class Machine:
             raise Unsupported(
                 f"code whose form depends on more than {MAX_DECISIONS} run-time values"
             )
+        self.check_repeatable()
         self.decisions += 1
         value = self._probe(self, number.value) if number.hint is None else number.hint
         test = ("num.eq", value) if value == value else ("num.ne", number.value)  # For NaN.
@@ -201,7 +202,16 @@ class Machine:
         number.hint, number.sources = value, frozenset()
         return value
 
+    def check_repeatable(self) -> None:
+        """To learn a value, or after assuming a wrong one, the program so far is run again."""
+        if op := self.recorder.effect:
+            raise Unsupported(
+                f"code whose form depends on a run-time value, after the effect of {op}"
+            )
+
     def exit_unless(self, condition: Any, error: BaseException | None = None) -> None:
+        if error is None:
+            self.check_repeatable()
         template = None if error is None else Template(self, error)
         self.exits.append(Exit(self.recorder.location, template.make if template else None))
         self.recorder.emit(

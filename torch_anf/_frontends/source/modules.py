@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 
 from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
-from torch_anf._frontends.source import lists, numbers, objects, operators, tensors
+from torch_anf._frontends.source import lists, numbers, objects, operators, registry, tensors
 from torch_anf._frontends.source.registry import intrinsic
 from torch_anf._frontends.source.values import MISSING, Number, has_run, with_items
 
@@ -68,6 +68,8 @@ def _parameter(m: "Machine", data: Any = None, requires_grad: Any = True) -> Any
 
 
 def call_module(m: "Machine", module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    if own_call := registry.find(type(module).__call__):
+        return own_call(m, module, *args, **kwargs)
     if _compat.checks_export_inputs(module):
         return m.run_torch(module.forward, *args)
 

@@ -1,0 +1,37 @@
+// The results of a run's random operators. A replay takes them from here, and so never touches a
+// generator, which other threads share. Nor does it repeat an operator that has only an effect.
+#pragma once
+
+#include "runtime/slot.h"
+
+namespace anf::vm {
+
+class Draws {
+ public:
+  // Returns the list that has been kept so far.
+  Slot keep(bool is_on) {
+    return std::exchange(kept_, is_on ? Slot(c10::make_intrusive<Holder>()) : Slot());
+  }
+
+  // None ends a replay.
+  void repeat(Slot list) {
+    repeated_ = std::move(list);
+    position_ = 0;
+  }
+
+  // A replay may itself be kept, for the next order.
+  template <typename Draw>
+  Slot next(const Draw& draw) {
+    const Holder* given = repeated_.holder();
+    TORCH_INTERNAL_ASSERT(!given || position_ < given->values.size());
+    Slot result = given ? given->values[position_++] : draw();
+    if (Holder* list = kept_.holder()) list->values.push_back(result);
+    return result;
+  }
+
+ private:
+  Slot kept_, repeated_;
+  size_t position_ = 0;
+};
+
+}  // namespace anf::vm
