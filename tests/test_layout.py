@@ -1,5 +1,7 @@
-"""Each folder of csrc uses only those above it in the table of docs/architecture.md."""
+"""A folder uses only those above it in the table of docs/architecture.md, and no import loops."""
 
+import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -40,3 +42,61 @@ def test_only_the_bindings_include_python():
     pattern = re.compile(r"<(pybind11/|Python\.h|torch/.*(pybind|python))")
     users = {folder for folder in FOLDERS if any(pattern.match(h) for _, h in includes(folder))}
     assert users == {"python"}
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+TREES = {module_name(x): ast.parse(x.read_bytes()) for x in (ROOT / "torch_anf").rglob("*.py")}
+LAYERS = [x.replace("/", ".") for x in re.findall(r"^\| `(torch_anf[\w/]*)` \|", TABLE, re.M)]
+SOURCE = "torch_anf._frontends.source"
+
+
+def imported_names(tree):
+    """All of them: those inside functions and under TYPE_CHECKING too."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, "imports are absolute"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def imported_modules(tree):
+    names = set(imported_names(tree)) - {"torch_anf._C"}
+    modules = {name if name in TREES else name.rpartition(".")[0] for name in names}
+    return modules & TREES.keys()
+
+
+IMPORTS = {module: imported_modules(tree) for module, tree in TREES.items()}
+
+
+def layer_of(module):
+    return next(i for i, layer in enumerate(LAYERS) if f"{module}.".startswith(f"{layer}."))
+
+
+def test_table_lists_every_package():
+    packages = [module_name(path) for path in (ROOT / "torch_anf").glob("*/__init__.py")]
+    assert sorted(LAYERS) == sorted([*packages, "torch_anf"])
+
+
+def test_package_imports_only_those_above_it():
+    pairs = [(module, other) for module, others in IMPORTS.items() for other in others]
+    assert len(pairs) > len(IMPORTS)
+    assert [(module, other) for module, other in pairs if layer_of(other) > layer_of(module)] == []
+
+
+def test_no_python_file_imports_itself_through_others():
+    graphlib.TopologicalSorter(IMPORTS).prepare()  # Its error lists the files of a cycle.
+
+
+def test_the_interpreter_imports_no_intrinsic():
+    reached = [f"{SOURCE}.interpreter"]
+    for module in reached:
+        reached += IMPORTS[module].difference(reached)
+    registering = {x for x in TREES if f"{SOURCE}.registry.intrinsic" in imported_names(TREES[x])}
+    assert f"{SOURCE}.statements" in reached and registering
+    assert registering.isdisjoint(reached)
+    # Those of the front end are all registered by importing one package.
+    assert {x for x in registering if x.startswith(SOURCE)} == IMPORTS[f"{SOURCE}.intrinsics"]

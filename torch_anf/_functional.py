@@ -1,8 +1,4 @@
-"""Gradient transforms and users' rules.
-
-Inside compiled code these functions are compiled with it, apart from the few at the end, which the
-front end carries out itself. Their bodies here are what runs when a program falls back.
-"""
+"""Gradient transforms and users' rules. Inside compiled code they are compiled with it."""
 
 import functools
 import types
@@ -12,15 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from torch_anf import _compat
 from torch_anf._capture.fallback import Reporter, describe
-from torch_anf._capture.history import leaves_behind
+from torch_anf._capture.user_rules import REGISTERED, with_rule
+from torch_anf._frontends.source.autograd.eager import map_tensors, pull_back, recomputed
+from torch_anf._frontends.source.registry import compiled_as, intrinsic
 
 Function = Callable[..., Any]
-
-REGISTERED: dict[Any, Function] = {}  # From an operator to its rule.
 
 
 def value_and_grad(
@@ -140,34 +135,7 @@ def register_bprop(op: Any) -> Callable[[Function], Function]:
     return register
 
 
-class BadRule(TypeError):
-    """Falling back would only put this off until backward."""
-
-
-def checked_gradients(name: str, gradients: Any, inputs: Sequence[Any]) -> Any:
-    if not isinstance(gradients, tuple | list) or len(gradients) != len(inputs):
-        raise BadRule(f"the rule {name} must give a tuple of {len(inputs)} gradients")
-    for position, (gradient, x) in enumerate(zip(gradients, inputs)):
-        if gradient is None or not isinstance(x, Tensor) or not x.requires_grad:
-            continue
-        if not isinstance(gradient, Tensor) or (gradient.shape, gradient.dtype) != (
-            x.shape,
-            x.dtype,
-        ):
-            raise BadRule(
-                f"the rule {name} must give input {position} a {x.dtype} of shape {tuple(x.shape)}"
-            )
-    return gradients
-
-
-def check_primals(primals: Sequence[Any]) -> None:
-    for x in primals:
-        if not isinstance(x, Tensor) or not (x.is_floating_point() or x.is_complex()):
-            kind = x.dtype if isinstance(x, Tensor) else "a value that is no tensor"
-            raise RuntimeError(f"gradients are for floating-point tensors, not for {kind}")
-
-
-# What the front end carries out itself
+# Outside compiled code
 
 _MAX_KINDRED = 256  # Caches for the closures of one piece of code.
 
@@ -216,69 +184,9 @@ def _contents(cell: types.CellType) -> Any:
         return None
 
 
-def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    return _compat.tree_map(lambda x: function(x) if isinstance(x, Tensor) else x, tree)
+# Inside compiled code
 
-
-def pull_back(f: Function, primals: Any, has_aux: bool, weights: Sequence[Tensor] = ()) -> Any:
-    """f(*primals), and a function from its dout to the gradients of the primals and the weights."""
-    flat, layout = _compat.tree_flatten(primals)
-    check_primals(flat)
-    if _compat.is_under_transform() and not weights:
-        out, back, *aux = torch.func.vjp(f, *primals, has_aux=has_aux)
-        return (out, *aux) if has_aux else out, lambda dout: (back(dout), ())
-    with torch.enable_grad():
-        watched = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in flat]
-        result = f(*_compat.tree_unflatten(watched, layout))
-    ys, own = (
-        _compat.tree_leaves(result[0] if has_aux else result),
-        [x for x in watched if x.is_leaf],
-    )
-
-    def outer(y: Tensor) -> Tensor:
-        """A history that leads only to our own leaves is none to the caller."""
-        is_kept = torch.is_grad_enabled() and leaves_behind([y]).keys() - set(map(id, own))
-        return y if is_kept else y.detach()
-
-    def pullback(dout: Any) -> Any:
-        live = [
-            (y, d) for y, d in zip(ys, _compat.tree_leaves(dout), strict=True) if y.requires_grad
-        ]
-        xs = [*watched, *weights]
-        found: Sequence[Tensor | None] = [None] * len(xs)
-        if live:
-            outputs, douts = zip(*live)
-            found = torch.autograd.grad(
-                outputs, xs, douts, True, torch.is_grad_enabled(), allow_unused=True
-            )
-        grads = [torch.zeros_like(x) if g is None else outer(g) for g, x in zip(found, xs)]
-        return _compat.tree_unflatten(grads[: len(flat)], layout), tuple(grads[len(flat) :])
-
-    return map_tensors(outer, result), pullback
-
-
-def recomputed(f: Function, *args: Any) -> Any:
-    return checkpoint(f, *args, use_reentrant=False)
-
-
-class Ruled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, f: Function, rule: Function, *args: Any) -> Any:
-        out = f(*args)
-        ctx.rule, ctx.is_tuple, ctx.count = rule, isinstance(out, tuple), len(args)
-        values = [*args, *(out if ctx.is_tuple else [out])]
-        ctx.others = [None if isinstance(x, Tensor) else x for x in values]
-        ctx.save_for_backward(*(x if isinstance(x, Tensor) else None for x in values))
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, *douts: Tensor) -> Any:
-        values = [other if x is None else x for x, other in zip(ctx.saved_tensors, ctx.others)]
-        args, outs = values[: ctx.count], tuple(values[ctx.count :])
-        found = ctx.rule(*args, *((outs, douts) if ctx.is_tuple else (outs[0], douts[0])))
-        name = getattr(ctx.rule, "__name__", type(ctx.rule).__name__)
-        return None, None, *checked_gradients(name, found, args)
-
-
-def with_rule(f: Function, rule: Function, *args: Any) -> Any:
-    return Ruled.apply(f, rule, *args)
+intrinsic(run_compiled)(lambda m, key, function, *args: m.call(function, *args))
+intrinsic(torch.func.grad)(compiled_as(grad))
+intrinsic(torch.func.vjp)(compiled_as(vjp))
+intrinsic(torch.func.grad_and_value)(compiled_as(grad_and_value))

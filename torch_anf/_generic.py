@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch_anf import _C
+from torch_anf._frontends.source.registry import intrinsic
 
 Function = Callable[..., Any]
 
@@ -52,3 +53,18 @@ def choose(table: _C.Overloads, classes: tuple[type, ...]) -> int:
 
 def hyper_map(function: Function, trees: Any) -> Any:
     return _C.hyper_map(function, trees)
+
+
+# Inside compiled code
+
+
+@intrinsic(choose)
+def _choose(m: Any, table: Any, classes: Any) -> int:
+    m.outside.pin(table)
+    found: int = m.run_python(table.choose, classes)
+    return found
+
+
+@intrinsic(hyper_map)
+def _hyper_map(m: Any, function: Any, trees: Any) -> Any:
+    return m.run_python(hyper_map, m.callable(function), m.convert(trees, lambda x: x))

@@ -11,7 +11,7 @@ from torch_anf import _C, _compat
 from torch_anf._capture.fallback import Location, Reporter, caller_location
 from torch_anf._capture.host import Host
 from torch_anf._capture.operators import is_inexact, tensors_in
-from torch_anf._functional import REGISTERED, with_rule
+from torch_anf._capture.user_rules import REGISTERED, with_rule
 
 _reporter = Reporter(strict=False)
 

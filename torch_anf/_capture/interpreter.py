@@ -14,7 +14,7 @@ from torch_anf._capture import rules
 from torch_anf._capture.fallback import Location, Unsupported, user_location
 from torch_anf._capture.gradients import Gradients
 from torch_anf._capture.recorder import Recorder
-from torch_anf._functional import REGISTERED
+from torch_anf._capture.user_rules import REGISTERED
 
 # Methods and attributes that read or change what is no part of a tensor's value.
 OUTSIDE_THE_IR = {

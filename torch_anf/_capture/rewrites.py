@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -10,19 +10,31 @@ from torch import Tensor
 
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.operators import Operator, operator_named, tensors_in
+from torch_anf._capture.trace import Value
 from torch_anf._compat import FakeTensor, autograd_dispatch, is_view
 
-if TYPE_CHECKING:
-    from torch_anf._capture.recorder import Recorder
 
-Rewrite = Callable[["Recorder", Operator, Sequence[Any]], Any]
+class Recorder(Protocol):
+    """What a rewrite may ask of the recorder that calls it."""
+
+    def call(self, op: Operator, args: Sequence[Any]) -> Any: ...
+    def call_as_is(self, op: Operator, args: Sequence[Any], has_grad: bool) -> Any: ...
+    def constant(self, real: Tensor) -> Value: ...
+    def operand(self, item: Any) -> Any: ...
+    def bind(self, result: Any, value: Value) -> None: ...
+    def is_input(self, tensor: Tensor) -> bool: ...
+    def __enter__(self) -> Any: ...
+    def __exit__(self, kind: Any, error: Any, traceback: Any, /) -> Any: ...
 
 
-def _refuse(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
+Rewrite = Callable[[Recorder, Operator, Sequence[Any]], Any]
+
+
+def _refuse(recorder: Recorder, op: Operator, args: Sequence[Any]) -> Any:
     raise Unsupported(f"the operator {op.name}")
 
 
-def _literal(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
+def _literal(recorder: Recorder, op: Operator, args: Sequence[Any]) -> Any:
     """torch.tensor(...) is a copy of a constant."""
     if isinstance(args[0], FakeTensor):
         return recorder.call(operator_named("clone"), args)
@@ -30,7 +42,7 @@ def _literal(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
     return result
 
 
-def _batch_norm(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
+def _batch_norm(recorder: Recorder, op: Operator, args: Sequence[Any]) -> Any:
     """Uses the operators whose schemas admit that they write the running statistics."""
     x, weight, bias, mean, variance, training, momentum, eps = args
     if mean is None and variance is None:
@@ -47,7 +59,7 @@ def _batch_norm(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
     return results
 
 
-def _without_history(recorder: "Recorder", *pieces: Tensor) -> tuple[Tensor, ...]:
+def _without_history(recorder: Recorder, *pieces: Tensor) -> tuple[Tensor, ...]:
     """Autograd is about to give an operator's results a history, so they must not have one yet."""
     results = tuple(torch.empty_like(piece) for piece in pieces)
     for result, piece in zip(results, pieces):
@@ -61,7 +73,7 @@ def _lstm_step(gates: Tensor, c: Tensor) -> tuple[Tensor, Tensor]:
     return exit.sigmoid() * c.tanh(), c
 
 
-def _lstm_layer(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
+def _lstm_layer(recorder: Recorder, op: Operator, args: Sequence[Any]) -> Any:
     """oneDNN's layer keeps its gates in a private workspace, so its steps are recorded instead."""
     xs, input_weight, hidden_weight, input_bias, hidden_bias, h, c, is_reversed = args[:8]
     has_biases = args[12]
@@ -80,7 +92,7 @@ def _lstm_layer(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
     return _without_history(recorder, *pieces)
 
 
-def _fused_cell(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
+def _fused_cell(recorder: Recorder, op: Operator, args: Sequence[Any]) -> Any:
     """CUDA's LSTM and GRU cells keep a private workspace too. Their last result stands for it."""
     from_input, from_hidden, state = args[:3]
     input_bias, hidden_bias = [*args[3:], None, None][:2]
@@ -98,7 +110,7 @@ def _fused_cell(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
     return _without_history(recorder, *states, workspace)
 
 
-def _resize(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
+def _resize(recorder: Recorder, op: Operator, args: Sequence[Any]) -> Any:
     """Resizing an empty intermediate makes a new tensor."""
     tensor, size = args[0], args[1] if op.name == "resize_" else args[1].shape
     if any(arg is not None for arg in args[2:]):
@@ -111,7 +123,7 @@ def _resize(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
     return tensor
 
 
-def _change_metadata(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
+def _change_metadata(recorder: Recorder, op: Operator, args: Sequence[Any]) -> Any:
     """After x.t_(), x stands for t(x)."""
     if op.functional is None or not op.functional.is_view or recorder.is_input(args[0]):
         raise Unsupported(f"{op.name}, which changes a tensor's metadata in place")
@@ -122,7 +134,7 @@ def _change_metadata(recorder: "Recorder", op: Operator, args: Sequence[Any]) ->
     return result
 
 
-def _write_out(recorder: "Recorder", op: Operator, args: Sequence[Any]) -> Any:
+def _write_out(recorder: Recorder, op: Operator, args: Sequence[Any]) -> Any:
     """f(x, out=y) is y.copy_(f(x))."""
     if op.functional is None or op.is_random or len(op.written) != len(op.outs):
         return _refuse(recorder, op, args)

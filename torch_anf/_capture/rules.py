@@ -12,7 +12,7 @@ from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.operators import is_inexact, operator_named, type_of
 from torch_anf._capture.recorder import Recorder
 from torch_anf._capture.trace import CONTROL, Trace, Value, is_own, map_operands, values_in
-from torch_anf._functional import checked_gradients
+from torch_anf._capture.user_rules import checked_gradients
 
 # Records a graph's calls on these arguments, and returns its results.
 Run = Callable[..., Any]

@@ -8,16 +8,15 @@ import enum
 import types
 from collections import defaultdict
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_anf._capture.fallback import Unsupported
+from torch_anf._frontends.source.outside import Outside
+from torch_anf._frontends.source.state import State
 from torch_anf._frontends.source.values import Address
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 # Of the objects of one class, this many are compared in pairs. The rest must stay the very same.
 MAX_COMPARED = 64
@@ -26,24 +25,24 @@ _LASTING = (type, enum.Enum, types.NoneType, types.ModuleType, types.FunctionTyp
 
 
 class Identities:
-    def __init__(self, m: "Machine") -> None:
+    def __init__(self, m: State, outside: Outside) -> None:
         self._m = m
+        self._outside = outside
         self._noted: dict[int, Any] = {}
         self._compared: dict[Hashable, list[Any]] = defaultdict(list)
         self._pinned: dict[Hashable, list[Any]] = defaultdict(list)
         self._joined: list[Tensor] = []
-        self.given: list[Address] = []  # Those of objects from outside.
 
     def address(self, thing: Any) -> Address | int:
         """id(thing)."""
-        outside = self._m.outside
+        outside = self._outside
         if outside.owns(thing) and not outside.is_argument(outside.slot_of(thing)):
             self.note(thing, pins=True)
             return id(thing)
         if outside.owns(thing) or outside.input_for(thing):
             self.note(thing)
-            self.given.append(Address(thing, id(outside.real_of(thing))))
-            return self.given[-1]
+            outside.addresses.append(Address(thing, id(outside.real_of(thing))))
+            return outside.addresses[-1]
         if isinstance(thing, _LASTING):
             return id(thing)
         if not isinstance(thing, Tensor) and not self._m.heap.birth(thing):
@@ -53,14 +52,14 @@ class Identities:
 
     def fixed(self, address: Address) -> int:
         """The int itself, which only an object from outside can have again."""
-        if not any(address is given for given in self.given):
+        if not any(address is given for given in self._outside.addresses):
             raise Unsupported("the value of id() for an object that the program makes")
-        self._m.outside.pin(address.thing)
+        self._outside.pin(address.thing)
         return address.value
 
     def note(self, thing: Any, pins: bool = False) -> None:
         """From now on, the program may depend on this being none of the others."""
-        outside = self._m.outside
+        outside = self._outside
         if id(thing) in self._noted:
             return
         if isinstance(thing, Tensor):
@@ -91,6 +90,6 @@ class Identities:
         """Then the checks of their sizes keep them apart."""
         if not isinstance(a, Tensor) or any(isinstance(n, torch.SymInt) for n in a.shape + b.shape):
             return False
-        self._m.outside.pin_sizes(a)
-        self._m.outside.pin_sizes(b)
+        self._outside.pin_sizes(a)
+        self._outside.pin_sizes(b)
         return bool(a.shape != b.shape)

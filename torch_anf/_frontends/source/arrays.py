@@ -8,17 +8,16 @@ import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
+from torch_anf._frontends.source.outside import Outside
+from torch_anf._frontends.source.state import State
 from torch_anf._frontends.source.values import MISSING, Raised
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 
 @dataclass
@@ -32,8 +31,9 @@ class _Copy:
 
 
 class Arrays:
-    def __init__(self, m: "Machine") -> None:
+    def __init__(self, m: State, outside: Outside) -> None:
         self._m = m
+        self._outside = outside
         self._values: dict[int, Any] = {}  # Read-only copies of the arrays from outside.
         self._inputs = 0  # The tensors that are views of arrays from outside.
         self._copies: list[_Copy] = []
@@ -44,7 +44,7 @@ class Arrays:
         return numpy is not None and isinstance(thing, numpy.ndarray)
 
     def is_from_outside(self, thing: Any) -> bool:
-        return self.is_array(thing) and self._m.outside.owns(thing)
+        return self.is_array(thing) and self._outside.owns(thing)
 
     def _overlap(self, a: Any, b: Any) -> bool:
         return bool(sys.modules["numpy"].may_share_memory(a, b))
@@ -53,12 +53,12 @@ class Arrays:
         """What NumPy computes with in its place."""
         if array.dtype.hasobject or type(array) is not sys.modules["numpy"].ndarray:
             raise Unsupported("a NumPy array of objects, or of a subclass")
-        if not self._m.outside.owns(array):
+        if not self._outside.owns(array):
             for copy in self._copies:
                 copy.is_array_read |= self._overlap(array, copy.array)
             return array
         if id(array) not in self._values:
-            self._m.outside.pin_result(_facts, array)
+            self._outside.pin_result(_facts, array)
             self._values[id(array)] = array.copy(order="K")
             self._values[id(array)].flags.writeable = False
         return self._values[id(array)]
@@ -84,8 +84,8 @@ class Arrays:
         if self.is_from_outside(array):
             share, self._inputs = _sharer(self._inputs), self._inputs + 1
             with _compat.without_modes():
-                slot = m.outside.slot_for_result(share, m.outside.slot_of(array))
-            if (tensor := m.outside.read(slot)) is not MISSING:
+                slot = self._outside.slot_for_result(share, self._outside.slot_of(array))
+            if (tensor := self._outside.read(slot)) is not MISSING:
                 return m.run_torch(torch.as_tensor, tensor, *args, **options)
         values = self.values(array)
         tensor = m.run_torch(function, values, *args, **options)
@@ -110,7 +110,7 @@ class Arrays:
             is_written = m.recorder.may_be_written_since(copy.tensor, 0)
             if (is_written and copy.is_array_read) or copy.array.tobytes() != copy.contents:
                 raise Unsupported("a write to memory that a tensor and a NumPy array share")
-        for given in m.outside.inputs if self._values else ():
+        for given in self._outside.inputs if self._values else ():
             # PyTorch cannot resize the memory that NumPy has seen.
             is_shared = (
                 isinstance(given.real, Tensor) and not given.real.untyped_storage().resizable()

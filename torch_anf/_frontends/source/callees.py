@@ -10,7 +10,7 @@ import ast
 import functools
 import types
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -73,15 +73,6 @@ class Conversion:
         inner = [x.codes() for x in self.captured if isinstance(x, Conversion)]
         inner += [x.codes for x in self.captured if isinstance(x, StagedFunction)]
         return frozenset([self.code]).union(*inner)
-
-
-@dataclass
-class CodeTable:
-    """The codes of one recording. Equal functions share one."""
-
-    codes: dict[Hashable, Code] = field(default_factory=dict)
-    # The calls that are being recorded as recursions, innermost last, by the codes that they take.
-    open_calls: list[tuple[frozenset[Code], Any]] = field(default_factory=list)
 
 
 def is_function(m: Any, value: Any) -> bool:

@@ -8,40 +8,35 @@ import operator
 import types
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from torch_anf import _compat, _functional
+from torch_anf import _compat
+from torch_anf._capture import user_rules
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.operators import type_of
 from torch_anf._frontends.script import graphs
 from torch_anf._frontends.source import (
     containers,
-    copying,  # noqa: F401 (It registers intrinsics.)
     dispatch,
     exceptions,
-    instances,  # noqa: F401 (It registers intrinsics.)
-    intrinsics,  # noqa: F401 (It registers intrinsics.)
     modules,
     numbers,
     objects,
     purity,
-    recurrent,  # noqa: F401 (It registers intrinsics.)
     registry,
     scopes,
     settings,
-    size_functions,  # noqa: F401 (It registers intrinsics.)
     staging,
     tensors,
-    transforms,
 )
 from torch_anf._frontends.source.heap import CONTAINERS
 from torch_anf._frontends.source.outside import is_library
 from torch_anf._frontends.source.patterns import Joiner, Same
 from torch_anf._frontends.source.scopes import Closure
+from torch_anf._frontends.source.state import Activation
 from torch_anf._frontends.source.statements import Executor, drain
 from torch_anf._frontends.source.syntax import Definition, definition_of
 from torch_anf._frontends.source.values import (
@@ -65,14 +60,6 @@ SHALLOW_RECURSION = 8  # Up to this depth, a recursion that no run-time value st
 
 # Their functions end in C code that is not pure, and the user knows them by the outer name.
 _NOT_FROM_SOURCE = ("numpy", "importlib", "random")
-
-
-@dataclass
-class Activation:
-    function: Any
-    arguments: list[Any]
-    regions: int
-    recursion: staging.Recursion | None = None
 
 
 def _run_pure(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
@@ -118,15 +105,13 @@ def call(m: "Machine", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return _call_descriptor(m, function, args, kwargs)
     if isinstance(function, _compat.OpOverload | _compat.OpOverloadPacket):
         rule = (
-            m.outside.entry(
-                m.outside.adopt(_functional.REGISTERED), _compat.only_overload(function)
-            )
+            m.outside.entry(m.outside.adopt(user_rules.REGISTERED), _compat.only_overload(function))
             if _compat.is_custom(function)
             else MISSING
         )
         if rule is not MISSING:
             plain = Intrinsic(functools.partial(m.run_torch, function, **kwargs))
-            return transforms.with_rule(m, plain, rule, *args)
+            return call(m, user_rules.with_rule, (plain, rule, *args), {})
         return m.run_torch(function, *args, **kwargs)
     if isinstance(function, enum.EnumType):
         return _run_pure(m, function, args, kwargs)

@@ -9,35 +9,34 @@ from torch import Tensor
 from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.operators import Operator, operator_named, tensors_in
-from torch_anf._capture.pure_draws import pure_draw, seeded_state
-from torch_anf._frontends.source.registry import intrinsic
+from torch_anf._capture.pure_draws import pure_draw
 from torch_anf._frontends.source.values import MISSING
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
 
 
-class _Generator(torch.Generator):
+class MadeGenerator(torch.Generator):
     """One that the program makes. As an attribute, its state is joined as any other is."""
 
     state: Tensor
 
 
 def _state(m: "Machine", generator: Any) -> Any:
-    if isinstance(generator, _Generator):
+    if isinstance(generator, MadeGenerator):
         return generator.state
     m.identities.note(generator)
     return m.outside.state(generator)
 
 
-def _own_state(m: "Machine", generator: Any) -> Any:
+def own_state(m: "Machine", generator: Any) -> Any:
     if (state := _state(m, generator)) is MISSING:
         raise Unsupported("reading or setting the state of a default generator")
     return state
 
 
-def _set_state(m: "Machine", generator: Any, state: Tensor) -> Any:
-    if isinstance(generator, _Generator):
+def set_state(m: "Machine", generator: Any, state: Tensor) -> Any:
+    if isinstance(generator, MadeGenerator):
         m.heap.touch(vars(generator))["state"] = state
     else:
         m.outside.write("state", generator, None, state)
@@ -64,35 +63,5 @@ def draw(m: "Machine", op: Operator, args: Sequence[Any]) -> Any:
     strides = list(args[0].stride()) if op.written else []
     given = [_state(m, generator), generator.device, strides]
     result, state = recorder.call(pure_draw(op), [*given, *(x for x in args if x is not wrapper)])
-    _set_state(m, generator, state)
+    set_state(m, generator, state)
     return recorder.call(operator_named("copy_"), [args[0], result]) if op.written else result
-
-
-@intrinsic(torch.Generator)
-def _make(m: "Machine", device: Any = "cpu") -> Any:
-    made = m.heap.born(m.run_outside(_Generator, m.fixed(device)))
-    with _compat.without_modes():
-        state = made.get_state()
-    m.heap.born(vars(made))["state"] = m.recorder.faked(state)
-    return made
-
-
-@intrinsic(torch.Generator.manual_seed)
-def _manual_seed(m: "Machine", generator: Any, seed: Any) -> Any:
-    if type(seed) is int and 2**63 <= seed < 2**64:
-        seed -= 2**64  # PyTorch takes both for the same seed, and only this one fits an operand.
-    given = _own_state(m, generator), m.attribute(generator, "device"), seed
-    return _set_state(m, generator, m.run_torch(seeded_state().overload, *given))
-
-
-@intrinsic(torch.Generator.get_state)
-def _get_state(m: "Machine", generator: Any) -> Any:
-    return m.run_torch(Tensor.clone, _own_state(m, generator))
-
-
-@intrinsic(torch.Generator.set_state)
-def _restore(m: "Machine", generator: Any, state: Tensor) -> Any:
-    old = _own_state(m, generator)
-    if (state.dtype, state.device, state.shape) != (old.dtype, old.device, old.shape):
-        raise Unsupported("a generator's state of another form")
-    return _set_state(m, generator, m.run_torch(Tensor.clone, state))

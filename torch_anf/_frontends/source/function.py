@@ -22,8 +22,8 @@ class Variants(VariantCache):
     """What has been compiled for one callable. A call's root is (function, args, kwargs)."""
 
     def __init__(self, name: str, location: Location, reporter: Reporter) -> None:
-        super().__init__(name, location, reporter)
-        self._outliner = Outliner(reporter)
+        super().__init__(name, location, reporter, Variants)
+        self._outliner = Outliner(reporter, Variants)
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         root = function, args, kwargs

@@ -4,7 +4,7 @@ import itertools
 import types
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,10 +15,8 @@ from torch_anf._capture.log import CompilationLog
 from torch_anf._capture.sizes import UNKNOWN
 from torch_anf._capture.trace import Value
 from torch_anf._frontends.source.causes import Causes, SizeChecks
+from torch_anf._frontends.source.state import State
 from torch_anf._frontends.source.values import MISSING
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 _FETCHES = ("object", "item", "attribute", "inherited", "call")
 # Each runs the program so far. Past this, sizes that meet are taken to be equal, under a check.
@@ -42,9 +40,21 @@ class Input:
     gains_grad: bool = False
 
 
+class Reads(Protocol):
+    """What has been read from outside, by slot. See outside.py."""
+
+    paths: list[Hashable]
+    reals: list[Any]
+    inputs: list[Input]
+    pins: set[Any]
+
+    def name_of(self, slot: int) -> str: ...
+
+
 class Guards:
-    def __init__(self, m: "Machine", history: dict[Hashable, Any]) -> None:
+    def __init__(self, m: State, outside: Reads, history: dict[Hashable, Any]) -> None:
         self._m = m
+        self._outside = outside
         self._history = history  # What earlier recordings saw at each path.
         self.seen: dict[Hashable, Any] = {}
         self.steps: list[tuple[str, int, Any]] = []
@@ -73,7 +83,7 @@ class Guards:
         return self._differs(given, dim, repr(given.real) if dim is None else given.real.size(dim))
 
     def _differs(self, given: Input, part: Hashable, now: Any) -> bool:
-        path = self._m.outside.paths[given.slot], part
+        path = self._outside.paths[given.slot], part
         self.seen[path] = now if self._history.get(path, now) == now else None
         return self.seen[path] is None
 
@@ -114,29 +124,29 @@ class Guards:
 
     def loose_dims(self, given: Input) -> list[int]:
         """The dimensions of a tensor that nothing in the recording depends on."""
-        if given in self._m.outside.pins or not given.real.is_contiguous() or 0 in given.real.shape:
+        if given in self._outside.pins or not given.real.is_contiguous() or 0 in given.real.shape:
             return []
-        return [d for d in given.selected & given.walked if (given, d) not in self._m.outside.pins]
+        return [d for d in given.selected & given.walked if (given, d) not in self._outside.pins]
 
     def varying(self, parameters: Sequence[Value]) -> list["_C.Varying"]:
         walked = {
             x.value: self._type_of(x)
-            for x in self._m.outside.inputs
+            for x in self._outside.inputs
             if isinstance(x.real, Tensor) and self.loose_dims(x)
         }
         return self._m.recorder.symbols.varying(parameters, walked)
 
     def reader(self, wanted: list[int], is_refused: bool = False) -> _C.Reader:
         """A refusal is taken to hold for tensors of any size."""
-        steps, slots = list(self.steps), len(self._m.outside.reals)
-        for given in self._m.outside.inputs:
+        steps, slots = list(self.steps), len(self._outside.reals)
+        for given in self._outside.inputs:
             if isinstance(given.real, Tensor) and is_refused:
                 facts = _compat.kind_of_tensor(given.real)
                 steps += [("call", given.slot, _compat.kind_of_tensor), ("equals", slots, facts)]
                 slots += 1
             elif isinstance(given.real, Tensor):
                 steps[given.check] = "tensor", given.slot, self._tensor_check(given)
-            elif given in self._m.outside.pins:
+            elif given in self._outside.pins:
                 steps[given.check] = "equals", given.slot, given.real
         for ask in self.settings:
             steps += [("call", 0, ask), ("equals", slots, ask(None))]
@@ -165,7 +175,7 @@ class Guards:
     def _symbolic_places(self) -> dict[tuple[int, int, bool], Any]:
         """The sizes and strides that the check of each tensor leaves open."""
         places: dict[tuple[int, int, bool], Any] = {}
-        for given in self._m.outside.inputs:
+        for given in self._outside.inputs:
             if not _any_symbol(given.sizes + given.strides):
                 continue
             for dim, (size, stride) in enumerate(zip(given.sizes, given.strides)):
@@ -177,7 +187,7 @@ class Guards:
 
     def causes(self) -> Causes:
         """For the last reader."""
-        outside = self._m.outside
+        outside = self._outside
         inputs = {x.slot: x.value.op for x in outside.inputs}
         code = getattr(outside.reals[0][0], "__code__", None)
         skipped = int(isinstance(outside.reals[0][0], types.MethodType))

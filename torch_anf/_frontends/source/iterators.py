@@ -8,19 +8,17 @@ item has no effect, and no other code reads from the same iterator.
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch_anf._capture.fallback import Location, Unsupported
 from torch_anf._capture.trace import Trace, is_ordered
 from torch_anf._frontends.source.heap import Variables
+from torch_anf._frontends.source.state import State
 from torch_anf._frontends.source.values import MISSING, Raised, Site, has_run
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 
 class Iterators:
-    def __init__(self, m: "Machine") -> None:
+    def __init__(self, m: State) -> None:
         self._m = m
         self._readers: Counter[Any] = Counter()  # How many places have read from each iterator.
         self._read_ahead: list[Site] = []

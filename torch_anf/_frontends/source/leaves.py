@@ -1,5 +1,6 @@
 """A tensor's autograd fields, as far as its fake can tell them. nn.Module reads and sets these."""
 
+import ast
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -8,7 +9,6 @@ from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.operators import type_of
 from torch_anf._capture.trace import values_in
-from torch_anf._frontends.source.registry import intrinsic
 from torch_anf._frontends.source.values import MISSING
 
 if TYPE_CHECKING:
@@ -41,20 +41,20 @@ def set_data(m: "Machine", tensor: Tensor, value: Any) -> None:
     recorder.bind(tensor, recorder.emit("alias", [recorder.operand(detached)], type_of(tensor)))
 
 
-@intrinsic(Tensor.requires_grad_)
-def _set_requires_grad(m: "Machine", tensor: Tensor, requires_grad: Any = True) -> Any:
-    """An input keeps its flag during the run, and loses it after. Until then, it is detached."""
-    given, recorder = m.outside.input_for(tensor), m.recorder
-    if given is None or m.regions or m.fixed(requires_grad) == tensor.requires_grad:
-        return MISSING
-    if given in m.outside.losing_grad:
-        m.outside.keep_grad(given)
-        return tensor
-    if not tensor.requires_grad or not tensor.is_leaf:
-        return MISSING
-    m.outside.losing_grad.append(given)
-    recorder.freeze(given.value, 0, "a write to an input whose requires_grad changes")
-    with recorder.paused():
-        tensor.requires_grad_(False)
-    recorder.bind(tensor, recorder.emit("detach", [given.value], type_of(tensor)))
-    return tensor
+def keep_leaves_out_of_joins(m: "Machine", result: Tensor) -> None:
+    """The result of a staged branch or loop is never a leaf, though eager's may be a new one."""
+    recorder, lessons = m.recorder, m.lessons
+    todo, seen = [result], {id(result)}
+    while todo:
+        tensor = todo.pop()
+        if tensor.requires_grad and tensor.is_leaf and tensor is not result:
+            if not recorder.is_input(tensor):
+                site = recorder.joins[result.grad_fn].site
+                is_counted = isinstance(site, ast.For)
+                table = lessons.last_peeled if is_counted else lessons.unstaged
+                raise lessons.learn(table, site, site)
+        elif join := recorder.joins.get(tensor.grad_fn):
+            index = next(i for i, output in enumerate(join.outputs) if output is tensor)
+            sources = [path[index] for path in join.paths]
+            todo += [x for x in sources if x is not None and id(x) not in seen]
+            seen.update(map(id, sources))

@@ -18,11 +18,13 @@ from torch_anf._capture.operators import operator_named
 from torch_anf._capture.pieces import BadStep, Pieces
 from torch_anf._capture.trace import Trace, Value, is_own
 from torch_anf._frontends.source.autograd import cuts
+from torch_anf._frontends.source.autograd.deferred import Compiler
 from torch_anf._frontends.source.autograd.engine import Engine
 from torch_anf._frontends.source.causes import Causes
 from torch_anf._frontends.source.guards import Input
-from torch_anf._frontends.source.machine import Exit, Machine
-from torch_anf._frontends.source.results import Maker, Template
+from torch_anf._frontends.source.machine import Machine
+from torch_anf._frontends.source.results import Template
+from torch_anf._frontends.source.state import Exit, Maker
 from torch_anf._frontends.source.values import Number
 
 RAISED_IN_TRY = "a try statement around operators, one of which raised"
@@ -277,6 +279,7 @@ def finish(m: Machine, result: Any) -> tuple[Template, list[bool | None]]:
 def link(
     m: Machine,
     reporter: Reporter,
+    compiler: Compiler,
     location: Location,
     result: Any,
     template: Template,
@@ -305,7 +308,7 @@ def link(
         return len(m.wanted_slots) - 1
 
     engine, gradients = Engine.of(m), []
-    engine.rules.later.reporter = reporter
+    engine.rules.later.reporter, engine.rules.later.compiler = reporter, compiler
     for gradient, paths in engine.assumed:
         places = {i: want(engine.input_at(i)) for i in {*gradient.targets, *gradient.sources}}
         targets, sources = ([places[i] for i in x] for x in (gradient.targets, gradient.sources))

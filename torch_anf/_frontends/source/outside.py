@@ -15,7 +15,7 @@ import sys
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,10 +25,8 @@ from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.trace import Value
 from torch_anf._frontends.source.guards import Guards, Input
 from torch_anf._frontends.source.heap import refill, snapshot
+from torch_anf._frontends.source.state import State
 from torch_anf._frontends.source.values import MISSING, Address, Number, Run, items_of, with_items
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 MAX_ITEMS = 100_000  # Of a container that is read whole.
 
@@ -61,14 +59,15 @@ _BY_IDENTITY = (
 
 
 class Outside:
-    def __init__(self, m: "Machine", root: tuple[Any, ...], history: dict[Hashable, Any]) -> None:
+    def __init__(self, m: State, root: tuple[Any, ...], history: dict[Hashable, Any]) -> None:
         self._m = m
-        self.guards = Guards(m, history)
+        self.guards = Guards(m, self, history)
         self.paths: list[Hashable] = [()]
         self.reals: list[Any] = [root]
         self.inputs: list[Input] = []
         self.pins: set[Any] = set()  # Inputs, and (input, dimension) pairs.
         self.losing_grad: list[Input] = []  # Those whose requires_grad is cleared after the run.
+        self.addresses: list[Address] = []  # What id() has given for objects from outside.
         self._fetched: dict[tuple[str, int, Any], int] = {}
         self._cell_names: dict[Hashable, str] = {}  # By each cell's path.
         self._checked: set[Hashable] = set()
@@ -422,7 +421,7 @@ class Outside:
     def writes(self) -> list[tuple[Any, ...]]:
         """Each as a function and its arguments."""
         m = self._m
-        for address in m.identities.given if self._has_read_address else ():
+        for address in self.addresses if self._has_read_address else ():
             m.fixed(address)  # It may have been compared with an id() from an earlier call.
 
         def lasting(key: Any) -> Any:

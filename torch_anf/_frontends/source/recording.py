@@ -10,10 +10,14 @@ from typing import Any
 from torch_anf import _compat
 from torch_anf._capture.compiler import RecordingError, recording_lock
 from torch_anf._capture.fallback import Refusal, Unsupported
-from torch_anf._frontends.source import blame, linking
+from torch_anf._capture.user_rules import BadRule
+from torch_anf._frontends.source import (
+    blame,
+    intrinsics,  # noqa: F401 (It registers them.)
+    linking,
+)
 from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.values import Lessons, Raised, Restart
-from torch_anf._functional import BadRule
 
 MAX_RESTARTS = 100
 _PYTHON_FRAMES = 20_000  # The interpreter takes a few dozen for each of the user's calls.

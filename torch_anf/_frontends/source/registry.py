@@ -22,6 +22,11 @@ def intrinsic(*functions: Any) -> Callable[[Implementation], Implementation]:
     return register
 
 
+def compiled_as(function: Callable[..., Any]) -> Implementation:
+    """An implementation that compiles this function in the other's place."""
+    return lambda m, *args, **kwargs: m.call(function, *args, **kwargs)
+
+
 def find(function: Any) -> Implementation | None:
     if isinstance(function, types.FunctionType) and id(function) not in _TABLE:
         return _TABLE.get(f"{function.__globals__.get('__name__')}.{function.__code__.co_qualname}")

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.trace import Value
-from torch_anf._frontends.source import closures, exceptions, lists, numbers
-from torch_anf._frontends.source.autograd import cuts
+from torch_anf._frontends.source import closures, exceptions, leaves, lists, numbers
 from torch_anf._frontends.source.heap import refill, snapshot
 from torch_anf._frontends.source.scopes import Closure
+from torch_anf._frontends.source.state import Maker
 from torch_anf._frontends.source.values import (
     MISSING,
     Indexed,
@@ -31,8 +31,6 @@ from torch_anf._frontends.source.values import (
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
 
-# Takes the run's results and the objects that the reader fetched.
-Maker = Callable[[Sequence[Any], Sequence[Any]], Any]
 
 _CONSTANTS = (
     *(int, float, complex, str, bytes, range, frozenset, type, enum.Enum),
@@ -217,7 +215,7 @@ class _Describer:
         if not isinstance(first.sample, Tensor):
             head = self._result(None, first.value)
             return lambda run: (head(run) or []) + tail(run)
-        cuts.keep_leaves_out_of_joins(self._m, first.sample)
+        leaves.keep_leaves_out_of_joins(self._m, first.sample)
         # Autograd knows no lists, so its items leave as one tensor.
         if (rows := lists.rows(self._m, first)) is None:
             return tail

@@ -12,8 +12,6 @@ from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.operators import operator_named
 from torch_anf._capture.trace import is_own
 from torch_anf._frontends.source import objects
-from torch_anf._frontends.source.registry import intrinsic
-from torch_anf._frontends.source.values import MISSING
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
@@ -35,30 +33,6 @@ def read(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
     if function in m.hidden_settings:
         return m.hidden_settings[function]
     return m.run_python(function, *args, **kwargs)
-
-
-# A recording is never in inference mode, where fakes act otherwise. No graph is made in either.
-
-
-@intrinsic(torch.inference_mode.__enter__)
-def _enter_inference_mode(m: "Machine", manager: Any) -> None:
-    if not m.fixed(m.attribute(manager, "mode")):
-        raise Unsupported("inference_mode(False)")
-    m.inference_modes.append(torch.is_grad_enabled())
-    _compat.set_grad_enabled(False)
-
-
-@intrinsic(torch.inference_mode.__exit__)
-def _exit_inference_mode(m: "Machine", manager: Any, *error: Any) -> None:
-    _compat.set_grad_enabled(m.inference_modes.pop())
-
-
-@intrinsic(torch.enable_grad.__enter__, torch.set_grad_enabled.__init__)
-def _enable_grad(m: "Machine", manager: Any, mode: Any = True) -> Any:
-    is_inferring = m.inference_modes or m.hidden_settings[torch.is_inference_mode_enabled]
-    if is_inferring and m.fixed(mode):
-        raise Unsupported("enable_grad in inference mode")
-    return MISSING
 
 
 def call_cached(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:

@@ -6,7 +6,9 @@ from typing import Any
 from torch_anf._capture.fallback import Location, Reporter
 from torch_anf._capture.log import CompilationLog
 from torch_anf._frontends.source import linking
+from torch_anf._frontends.source.autograd.deferred import Compiler
 from torch_anf._frontends.source.causes import Cause
+from torch_anf._frontends.source.interpreter import Interpreter
 from torch_anf._frontends.source.linking import Refused, Variant, WrongAssumption
 from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.recording import Program, Recording, record
@@ -18,12 +20,16 @@ Root = tuple[Any, ...]  # All that a call is given. Readers fetch everything els
 
 
 class VariantCache:
-    def __init__(self, name: str, location: Location, reporter: Reporter) -> None:
+    def __init__(
+        self, name: str, location: Location, reporter: Reporter, compiler: Compiler
+    ) -> None:
+        """`compiler` is for the backwards and hooks that are compiled only when they run."""
         self.name = name
         self.location = location
         self.reporter = reporter
         self.recent: list[Variant] = []  # The last to be used comes first.
         self.log = CompilationLog(name, location)
+        self._compiler = compiler
         self._history: dict[Hashable, Any] = {}
 
     def run_known(self, root: Root) -> Any:
@@ -84,7 +90,7 @@ class VariantCache:
         self, root: Root, program: Program, history: dict[Hashable, Any], probe: Any
     ) -> Recording:
         def new_machine(lessons: Lessons) -> Machine:
-            m = Machine(self.name, self.location, root, lessons, history, probe)
+            m = Interpreter(self.name, self.location, root, lessons, history, probe)
             m.outside.guards.log = self.log
             return m
 
@@ -93,4 +99,6 @@ class VariantCache:
     def link(self, recording: Recording) -> Variant:
         if recording.refusal:
             return linking.refusing(recording.m, recording.refusal)
-        return linking.link(recording.m, self.reporter, self.location, *recording.finished)
+        return linking.link(
+            recording.m, self.reporter, self._compiler, self.location, *recording.finished
+        )

@@ -5,7 +5,6 @@ hold of it, or of a tensor that has no other history, so the program is cut afte
 whose path then crosses a cut becomes a call of the engine, which may need more leaves to be real.
 """
 
-import ast
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from torch_anf._capture import history
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.pieces import passes_a_list, written_by
 from torch_anf._capture.trace import Trace, Value
+from torch_anf._frontends.source import leaves
 from torch_anf._frontends.source.autograd.engine import Engine, call_engine
 from torch_anf._frontends.source.guards import Input
 
@@ -57,7 +57,7 @@ def cut(m: "Machine", template: "Template") -> None:
     engine.adopt_earlier()
     results = [x for x in template.values if x is not None]
     for result in results:
-        keep_leaves_out_of_joins(m, result)
+        leaves.keep_leaves_out_of_joins(m, result)
         if _compat.is_new_parameter(result):
             cutter.make_real(result, history.edges_of(results))
     orphans = cutter.give_history([*history.edges_of(results), *engine.needs_history])
@@ -103,25 +103,6 @@ ASSUMPTION_AFTER_ENGINE = (
     "code whose form depends on a run-time value, after autograd.grad has gone through work from "
     "before the call"
 )
-
-
-def keep_leaves_out_of_joins(m: "Machine", result: Tensor) -> None:
-    """The result of a staged branch or loop is never a leaf, though eager's may be a new one."""
-    recorder, lessons = m.recorder, m.lessons
-    todo, seen = [result], {id(result)}
-    while todo:
-        tensor = todo.pop()
-        if tensor.requires_grad and tensor.is_leaf and tensor is not result:
-            if not recorder.is_input(tensor):
-                site = recorder.joins[result.grad_fn].site
-                is_counted = isinstance(site, ast.For)
-                table = lessons.last_peeled if is_counted else lessons.unstaged
-                raise lessons.learn(table, site, site)
-        elif join := recorder.joins.get(tensor.grad_fn):
-            index = next(i for i, output in enumerate(join.outputs) if output is tensor)
-            sources = [path[index] for path in join.paths]
-            todo += [x for x in sources if x is not None and id(x) not in seen]
-            seen.update(map(id, sources))
 
 
 class _Cutter:

@@ -14,7 +14,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from torch_anf import _compat
-from torch_anf._capture.fallback import Reporter, describe
+from torch_anf._capture.fallback import Location, Reporter, describe
+
+# Makes the cache of a callable. The front end that links a variant supplies itself.
+Compiler = Callable[[str, Location, Reporter], Any]
 
 # Every variant of a function shares what has been compiled for each of its backwards.
 _shared: weakref.WeakKeyDictionary[Reporter, weakref.WeakValueDictionary[Any, Any]]
@@ -24,17 +27,17 @@ _shared = weakref.WeakKeyDictionary()
 class Later:
     """Compiles and calls the backwards and hooks of one variant."""
 
-    reporter: Reporter  # Set when the variant is linked.
+    # These are set when the variant is linked.
+    reporter: Reporter
+    compiler: Compiler
 
     def __init__(self) -> None:
         self._variants: dict[Any, Any] = {}
 
     def compiled(self, function: Any, site: Any) -> Callable[..., Any]:
-        from torch_anf._frontends.source.function import Variants
-
         if site not in self._variants:
             shared = _shared.setdefault(self.reporter, weakref.WeakValueDictionary())
-            variants = shared.get(site) or Variants(*describe(function), self.reporter)
+            variants = shared.get(site) or self.compiler(*describe(function), self.reporter)
             self._variants[site] = shared[site] = variants
         return lambda *args: self._variants[site].call(function, args, {})
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from torch_anf import _compat, _functional
-from torch_anf._capture import history, rules
+from torch_anf import _compat
+from torch_anf._capture import history, rules, user_rules
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.operators import type_of
 from torch_anf._capture.rules import FunctionCall
@@ -20,7 +20,7 @@ from torch_anf._frontends.source.autograd import deferred
 from torch_anf._frontends.source.autograd.engine import Engine
 from torch_anf._frontends.source.autograd.inlining import call_in_rule, inlining
 from torch_anf._frontends.source.autograd.rule_book import RuleSite, Waiting
-from torch_anf._frontends.source.intrinsics import intrinsic
+from torch_anf._frontends.source.registry import intrinsic
 from torch_anf._frontends.source.results import FromStep
 from torch_anf._frontends.source.values import Raised
 
@@ -211,11 +211,11 @@ class _Backward:
         return found
 
 
-@intrinsic(_functional.with_rule)
+@intrinsic(user_rules.with_rule)
 def with_rule(m: "Machine", function: Any, rule: Any, *args: Any) -> Any:
     site = RuleSite(m.recorder.location)
     if Engine.of(m).rules.must_defer(site):
-        return m.call(m.attribute(_functional.Ruled, "apply"), function, rule, *args)
+        return m.call(m.attribute(user_rules.Ruled, "apply"), function, rule, *args)
     forward = functools.partial(m.call, function)
     name = getattr(rule, "__name__", type(rule).__name__)
     call = rules.RuledCall(m.recorder, forward, name, _pinned(m, args))

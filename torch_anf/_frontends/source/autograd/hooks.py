@@ -15,7 +15,7 @@ from torch_anf._frontends.source.autograd.engine import Engine
 from torch_anf._frontends.source.autograd.inlining import call_in_rule, inlining
 from torch_anf._frontends.source.autograd.rule_book import RuleSite
 from torch_anf._frontends.source.autograd.tickets import redeem, ticket_for
-from torch_anf._frontends.source.intrinsics import intrinsic
+from torch_anf._frontends.source.registry import intrinsic
 from torch_anf._frontends.source.results import MadeByCall
 from torch_anf._frontends.source.values import MISSING, Raised
 

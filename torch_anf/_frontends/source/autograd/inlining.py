@@ -12,7 +12,7 @@ from torch_anf._frontends.source.autograd import late_reads
 from torch_anf._frontends.source.autograd.engine import Engine
 from torch_anf._frontends.source.autograd.rule_book import Inlined, RuleSite
 from torch_anf._frontends.source.identity import Join
-from torch_anf._frontends.source.intrinsics import intrinsic
+from torch_anf._frontends.source.registry import intrinsic
 from torch_anf._frontends.source.values import Raised
 
 if TYPE_CHECKING:

@@ -51,8 +51,8 @@ class Liveness:
                     names += part.names
                 case ast.alias():
                     names.append(part.asname or part.name.partition(".")[0])
-                case ast.AST(name=str(name)):  # A definition, a handler or a pattern.
-                    names.append(name)
+                case _ if bound := getattr(part, "name", None):
+                    names.append(bound)  # By a definition, a handler or a pattern.
         return self._spelt(names) | self._read(node)
 
     def _spelt(self, names: Sequence[str]) -> Names:

@@ -11,6 +11,7 @@ from torch import nn
 from torch_anf import _compat
 from torch_anf._capture.fallback import Reporter, Unsupported
 from torch_anf._frontends.source import blame, registry, syntax
+from torch_anf._frontends.source.autograd.deferred import Compiler
 from torch_anf._frontends.source.outlining import sequential
 from torch_anf._frontends.source.outlining.driver import driver_for
 from torch_anf._frontends.source.outlining.runs import Outline
@@ -34,8 +35,9 @@ class _Doubts(threading.local):
 class Outliner:
     """Holds the outlines of all the functions that one compiled callable runs."""
 
-    def __init__(self, reporter: Reporter) -> None:
+    def __init__(self, reporter: Reporter, compiler: Compiler) -> None:
         self.reporter = reporter
+        self.compiler = compiler
         # By the id of a function's code, which is held too, so that no other can take its id.
         self._outlines: dict[int, tuple[types.CodeType, Outline | None]] = {}
         self._doubts = _Doubts()

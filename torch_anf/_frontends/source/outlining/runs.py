@@ -11,6 +11,7 @@ from torch_anf._capture.fallback import Location, Refusal, Reporter, is_installe
 from torch_anf._capture.operators import operator_named
 from torch_anf._capture.trace import is_own
 from torch_anf._frontends.source import linking, statements
+from torch_anf._frontends.source.autograd.deferred import Compiler
 from torch_anf._frontends.source.linking import Refused, Variant
 from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.outlining import driver as drivers
@@ -37,6 +38,7 @@ class Context(Protocol):
     """What an outline needs of the compiled callable that it is a part of."""
 
     reporter: Reporter
+    compiler: Compiler
 
     def enter(self, function: Any) -> Any: ...
     def once_passed(self, key: object, action: Callable[[], None]) -> None: ...
@@ -114,7 +116,7 @@ class OutlinedRun:
         code = outline.driver.original
         location = Location(code.co_filename, block[0].lineno)
         self._reporter = _RunReporter(outline.context, location)
-        self._cache = VariantCache(code.co_name, location, self._reporter)
+        self._cache = VariantCache(code.co_name, location, self._reporter, outline.context.compiler)
         self._program: RunProgram | None = None
         self._written: list[int] = []  # The positions of the cells that its results go to.
         self._patience = PATIENCE

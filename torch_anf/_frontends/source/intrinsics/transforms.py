@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from torch_anf import _compat, _functional, _generic
+from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source import objects
-from torch_anf._frontends.source.autograd import hooks as hooks  # It registers its intrinsics.
+from torch_anf._frontends.source.autograd import eager
 from torch_anf._frontends.source.autograd.engine import Engine
-from torch_anf._frontends.source.autograd.functions import with_rule as with_rule
-from torch_anf._frontends.source.intrinsics import intrinsic
+from torch_anf._frontends.source.registry import intrinsic
 from torch_anf._frontends.source.values import Intrinsic
 
 if TYPE_CHECKING:
@@ -50,13 +49,13 @@ def _autograd_grad(m: "Machine", *args: Any, **kwargs: Any) -> Any:
         raise
 
 
-@intrinsic(_functional.pull_back)
+@intrinsic(eager.pull_back)
 def _pull_back(m: "Machine", function: Any, primals: Any, has_aux: Any, weights: Any = ()) -> Any:
     gradients = m.runner.gradients
     Engine.of(m)
     level = gradients.enter_transform()
     flat, layout = _compat.tree_flatten(_tree(m, primals))
-    _functional.check_primals(flat)
+    eager.check_primals(flat)
     with torch.enable_grad():
         watched = [
             m.record(gradients.watch, [gradients.wrap(x, level)], {}, is_step=False) for x in flat
@@ -76,18 +75,10 @@ def _pull_back(m: "Machine", function: Any, primals: Any, has_aux: Any, weights:
     return results, Intrinsic(pullback)
 
 
-def _compiled_as(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda m, *args, **kwargs: m.call(function, *args, **kwargs)
+intrinsic(eager.map_tensors)(lambda m, f, tree: _on_tensors(m.callable(f), _tree(m, tree)))
 
 
-intrinsic(torch.func.grad)(_compiled_as(_functional.grad))
-intrinsic(torch.func.vjp)(_compiled_as(_functional.vjp))
-intrinsic(torch.func.grad_and_value)(_compiled_as(_functional.grad_and_value))
-intrinsic(_functional.run_compiled)(lambda m, key, function, *args: m.call(function, *args))
-intrinsic(_functional.map_tensors)(lambda m, f, tree: _on_tensors(m.callable(f), _tree(m, tree)))
-
-
-@intrinsic(_functional.recomputed, checkpoint)
+@intrinsic(eager.recomputed, checkpoint)
 def _recomputed(m: "Machine", function: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs.pop("use_reentrant", False) or "context_fn" in kwargs:
         raise Unsupported("a reentrant or selective checkpoint")
@@ -129,18 +120,3 @@ def _functional_call(
     with m.outside.overlaid(list(places.values())):
         given_args = args if isinstance(args, tuple) else (args,)
         return m.call(module, *given_args, **dict(objects.pairs(m, kwargs or {})))
-
-
-# Generic functions
-
-
-@intrinsic(_generic.choose)
-def _choose(m: "Machine", table: Any, classes: Any) -> int:
-    m.outside.pin(table)
-    found: int = m.run_python(table.choose, classes)
-    return found
-
-
-@intrinsic(_generic.hyper_map)
-def _hyper_map(m: "Machine", function: Any, trees: Any) -> Any:
-    return m.run_python(_generic.hyper_map, m.callable(function), m.convert(trees, lambda x: x))
