@@ -161,12 +161,17 @@ class Lowering {
     }
   }
 
+  // Whether each of its symbols has a value by this point of the code.
+  bool is_bound(const Type& type) const {
+    std::vector<Symbol> symbols;
+    type.list_symbols(symbols);
+    return std::ranges::find_first_of(symbols, unbound_) == symbols.end();
+  }
+
   // As soon as their symbols are bound, since between two kernels they would end a run of bands.
   void emit_symbolic_constants() {
     std::erase_if(symbolic_constants_, [&](Node* constant) {
-      std::vector<Symbol> symbols;
-      constant->type.list_symbols(symbols);
-      if (std::ranges::find_first_of(symbols, unbound_) != symbols.end()) return false;
+      if (!is_bound(constant->type)) return false;
       source(constant, {});
       return true;
     });
@@ -229,10 +234,10 @@ class Lowering {
       if (!operand->as_graph()) operands.push_back(source(operand, call->origin));
     }
     const std::vector<Graph*> bodies = bodies_of(call);
-    const Opcode opcode = bodies.empty()          ? Opcode::Entries
-                          : call->calls(Op::Loop) ? Opcode::Loop
- : call->calls(Op::SwitchLayer) ? Opcode::SwitchLayer
-                                                  : Opcode::Branch;
+    const Opcode opcode = bodies.empty()                 ? Opcode::Entries
+                          : call->calls(Op::Loop)        ? Opcode::Loop
+                          : call->calls(Op::SwitchLayer) ? Opcode::SwitchLayer
+                                                         : Opcode::Branch;
     Instruction& instruction = add(opcode, call->origin);
     instruction.operands = std::move(operands);
     instruction.primitive = call->primitive();
@@ -329,7 +334,9 @@ class Lowering {
     if (call->calls(Op::WriteAt) || call->calls(Op::AddAt)) instruction.opcode = Opcode::Update;
     if (program_.tier != Tier::Raw) return;
     if (call->calls("_local_scalar_dense")) instruction.opcode = Opcode::Item;
-    if (takes_part(call) && is_addressable(call->type) && !call->operand(0)->is_constant()) {
+    // A slice whose length is read from its own result has no layout until ATen has taken it.
+    if (takes_part(call) && is_addressable(call->type) && is_bound(call->type) &&
+        !call->operand(0)->is_constant()) {
       instruction.opcode = call->calls("select.int") ? Opcode::Select : Opcode::Slice;
       instruction.layout = layout_of(call);
     }
