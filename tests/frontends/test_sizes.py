@@ -145,6 +145,9 @@ BY_MASK = {
     "normalised": lambda x, mask, _: F.layer_norm(x[mask], (3,), x[0], x[1]).logsumexp(0),
     "product_of_nothing": lambda x, mask, _: torch.addmm(x[0], x[mask].T, x[mask].cos()),
     "squeezed": lambda x, mask, _: x[mask].squeeze() * x[mask].squeeze(0).dim(),
+    "sliced": lambda x, mask, _: x[: int(mask.sum())].sin() * 2,
+    "sliced_by_tensors": lambda x, mask, other: x[mask.sum() - 1 : other.sum() + 2, 1:].sin(),
+    "narrowed": lambda x, mask, _: x.narrow(0, 0, mask.sum()).sin(),
     "counted": lambda x, mask, _: x.sum() * len(x[mask]) + x.new_ones(int(mask.sum()), 2).sum(),
 }
 
@@ -154,6 +157,32 @@ def test_data_may_give_a_size_of_zero_or_one(name):
     compiled = source(BY_MASK[name])
     for count in (3, 1, 0, 6, 1):
         check(compiled, BY_MASK[name], chosen, count)
+
+
+def history_of_the_chosen(x, mask):
+    h, states = x[mask], []
+    for _ in range(12):
+        h = (h + h.sum(0)).sin()
+        states.append(h)
+    return torch.stack(states)
+
+
+def sums_of_segments(x, mask):
+    ends, sums = (torch.arange(13) * mask.sum()) // 12, []
+    for i in range(12):
+        sums.append(x[ends[i] : ends[i + 1]].sin().sum(0))
+    return torch.stack(sums)
+
+
+@pytest.mark.parametrize("f", [history_of_the_chosen, sums_of_segments])
+def test_a_loop_over_sizes_from_data_stays_a_loop(f, caplog):
+    compiled = source(f)
+    for count in (3, 5, 2, 6):
+        check(compiled, f, lambda count: chosen(count)[:2], count)
+    assert len(compilations(caplog)) == 1
+    assert "loop(" in torch_anf.explain(compiled, *chosen(3)[:2]).stages["imported"]
+    for count in (1, 0):
+        check(compiled, f, lambda count: chosen(count)[:2], count)
 
 
 def test_a_size_from_data_may_broadcast():

@@ -16,7 +16,7 @@ def is_tensor_function(target: Any) -> bool:
 # Their Python functions only call operators, whatever they are given.
 _OPERATOR_MODULES = {
     *("torch.nn.functional", "torch.functional", "torch._tensor", "torch._jit_internal"),
-    *("torch.nn.init", "torch.nn.utils.rnn", "torch.nn.modules.utils", "torch._lowrank"),
+    *("torch.nn.init", "torch.nn.modules.utils", "torch._lowrank"),
     *("torch.nn._reduction", "torch.overrides", "torch.signal.windows.windows"),
 }
 _SETTING_HOMES = ("torch", "torch._C", "torch._C._functorch")
@@ -52,6 +52,8 @@ def is_recordable(function: Any) -> bool:
     return home in ("torch._C._nn", "torch._C._linalg", "torch._C._fft", "torch._C._special")
 
 
+pack_padded_sequence = torch._pack_padded_sequence
+pad_packed_sequence = torch._pad_packed_sequence
 einsum_along = torch._C._VariableFunctions.einsum  # type: ignore[attr-defined]
 
 

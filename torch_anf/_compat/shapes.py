@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import (
     DimDynamic,
     GuardOnDataDependentSymNode,
     ShapeEnv,
+    free_unbacked_symbols,
     statically_known_false,
     statically_known_true,
 )
@@ -57,6 +58,19 @@ def unknown_int(shapes: ShapeEnv, is_size: bool) -> torch.SymInt:
 
 def unknown_number(shapes: ShapeEnv, kind: type) -> torch.SymInt | torch.SymFloat:
     return shapes.create_unbacked_symint() if kind is int else shapes.create_unbacked_symfloat()
+
+
+def count_unknowns(shapes: ShapeEnv) -> int:
+    """How many ints with no hint have been made so far. Each is named by its place: u0, u1."""
+    return shapes.unbacked_symint_counter
+
+
+def is_older(size: int | torch.SymInt, count: int) -> bool:
+    """Whether it is made only of inputs' sizes and of the first `count` unknown ints."""
+    if not isinstance(size, torch.SymInt) or size.node.has_hint():
+        return True
+    unknowns = free_unbacked_symbols(size)
+    return all(x.is_integer and int(x.name.removeprefix("u")) < count for x in unknowns)
 
 
 def assume(fact: Any) -> None:

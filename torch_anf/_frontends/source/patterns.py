@@ -112,6 +112,13 @@ def _are_equal_sizes(a: Any, b: Any) -> bool:
     return bool(first == second or (is_known and a.node.hint == b.node.hint and a == b))
 
 
+def _differ(a: TensorLeaf | NumberLeaf, b: TensorLeaf | NumberLeaf) -> bool:
+    if not isinstance(a, TensorLeaf) or not isinstance(b, TensorLeaf):
+        return a != b
+    forms = {(x.dtype, x.device, x.requires_grad, len(x.sizes)) for x in (a, b)}
+    return len(forms) > 1 or not all(map(_are_equal_sizes, a.sizes, b.sizes))
+
+
 def _is_truth(value: Any) -> bool:
     """Whether a value, or all that a pattern covers, is a bool in some form."""
     if isinstance(value, Tensor | TensorLeaf):
@@ -135,6 +142,7 @@ class Joiner:
         self._m = m
         self._site = site
         self._start = next(m.heap.clock)
+        self._outer_symbols = _compat.count_unknowns(m.shapes)
         self.changes: Changes = {}
         self.first_changes: Changes = {}  # Of the path that the patterns began with.
         self.has_widened = False
@@ -247,7 +255,8 @@ class Joiner:
                 raise Conflict
             return NumberLeaf(numbers.kind_of(value) or value, numbers.may_be_int(value))
         self._m.outside.pin_sizes(value)
-        sizes = [size if self._m.is_outer_size(size) else None for size in value.shape]
+        # A size that the data gave on the value's own path has no meaning beyond the join.
+        sizes = [n if _compat.is_older(n, self._outer_symbols) else None for n in value.shape]
         return TensorLeaf(value.dtype, value.device, sizes, value.requires_grad)
 
     def _widen_leaf(self, leaf: TensorLeaf | NumberLeaf, value: Any) -> TensorLeaf | NumberLeaf:
@@ -337,7 +346,7 @@ class Joiner:
             if not isinstance(first, Tensor | type) and not numbers.kind_of(first):
                 raise Conflict
             first = self._leaf(first)
-        if any(isinstance(item, TensorLeaf | NumberLeaf) and item != first for item in rest):
+        if any(isinstance(item, TensorLeaf | NumberLeaf) and _differ(item, first) for item in rest):
             raise Conflict
         known = [item for item in rest if not isinstance(item, TensorLeaf | NumberLeaf)]
         return self._widen_list(ListLeaf(first), known)

@@ -143,6 +143,18 @@ def _select(m: "Machine", tensor: Tensor, dim: int, index: Any) -> Tensor:
     return result
 
 
+def _read_bounds(m: "Machine", index: Any) -> Any:
+    """The index, with numbers in the place of tensors that bound its slices."""
+    if type(index) is tuple:
+        return tuple(_read_bounds(m, part) for part in index)
+    if type(index) is not slice:
+        return index
+    bounds = index.start, index.stop, index.step
+    return slice(
+        *(numbers.item(m, x) if isinstance(x, Tensor) and _is_position(x) else x for x in bounds)
+    )
+
+
 def _take_positions(m: "Machine", tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
     """Applies the parts of an index that are ints, and gives the rest."""
     parts = list(index) if type(index) is tuple else [index]
@@ -182,7 +194,7 @@ def _take_windows(m: "Machine", tensor: Tensor, index: Any) -> tuple[Tensor, Any
 
 
 def item(m: "Machine", tensor: Tensor, index: Any) -> Any:
-    view, rest = _take_windows(m, *_take_positions(m, tensor, index))
+    view, rest = _take_windows(m, *_take_positions(m, tensor, _read_bounds(m, index)))
     is_done = view is not tensor and all(
         x is ... or (type(x) is slice and x == slice(None)) for x in rest
     )
@@ -191,7 +203,7 @@ def item(m: "Machine", tensor: Tensor, index: Any) -> Any:
 
 def set_item(m: "Machine", tensor: Tensor, index: Any, value: Any) -> None:
     m.outside.pin_sizes(tensor)
-    view, rest = _take_windows(m, *_take_positions(m, tensor, index))
+    view, rest = _take_windows(m, *_take_positions(m, tensor, _read_bounds(m, index)))
     if isinstance(value, Number) and not m.can_pin(value):
         value = m.run_torch(torch.full, (), value, dtype=tensor.dtype, device=tensor.device)
     m.run_torch(operator.setitem, view, ... if type(rest) is tuple and not rest else rest, value)

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_anf._frontends.source import packing
 from torch_anf._frontends.source.registry import Implementation, intrinsic
 from torch_anf._frontends.source.values import MISSING
 
@@ -43,22 +44,44 @@ def _rnn_relu(gates: Tensor, state: State, weight: Tensor, *_: Any) -> State:
 
 
 def _direction(
-    cell: Cell, xs: Tensor, state: State, weights: Sequence[Tensor], has_biases: bool
+    cell: Cell,
+    xs: Tensor,
+    batch_sizes: Tensor | None,
+    state: State,
+    weights: Sequence[Tensor],
+    has_biases: bool,
+    is_reversed: bool,
 ) -> tuple[Tensor, State]:
     input_bias, bias = (weights[2], weights[3]) if has_biases else (None, None)
     projection = weights[-1] if len(weights) % 2 else None
     if has_biases and cell is not _gru:  # Only a GRU scales the hidden bias before it is added.
         input_bias, bias = weights[2] + weights[3], None
     outputs = []
-    for gates in F.linear(xs, weights[0], input_bias):
-        state = cell(gates, state, weights[1], bias, projection)
+    if batch_sizes is None:
+        for gates in F.linear(xs.flip(0) if is_reversed else xs, weights[0], input_bias):
+            state = cell(gates, state, weights[1], bias, projection)
+            outputs.append(state[0])
+        return torch.stack(outputs).flip(0) if is_reversed else torch.stack(outputs), state
+
+    # Packed sequences all take every step, and keep their state at the steps that they lack.
+    times, sequences = packing.places(batch_sizes, xs.size(0))
+    if is_reversed:
+        times, batch_sizes = batch_sizes.size(0) - 1 - times, batch_sizes.flip(0)
+    rows = F.linear(xs, weights[0], input_bias)
+    blank = rows.new_zeros(batch_sizes.size(0), state[0].size(0), rows.size(1))
+    padded = blank.index_put((times, sequences), rows)
+    is_running = torch.arange(state[0].size(0))[:, None] < batch_sizes[:, None, None]
+    for t in range(padded.size(0)):
+        moved = cell(padded[t], state, weights[1], bias, projection)
+        state = tuple([torch.where(is_running[t], new, old) for new, old in zip(moved, state)])
         outputs.append(state[0])
-    return torch.stack(outputs), state
+    return torch.stack(outputs)[times, sequences], state
 
 
 def _layers(
     cell: Cell,
     xs: Tensor,
+    batch_sizes: Tensor | None,
     initial: State,
     weights: Sequence[Tensor],
     has_biases: bool,
@@ -66,7 +89,7 @@ def _layers(
     dropout: float,
     is_training: bool,
     is_bidirectional: bool,
-    is_batch_first: bool,
+    is_batch_first: bool = False,
 ) -> tuple[Tensor, ...]:
     directions = 2 if is_bidirectional else 1
     count = len(weights) // (layers * directions)
@@ -80,40 +103,46 @@ def _layers(
             i = len(finals)
             ys, state = _direction(
                 cell,
-                xs.flip(0) if is_reversed else xs,
+                xs,
+                batch_sizes,
                 tuple([part[i] for part in initial]),
                 weights[i * count : (i + 1) * count],
                 has_biases,
+                is_reversed,
             )
-            outputs.append(ys.flip(0) if is_reversed else ys)
+            outputs.append(ys)
             finals.append(state)
-        xs = torch.cat(outputs, 2) if is_bidirectional else outputs[0]
+        xs = torch.cat(outputs, -1) if is_bidirectional else outputs[0]
     stacked = [torch.stack(parts) for parts in zip(*finals)]
     return xs.transpose(0, 1) if is_batch_first else xs, *stacked
 
 
 def _as_loops(cell: Cell) -> Implementation:
     def implementation(m: Any, *args: Any, **named: Any) -> Any:
-        # A packed sequence has its batch sizes second, and its weights where a flag is here.
-        if named or len(args) != 9 or isinstance(args[3], list | tuple):
+        if named or len(args) != 9:
             return MISSING
-        xs, initial, weights = args[:3]
+        # A packed sequence has its batch sizes second, and so its weights fourth.
+        if not isinstance(args[3], list | tuple):
+            args = args[0], None, *args[1:]
+        xs, batch_sizes, initial, weights = args[:4]
         # cuDNN and autocast have kernels of their own, which draw and round in their own ways.
         if not isinstance(xs, Tensor) or not xs.is_cpu or torch.is_autocast_enabled("cpu"):
             return MISSING
         initial = tuple(m.iterate(initial)) if cell is _lstm else (initial,)
-        weights, options = tuple(m.iterate(weights)), m.fixed(args[3:])
-        has_biases, layers, _, _, is_bidirectional, _ = options
+        weights, options = tuple(m.iterate(weights)), m.fixed(args[4:])
+        has_biases, layers, _, _, is_bidirectional = options[:5]
         cells = layers * (2 if is_bidirectional else 1)
         has_projection = cell is _lstm and initial[0].size(-1) != initial[-1].size(-1)
         is_well_formed = (
             len(weights) == cells * (2 + 2 * bool(has_biases) + bool(has_projection))
             and len(initial) == 1 + (cell is _lstm)
-            and all(x.dim() == 3 for x in (xs, *initial))
-            and all(x.size(0) == cells for x in initial)
+            and xs.dim() == (3 if batch_sizes is None else 2)
+            and all(x.dim() == 3 and x.size(0) == cells for x in initial)
+            and (batch_sizes is None or packing.is_packed(m, xs, batch_sizes, initial))
         )
-        # ATen has the right words for what is wrong.
-        return m.call(_layers, cell, xs, initial, weights, *options) if is_well_formed else MISSING
+        if not is_well_formed:
+            return MISSING  # ATen has the right words for what is wrong.
+        return m.call(_layers, cell, xs, batch_sizes, initial, weights, *options)
 
     return implementation
 

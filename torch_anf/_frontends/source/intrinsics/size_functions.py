@@ -4,14 +4,18 @@ PyTorch's own forms take plain ints, so each new size would be another recording
 """
 
 import ast
+import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torch_anf import _compat
+from torch_anf._capture.operators import type_of
 from torch_anf._frontends.source import numbers, operators
 from torch_anf._frontends.source.registry import Implementation, intrinsic
 from torch_anf._frontends.source.values import MISSING
@@ -22,6 +26,22 @@ if TYPE_CHECKING:
 
 def _varies(m: "Machine", number: Any) -> bool:
     return numbers.is_dynamic(number) and not m.can_pin(number)
+
+
+def _is_varying_int(m: "Machine", number: Any) -> bool:
+    return numbers.kind_of(number) is int and _varies(m, number)
+
+
+def _have_varying_sizes(*tensors: Any) -> bool:
+    """False if any is no tensor, since PyTorch has the right words for that."""
+    return all(isinstance(x, Tensor) for x in tensors) and any(map(_compat.has_symbols, tensors))
+
+
+def _require_count(m: "Machine", count: Any, message: str, least: int = 0) -> Any:
+    """What torch takes for an int, once a run has checked that it is no less than `least`."""
+    m.require(numbers.apply(m, operator.le, least, count), RuntimeError(message))
+    _compat.assume((symbol := m.for_torch(count)) >= least)
+    return symbol
 
 
 intrinsic(torch.Size.numel)(lambda m, sizes: math.prod(sizes))
@@ -72,6 +92,172 @@ def _arange(m: "Machine", *bounds: Any, **options: Any) -> Any:
     return m.run_torch(
         torch.arange, start, start + count * step, step, **options | {"dtype": dtype}
     )
+
+
+def _spaced(function: Callable[..., Tensor]) -> Implementation:
+    """Records the operator for two steps, and then gives it the real number."""
+
+    def implementation(m: "Machine", *args: Any, **options: Any) -> Any:
+        given = dict(zip(("start", "end", "steps", "base"), args))
+        if len(given) < len(args) or given.keys() & options.keys() or "out" in options:
+            return MISSING
+        given |= options
+        if not _is_varying_int(m, steps := given.pop("steps", None)):
+            return MISSING
+        steps = _require_count(m, steps, "number of steps must be non-negative")
+        requires_grad = m.fixed(given.pop("requires_grad", False))
+        sample = m.run_torch(function, steps=2, **given)
+        call = m.recorder.operand(sample)
+        with m.recorder.paused():
+            result = sample.new_empty(steps)
+        args = (*call.args[:2], m.recorder.operand(steps), *call.args[3:])
+        m.recorder.bind(result, m.recorder.emit(call.op, args, type_of(result)))
+        return m.run_torch(Tensor.requires_grad_, result) if requires_grad else result
+
+    return implementation
+
+
+intrinsic(torch.linspace)(_spaced(torch.linspace))
+intrinsic(torch.logspace)(_spaced(torch.logspace))
+
+
+def _frequencies(is_one_sided: bool) -> Implementation:
+    def implementation(m: "Machine", n: Any, d: Any = 1.0, **where: Any) -> Any:
+        dtype, device = where.get("dtype") or torch.get_default_dtype(), where.get("device")
+        if isinstance(d, Tensor) and not d.dim() and not d.requires_grad:
+            d = numbers.item(m, d)
+        if (
+            numbers.kind_of(n) is not int
+            or numbers.kind_of(d) not in (int, float)
+            or not any([_varies(m, n), _varies(m, d)])
+            or where.keys() - {"dtype", "device"}
+            or not dtype.is_floating_point
+        ):
+            return MISSING
+
+        def frequencies(n: int, d: float) -> Tensor:
+            cycles = torch.arange(n // 2 + 1 if is_one_sided else n, device=device)
+            if not is_one_sided:
+                cycles = torch.where(2 * cycles < n, cycles, cycles - n)
+            # As a tensor, so that a span of 0 gives inf and raises nothing.
+            span = torch.full((), d, dtype=torch.float64) * n
+            return cycles.to(dtype) * span.reciprocal()
+
+        return m.run_torch(frequencies, _require_count(m, n, "n must be non-negative"), d)
+
+    return implementation
+
+
+intrinsic(torch.fft.fftfreq)(_frequencies(is_one_sided=False))
+intrinsic(torch.fft.rfftfreq)(_frequencies(is_one_sided=True))
+
+
+@intrinsic(F.one_hot)
+def _one_hot(m: "Machine", tensor: Any, num_classes: Any = -1) -> Any:
+    """On fakes, PyTorch would also skip its check that each class is in range."""
+    if isinstance(num_classes, Tensor) and not num_classes.dim():
+        num_classes = numbers.item(m, num_classes)
+    is_long = isinstance(tensor, Tensor) and tensor.dtype == torch.int64
+    if not is_long or numbers.kind_of(num_classes) is not int:
+        return MISSING
+    # The default asks for as many classes as there are.
+    if m.static(numbers.apply(m, operator.eq, num_classes, -1), lightly=_varies(m, num_classes)):
+        largest = numbers.item(m, m.run_torch(Tensor.max, tensor))
+        num_classes = numbers.apply(m, operator.add, largest, 1)
+    count = _require_count(m, num_classes, "there are no classes to encode", least=1)
+    blank = m.run_torch(lambda x, n: x.new_zeros(*x.shape, n), tensor, count)
+    return m.run_torch(lambda: blank.scatter(-1, tensor.unsqueeze(-1), 1))
+
+
+@intrinsic(torch.combinations)
+def _combinations(m: "Machine", input: Any, r: Any = 2, with_replacement: Any = False) -> Any:
+    if not _have_varying_sizes(input) or input.dim() != 1 or (r := m.fixed(r)) < 1:
+        return MISSING
+    precedes = operator.le if m.fixed(with_replacement) else operator.lt
+
+    def are_in_order(x: Tensor) -> Tensor:
+        positions = torch.arange(x.size(0), device=x.device)
+        mask = torch.ones_like(positions, dtype=torch.bool)
+        for _ in range(r - 1):
+            mask = mask[..., None] & precedes(positions[:, None], positions)
+        return mask
+
+    chosen = m.run_torch(Tensor.nonzero, m.run_torch(are_in_order, input))
+    return m.run_torch(lambda: input[chosen].contiguous())
+
+
+@intrinsic(torch.take_along_dim, Tensor.take_along_dim)
+def _take_along_dim(m: "Machine", input: Any, indices: Any, dim: Any = None, **out: Any) -> Any:
+    if out or not _have_varying_sizes(input, indices) or indices.dtype != torch.int64:
+        return MISSING
+    if (dim := m.fixed(dim)) is None:
+        return m.run_torch(lambda x, i: x.view(-1).gather(0, i.view(-1)), input, indices)
+    if input.dim() != indices.dim() or not -input.dim() <= dim < input.dim():
+        return MISSING
+
+    def take(x: Tensor, i: Tensor) -> Tensor:
+        x, i = x.movedim(dim, -1), i.movedim(dim, -1)
+        others = torch.broadcast_shapes(x.shape[:-1], i.shape[:-1])
+        x, i = (part.expand(*others, -1).movedim(-1, dim) for part in (x, i))
+        return x.gather(dim, i % x.size(dim))
+
+    return m.run_torch(take, input, indices)
+
+
+@intrinsic(torch.kron, Tensor.kron)
+def _kron(m: "Machine", input: Any, other: Any, **out: Any) -> Any:
+    if out or not _have_varying_sizes(input, other):
+        return MISSING
+
+    def kron(a: Tensor, b: Tensor) -> Tensor:
+        rank = max(a.dim(), b.dim())
+        a, b = (x[(None,) * (rank - x.dim())] for x in (a, b))
+        product = a[(slice(None), None) * rank] * b[(None, slice(None)) * rank]
+        return product.reshape([i * j for i, j in zip(a.shape, b.shape)])
+
+    return m.run_torch(kron, input, other)
+
+
+@intrinsic(torch.block_diag)
+def _block_diag(m: "Machine", *blocks: Any) -> Any:
+    if not _have_varying_sizes(*blocks) or any(x.dim() > 2 for x in blocks):
+        return MISSING
+
+    def block_diag(*blocks: Tensor) -> Tensor:
+        dtype = functools.reduce(torch.promote_types, [x.dtype for x in blocks])
+        matrices = [torch.atleast_2d(x).to(dtype) for x in blocks]
+        widths = [x.size(1) for x in matrices]
+        margins = [(sum(widths[:i]), sum(widths[i + 1 :])) for i in range(len(widths))]
+        return torch.cat(list(map(F.pad, matrices, margins)))
+
+    return m.run_torch(block_diag, *blocks)
+
+
+@intrinsic(F.max_pool1d, torch.max_pool1d)
+def _max_pool1d(m: "Machine", input: Any, *args: Any, **options: Any) -> Any:
+    """As pooling in two dimensions, over a height of one."""
+    names = "kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices"
+    given = dict(zip(names, args))
+    if len(given) < len(args) or given.keys() & options.keys() or options.keys() - set(names):
+        return MISSING
+    given |= options
+    if not _have_varying_sizes(input) or input.dim() not in (2, 3) or "kernel_size" not in given:
+        return MISSING
+    has_indices = m.fixed(given.pop("return_indices", False))
+    rest = {name: m.fixed(x) for name, x in given.items() if name != "kernel_size"}
+    is_dense = rest.get("padding", 0) == 0 and rest.get("dilation", 1) == 1
+    if isinstance(kernel := given["kernel_size"], torch.SymInt) and is_dense:
+        is_global = numbers.apply(m, operator.eq, kernel, input.size(-1))
+        if rest.get("stride") is None and m.static(is_global):
+            return m.run_torch(F.adaptive_max_pool1d, input, 1, has_indices)
+    rest["kernel_size"] = m.fixed(kernel)
+    for name in rest.keys() & names[:4]:
+        if lengths := [rest[name]] if type(rest[name]) is int else rest[name]:
+            rest[name] = [0 if name == "padding" else 1, *lengths]
+    rows = m.run_torch(Tensor.unsqueeze, input, -2)
+    pooled = m.run_torch(F.max_pool2d_with_indices, rows, **rest)
+    values, indices = (m.run_torch(Tensor.squeeze, x, -2) for x in pooled)
+    return (values, indices) if has_indices else values
 
 
 @intrinsic(torch.einsum)
