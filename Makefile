@@ -19,6 +19,11 @@ PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --maxprocess
 	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@
 
+# The list has all that the tests import, which is far less than these packages ask for.
+.venv/libraries: .venv/ready tests/cases/libraries.txt
+	$(BIN)/pip install --quiet --no-compile --no-deps -r tests/cases/libraries.txt
+	touch $@
+
 build/googletest:
 	scripts/get_googletest.sh
 
@@ -37,10 +42,10 @@ test-cpp: build build/googletest
 	ATEN_CPU_CAPABILITY=default build/anf_tests --gtest_brief=1 --gtest_filter='Kernel*'
 	! grep -sq avx512f /proc/cpuinfo || ATEN_CPU_CAPABILITY=avx2 build/anf_tests --gtest_brief=1 --gtest_filter='Kernel*'
 
-test: test-cpp
+test: test-cpp .venv/libraries
 	$(PYTEST)
 
-test-all: test-cpp
+test-all: test-cpp .venv/libraries
 	$(PYTEST) -m ''
 
 sanitize: .venv/ready build/googletest

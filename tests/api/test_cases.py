@@ -1,14 +1,20 @@
 """The acceptance cases in tests/cases, compared with eager by parity.py."""
 
+import subprocess
+import sys
+
 import edges
 import models
 import parity
 import programs
 import pytest
 import real_work
-from support import may_fall_back
+from support import may_fall_back, slow_except
 
 SLOW = {"gpt2", "llama", "t5", "resnet", "deep_loop", "gru_variable_lengths", "adaptive_rk45"}
+# How many each has in libraries.py.
+LIBRARY_CASES = {"torchdiffeq": 3, "deepxde": 3, "schnet": 1, "e3nn": 1, "mace": 2}
+QUICK_LIBRARIES = "torchdiffeq", "deepxde", "schnet"
 
 
 def cases(*modules, slow=SLOW):
@@ -29,15 +35,17 @@ def test_model(case):
     assert parity.fault("backend", case, allow_native=False) is None
 
 
-# Those that the source front end leaves to PyTorch.
-FALL_BACK = (real_work.case_deep_equilibrium, models.case_t5)
-
-
-@may_fall_back
 @cases(programs, edges, models, real_work)
 def test_from_source(case):
-    falls_back = case in FALL_BACK
-    assert parity.fault("compile" if falls_back else "strict", case, falls_back) is None
+    assert parity.fault("strict", case, allow_native=False) is None
+
+
+@pytest.mark.parametrize("library", slow_except(LIBRARY_CASES, quick=QUICK_LIBRARIES))
+def test_library_from_source(library):
+    # In a process of its own, since importing some of these changes global settings.
+    command = [sys.executable, parity.__file__, "strict", "libraries", "-k", library]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert f"{LIBRARY_CASES[library]} passed, 0 failed" in done.stdout, done.stdout + done.stderr
 
 
 @pytest.mark.slow
