@@ -622,3 +622,42 @@ def test_a_closure_that_is_returned_shares_its_variables():
     assert add()(2) is add
     assert_close(read(), x * 2 + 3)
     assert items is same is items[1]
+
+
+def function_with(backward):
+    """The `apply` of a Function that doubles its argument, and saves it."""
+
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * 2
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type("Doubling", (Function,), methods).apply
+
+
+def test_a_rule_gives_nothing_on_a_path_where_it_gets_nothing():
+    shifted = function_with(lambda ctx, dout: dout + 1)
+
+    def f(x, w):
+        y, z = shifted(w), w.sin()
+        z.register_hook(lambda dout: dout + 1)
+        return x * y * z if x.sum() > 0 else x * 2
+
+    makers = [lambda k=k: ((data(3) + k).requires_grad_(), leaf(3)) for k in (9, -9)]
+    assert_parity(f, *makers, build=source)
+
+
+def test_what_a_backward_computes_requires_a_gradient_only_under_create_graph():
+    apply = function_with(lambda ctx, g: g * (2 if ctx.saved_tensors[0].cos().requires_grad else 3))
+    assert_parity(lambda x: apply(x).sin(), lambda: leaf(3), build=source)
+
+
+def test_ctx_has_what_eagers_has():
+    plain = function_with(lambda ctx, g: g * getattr(ctx, "scale", len(ctx._forward_cls.__name__)))
+    assert_parity(lambda x: plain(x).sin(), lambda: leaf(3), build=source)
+    nosy = function_with(lambda ctx, g: g * (2 if hasattr(ctx, "next_functions") else 3))
+
+    def check():
+        assert_parity(lambda x: nosy(x).sin(), lambda: leaf(3), build=torch_anf.compile)
+
+    assert fallbacks(check)

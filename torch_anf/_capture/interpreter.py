@@ -217,6 +217,8 @@ class _Interpreter(fx.Interpreter):
         if _name(node) == "data" and isinstance(args[0], Tensor):
             return args[0].detach()
         result = getattr(self, node.op)(node.target, args, kwargs)
+        if isinstance(result, _compat.Symbolic) and not any(result is x for x in args):
+            self._recorder.symbols.follow_call(_name(node), args, result)
         if node.meta.get("unbacked_bindings"):
             # Dynamo's symbols for data-dependent sizes carry what torch._check has told it.
             _compat.rebind_unbacked(_compat.traced_shapes(), node, result)

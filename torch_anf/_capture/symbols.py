@@ -49,6 +49,10 @@ _PRIMITIVES = {
 _MIRRORED = {"StrictGreaterThan": "lt", "GreaterThan": "le"}
 # The IR has no primitive for these, so they are computed on a 0-d tensor.
 _THROUGH_TENSOR = ("sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "log2")
+# By the name of what an FX node calls.
+_CALLS = {name: name for name in ("add", "sub", "mul", "floordiv", "mod", "pow", "neg", "abs")}
+_CALLS |= {"truediv": "div", "floor": "floor", "ceil": "ceil", "__round__": "round"}
+_CALLS |= {"trunc": "int", "sym_int": "int", "sym_float": "float", "sym_sqrt": "sqrt"}
 
 
 class Symbols:
@@ -62,6 +66,24 @@ class Symbols:
         self._in_shapes: set[sympy.Basic] = set()
         self._numbers: dict[Value, Symbolic] = {}
         self._tensors: dict[Value, tuple[Any, ...]] = {}  # Their dtype, device, sizes and strides.
+        self._computed: dict[int, tuple[Any, Value]] = {}  # By the id of a number's node.
+
+    def follow_call(self, name: str, args: Sequence[Any], result: Symbolic) -> None:
+        """Records arithmetic with floats as it is written.
+
+        A symbolic expression takes floats for real numbers: it has `(x + 1) - x` as 1, and
+        `1.0 // 0.1` as 10, where Python has 9.
+        """
+        numbers = [x for x in args if isinstance(x, Symbolic)]
+        has_float = any(
+            isinstance(x, torch.SymFloat) or id(x.node) in self._computed for x in numbers
+        )
+        are_numbers = all(isinstance(x, Symbolic | int | float) for x in args)
+        rounds_to_digits = name == "__round__" and len(args) > 1
+        if name in _CALLS and has_float and are_numbers and not rounds_to_digits:
+            operands = [self.operand(x) if isinstance(x, Symbolic) else x for x in args]
+            value = self._emit(f"num.{_CALLS[name]}", operands, result.node.pytype)
+            self._computed[id(result.node)] = result.node, value
 
     def define_number(self, number: Symbolic, value: Value) -> None:
         if not number.node.expr.is_number:
@@ -112,6 +134,8 @@ class Symbols:
         return self._translate(relation)
 
     def operand(self, number: Symbolic) -> Any:
+        if id(number.node) in self._computed:
+            return self._computed[id(number.node)][1]
         result = self._translate(number.node.expr)
         return result if isinstance(result, Value) else number.node.pytype(result)
 

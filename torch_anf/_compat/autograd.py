@@ -8,6 +8,7 @@ from torch import Tensor
 set_grad_enabled = torch._C._set_grad_enabled
 # How many autograd nodes this thread has made.
 autograd_time = torch._C._autograd._get_sequence_nr
+CLASS_OF_CONTEXT = "_forward_cls"  # The attribute of a ctx that has its Function.
 
 
 def time_of(node: Any) -> int:

@@ -94,6 +94,8 @@ class JoiningRecorder(Recorder):
         self.loop_starts: list[int] = []
         self.joins: dict[Any, Join] = {}  # By autograd node.
         self.written: list[tuple[Tensor, int, list[int]]] = []
+        # The backward or hook that is being recorded, and autograd's time at its start.
+        self.rule: tuple[Site, int] | None = None
         self.gradients: list[_Gradient] = []
         self._memory: dict[int, _Memory] = {}
         self.draw: Callable[[Operator, Sequence[Any]], Any] | None = None  # From a generator.
@@ -155,6 +157,8 @@ class JoiningRecorder(Recorder):
 
     def join_behind(self, tensor: Tensor) -> Site | None:
         """A site after which a tensor may need a gradient on only some paths."""
+        if self.rule and tensor.grad_fn and _compat.time_of(tensor.grad_fn) >= self.rule[1]:
+            return self.rule[0]  # It needs one only under create_graph.
         for node, _ in _edges([tensor]) if self.joins else ():
             join = self.joins.get(node)
             sources = [x for path in join.paths for x in path] if join else []

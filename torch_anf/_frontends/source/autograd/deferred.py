@@ -19,6 +19,8 @@ from torch_anf._capture.fallback import Location, Reporter, describe
 # Makes the cache of a callable. The front end that links a variant supplies itself.
 Compiler = Callable[[str, Location, Reporter], Any]
 
+NODE = "_anf_node"  # The attribute of our `ctx` that has the real one, while backward runs.
+
 # Every variant of a function shares what has been compiled for each of its backwards.
 _shared: weakref.WeakKeyDictionary[Reporter, weakref.WeakValueDictionary[Any, Any]]
 _shared = weakref.WeakKeyDictionary()
@@ -100,10 +102,11 @@ class _Function(torch.autograd.Function):
             if given[i] is None and application.fills_in:
                 given[i] = torch.zeros(shape, dtype=dtype, device=device)
         ctx.state.saved_tensors, ctx.state.needs_input_grad = ctx.saved_tensors, needs
+        vars(ctx.state)[NODE] = ctx
         try:
             found = ctx.run(ctx.state, *map(given.get, range(application.count)))
         finally:
-            ctx.state.saved_tensors = ()
+            ctx.state.saved_tensors, vars(ctx.state)[NODE] = (), None
         return *gradients_of(application.name, found, len(needs)), None
 
 

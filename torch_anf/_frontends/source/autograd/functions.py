@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.autograd.function import BackwardCFunction, FunctionCtx
 
 from torch_anf import _compat
 from torch_anf._capture import history, rules, user_rules
@@ -35,26 +36,26 @@ def _pinned(m: "Machine", values: Sequence[Any]) -> Sequence[Any]:
     return values
 
 
-class Context:
+class Context(FunctionCtx):
     """What an autograd.Function gets as `ctx`. Its methods are compiled like the user's."""
 
     saved_tensors: Sequence[Any] = ()
     needs_input_grad: Sequence[bool] = ()
 
-    def save_for_backward(self, *tensors: Any) -> None:
-        self.to_save = tensors
+    def __getattr__(self, name: str) -> Any:
+        """In eager it is also the autograd node, which a deferred backward lends it."""
+        if not hasattr(BackwardCFunction, name):
+            raise AttributeError(f"the Function's ctx has no attribute {name!r}")
+        return _of_node(self, name)
 
-    def save_for_forward(self, *tensors: Any) -> None:
-        """Only forward mode reads these."""
 
-    def mark_dirty(self, *tensors: Tensor) -> None:
-        self.dirty_tensors = tensors
+def _of_node(context: Context, name: str) -> Any:
+    return getattr(vars(context)[deferred.NODE], name)
 
-    def mark_non_differentiable(self, *tensors: Tensor) -> None:
-        self.non_differentiable = tensors
 
-    def set_materialize_grads(self, value: bool) -> None:
-        self.materialize_grads = value
+@intrinsic(_of_node)
+def _refuse_node(m: "Machine", context: Context, name: str) -> Any:
+    raise Unsupported(f"ctx.{name}")
 
 
 def _in_order(m: "Machine", forward: Any, args: Any, kwargs: Any, takes_ctx: bool) -> Sequence[Any]:
@@ -88,6 +89,7 @@ def _apply(m: "Machine", kind: Any, /, *given: Any, **kwargs: Any) -> Any:
     takes_ctx = setup is Function.setup_context
     args = tuple(_in_order(m, forward, given, kwargs, takes_ctx))
     context = m.new_instance(Context)
+    vars(context)[_compat.CLASS_OF_CONTEXT] = kind
     context.needs_input_grad = tuple(isinstance(x, Tensor) and x.requires_grad for x in args)
     location, start = m.recorder.location, len(m.recorder.trace.calls)
     with torch.no_grad():
@@ -98,6 +100,7 @@ def _apply(m: "Machine", kind: Any, /, *given: Any, **kwargs: Any) -> Any:
     results = _pinned(m, result if isinstance(result, tuple) else (result,))
 
     marks = vars(context)
+    marks.pop("saved_for_forward", None)
     saved, dirty = _pinned(m, marks.pop("to_save", ())), marks.pop("dirty_tensors", ())
     if not all(x is None or isinstance(x, Tensor) for x in saved):
         raise Raised(TypeError("save_for_backward can only save tensors"))

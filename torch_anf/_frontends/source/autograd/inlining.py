@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source.autograd import late_reads
 from torch_anf._frontends.source.autograd.engine import Engine
@@ -40,6 +41,7 @@ def call_in_rule(m: "Machine", rule: Inlined, function: Any, *args: Any) -> Any:
     with recorder.paused():
         constant = torch.empty(())
     recorder.joins.update(dict.fromkeys(unknown, Join(rule.site, [], [True], [[constant]])))
+    outer, recorder.rule = recorder.rule, (rule.site, _compat.autograd_time())
     m.regions.append(rule.site)
     m.heap.begin()
     try:
@@ -51,6 +53,7 @@ def call_in_rule(m: "Machine", rule: Inlined, function: Any, *args: Any) -> Any:
     finally:
         changes = m.heap.undo()
         m.regions.remove(rule.site)
+        recorder.rule = outer
         for node in unknown:
             del recorder.joins[node]
     if changes or len(m.effects) > effects:
