@@ -256,7 +256,7 @@ def test_what_is_not_known_costs_nothing_on_a_path_that_is_not_taken():
 
     assert_parity(f, lambda: (leaf(2), False), build=source)
     with pytest.raises(torch_anf.UnsupportedError, match=r"test_script.py:\d+.*prim::fork"):
-        source(f)(leaf(2), True)
+        source(lambda x: f(x, True) * 2)(leaf(2))
 
 
 def test_a_tensor_with_a_gradient_is_no_number():

@@ -101,6 +101,6 @@ def test_sizes_and_numbers_that_depend_on_data(name, caplog):
 
 def test_arithmetic_on_a_changing_float_is_pythons():
     def f(x, span):
-        return x * int(span // 0.1), x + (span + 1e17 - 1e17), x * round(span) + span % -1.5
+        return x * int(span // 0.1), x + (span + 1e17) * 3 % 64, x * round(span) + span % -1.5
 
     assert_parity(f, *(lambda span=span: (leaf(3), span) for span in (2.5, 3.5, 1.0)))

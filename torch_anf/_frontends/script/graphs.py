@@ -20,9 +20,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torch_anf import _compat
-from torch_anf._capture.fallback import Location, user_location
+from torch_anf._capture.fallback import Location, Unsupported, user_location
 from torch_anf._frontends.script import boundary, nodes
-from torch_anf._frontends.source import scopes
+from torch_anf._frontends.source import blame, scopes
 from torch_anf._frontends.source.scopes import Closure, Scope
 from torch_anf._frontends.source.syntax import define
 from torch_anf._frontends.source.values import MISSING, Intrinsic
@@ -159,7 +159,11 @@ def call(m: "Machine", scripted: Any, args: Sequence[Any], kwargs: dict[str, Any
     scope.variables["step"] = Intrinsic(step)
     given = boundary.arguments(m, scripted.schema, args, kwargs)
     scope.variables.update(zip(_names(program.graph.inputs()), given, strict=True))
-    m.call(Closure(program.body, scope))
+    try:
+        m.call(Closure(program.body, scope))
+    except Unsupported as refusal:
+        blame.forget(refusal)  # The text is ours, and the graph has the user's own lines.
+        raise
     m.recorder.location = location
     result = scopes.load(m, scope, "result")
     return boundary.to_python(m, result, next(program.graph.outputs()).type())

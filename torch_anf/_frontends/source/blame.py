@@ -37,6 +37,11 @@ def note(error: Exception, function: types.FunctionType, node: ast.stmt | ast.Ca
     vars(error).setdefault("trail", []).append(_Step(function, node))
 
 
+def forget(error: Exception) -> None:
+    """It is then put down to the call that it leaves next, in its own words."""
+    vars(error).pop("trail", None)
+
+
 def is_tensor_code(function: types.FunctionType) -> bool:
     """Whether it is the user's own, or comes from a package that is built on torch."""
     if not is_installed(function.__code__.co_filename):
