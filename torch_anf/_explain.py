@@ -1,6 +1,5 @@
 """What a program compiles to, found without running it."""
 
-import functools
 import time
 from collections import Counter
 from dataclasses import dataclass, field
@@ -76,16 +75,16 @@ def explain(obj: Any, /, *args: Any, **kwargs: Any) -> Report:
     """Compiles `obj` for these arguments, and reports on it. No input or buffer changes."""
     from torch_anf._compat import import_dynamo
     from torch_anf._frontends.source.function import Variants
-    from torch_anf._frontends.source.outlining.outliner import forward_of
     from torch_anf._frontends.source.outlining.survey import refusals_in
     from torch_anf._frontends.source.recording import call_root
+    from torch_anf._module import part_to_compile
 
     import_dynamo()
     if isinstance(obj, torch.export.ExportedProgram):
         obj = obj.module()
     name, location = describe(obj)
     report = Report(name, (collector := _Collector()).found)
-    root = functools.partial(forward_of, obj) if isinstance(obj, nn.Module) else obj, args, kwargs
+    root = part_to_compile(obj) if isinstance(obj, nn.Module) else obj, args, kwargs
     start, cache = time.perf_counter(), Variants(name, location, collector)
     variant = cache.link(cache.record(root, call_root))
     report._seconds["recording"] = time.perf_counter() - start

@@ -15,11 +15,27 @@ from torch_anf._frontends.source.function import Variants, make_wrapper
 from torch_anf._frontends.source.outlining.outliner import forward_of
 from torch_anf._frontends.source.outside import is_library
 from torch_anf._frontends.source.registry import intrinsic
+from torch_anf._frontends.source.values import MISSING
 
 
-def _has_own_call(module: nn.Module) -> bool:
-    """If so, all its call is compiled. Otherwise only `forward` is, and PyTorch runs the hooks."""
-    return not all(is_library(method.__module__) for method in _compat.call_methods(module))
+def part_to_compile(module: nn.Module) -> Callable[..., Any]:
+    """Its `forward`, round which PyTorch runs the hooks, unless its class has a call of its own."""
+    is_usual = all(is_library(method.__module__) for method in _compat.call_methods(module))
+    return functools.partial(forward_of, module) if is_usual else module
+
+
+class _Forward:
+    """The module's `forward` as it is now, so that this may be wrapped and put in its place."""
+
+    def __get__(self, compiled: "CompiledModule | None", kind: type | None = None) -> Any:
+        if compiled is None:  # Libraries read the signature from the class.
+            return forward_of
+        if torch.compiler.is_dynamo_compiling() and compiled._anf_runs_hooks:
+            return compiled._anf_call
+        forward, known = compiled._anf_module.forward, compiled._anf_forward
+        if known is None or known.__wrapped__ != forward:
+            vars(compiled)["_anf_forward"] = make_wrapper(forward, compiled._anf_variants)
+        return compiled._anf_forward
 
 
 class CompiledModule(nn.Module):
@@ -36,27 +52,24 @@ class CompiledModule(nn.Module):
     _anf_forward: Any
     _anf_runs_hooks: bool
 
+    forward = _Forward()
+
     def __init__(self, module: nn.Module, strict: bool) -> None:
-        variants, is_whole = Variants(*describe(module), Reporter(strict)), _has_own_call(module)
-        call = make_wrapper(module if is_whole else functools.partial(forward_of, module), variants)
+        variants, part = Variants(*describe(module), Reporter(strict)), part_to_compile(module)
         vars(self).update(_anf_module=module, _anf_variants=variants, _anf_forward=None)
-        vars(self).update(_anf_call=call, _anf_runs_hooks=not is_whole)
+        vars(self).update(
+            _anf_call=make_wrapper(part, variants), _anf_runs_hooks=part is not module
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module, call = self._anf_module, self._anf_call
+        if torch.compiler.is_exporting():  # Or strict export would take the call to be opaque.
+            return module(*args, **kwargs)
         if not self._anf_runs_hooks or _compat.call_is_forward(module):
             return call(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling() and _compat.has_only_forward_hooks(module):
             return _compat.call_with_hooks(module, args, kwargs, call)
         return _compat.call_with_forward(module, call)(*args, **kwargs)
-
-    @property
-    def forward(self) -> Any:  # type: ignore[override]
-        """The module's `forward` as it is now, so that this may be wrapped and put in its place."""
-        forward = self._anf_module.forward
-        if self._anf_forward is None or self._anf_forward.__wrapped__ != forward:
-            vars(self)["_anf_forward"] = make_wrapper(forward, self._anf_variants)
-        return self._anf_forward
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
         is_extended = type(self) is not CompiledModule  # Then this is the object with the methods.
@@ -96,6 +109,12 @@ class CompiledModule(nn.Module):
     def __getitem__(self, key: Any) -> Any:
         return self._anf_module[key]  # type: ignore[index]
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._anf_module[key] = value  # type: ignore[index]
+
+    def __delitem__(self, key: Any) -> None:
+        del self._anf_module[key]  # type: ignore[attr-defined]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledModule, (self._anf_module, self._anf_variants.reporter.strict)
 
@@ -104,7 +123,9 @@ class CompiledModule(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
         module = copy.deepcopy(self._anf_module, memo)
-        return CompiledModule(module, self._anf_variants.reporter.strict)
+        twin = CompiledModule(module, self._anf_variants.reporter.strict)
+        twin._anf_variants.location = self._anf_variants.location
+        return twin
 
 
 def _passed_on(name: str) -> Callable[..., Any]:
@@ -130,6 +151,6 @@ def _call(m: Any, module: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
     return m.call(m.attribute(module, "_anf_module"), *args, **kwargs)
 
 
-@intrinsic(vars(CompiledModule)["forward"].fget)
-def _forward(m: Any, module: CompiledModule) -> Any:
-    return m.attribute(m.attribute(module, "_anf_module"), "forward")
+@intrinsic(_Forward.__get__)
+def _forward(m: Any, _: _Forward, module: CompiledModule | None, kind: type) -> Any:
+    return MISSING if module is None else m.attribute(m.attribute(module, "_anf_module"), "forward")

@@ -89,6 +89,8 @@ def test_signature_items_and_names():
     assert source(module)._module is module._module and "count" in dir(source(module))
     layers = source(nn.Sequential(module, nn.Tanh()))
     assert len(layers) == 2 and layers[0] is module and next(iter(layers)) is module
+    del layers[1]
+    assert len(layers) == 1 and inspect.signature(type(layers).forward)
 
 
 @pytest.mark.parametrize("is_nested", [False, True])
@@ -112,7 +114,7 @@ def test_an_overridden_call_is_compiled():
     module, x = Shifted(2, 2), torch.ones(2)
     y = source(module)(x)
     assert_close(y, module(x))
-    assert "Anf" in y.grad_fn.name()
+    assert "Anf" in y.grad_fn.name() and "exp" in torch_anf.explain(module, x).stages["imported"]
 
 
 def test_a_lazy_module_is_initialised():
@@ -158,6 +160,8 @@ def test_it_is_no_graph_break(has_hook):
     other.forward = source(other.forward)
     model = nn.Sequential(source(module), other)
     assert_close(torch.compile(model, backend="anf", fullgraph=True)(x), want)
+    direct = torch.compile(lambda x: model[0].forward(x), backend="anf", fullgraph=True)
+    assert_close(direct(x), module.forward(x))
 
 
 def project(module, x):

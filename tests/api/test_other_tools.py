@@ -32,7 +32,12 @@ def exported(model, x, strict=False):
     return torch.export.export(model, (x,), dynamic_shapes=sizes, strict=strict).module()
 
 
-TRACERS = {"export": exported, "jit": lambda model, x: torch.jit.trace(model, x)}
+TRACERS = {
+    "export": exported,
+    "strict export": lambda model, x: exported(model, x, strict=True),
+    "jit": lambda model, x: torch.jit.trace(model, x),
+    "fx": lambda model, x: torch.fx.symbolic_trace(nn.Sequential(model)),
+}
 
 
 @pytest.mark.parametrize("tracer", TRACERS.values(), ids=TRACERS)

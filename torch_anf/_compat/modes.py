@@ -136,7 +136,13 @@ def autograd_dispatch(has_grad: bool = True) -> Iterator[None]:
 
 
 def is_traced() -> bool:
-    """Whether jit.trace, export or make_fx is recording. As is_traced in csrc/python/reader.cpp."""
-    is_included = torch._C._dispatch_tls_is_dispatch_key_included
-    has_proxies = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
-    return has_proxies or is_included(DispatchKey.PreDispatch) or torch._C._is_tracing()
+    """Whether jit.trace, export, make_fx or FX is recording, or the user is running on fakes.
+
+    For those that take real tensors, is_traced in csrc/python/reader.cpp has every variant fail.
+    """
+    keys, mode_of = torch._C._TorchDispatchModeKey, torch._C._get_dispatch_mode
+    if mode_of(keys.FAKE) and not torch._guards.TracingContext.try_get():
+        return True
+    is_exported = torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
+    is_symbolic = torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+    return bool(mode_of(keys.PROXY) or is_exported or is_symbolic or torch._C._is_tracing())
