@@ -178,16 +178,16 @@ def replaces_data(x):
     return x.sin()
 
 
-WHOLE_GRAPHS = {
+REFUSED_GRAPHS = {
     "vmap": lambda x: torch.func.vmap(torch.dot)(x, x),
     "jvp": lambda x: torch.func.jvp(torch.sin, (x,), (x,)),
     "new data": replaces_data,
 }
 
 
-@pytest.mark.parametrize("name", WHOLE_GRAPHS)
-def test_whole_graph_falls_back(name):
-    assert fallbacks(lambda: assert_parity(WHOLE_GRAPHS[name], lambda: leaf(3, 2), build=lenient))
+@pytest.mark.parametrize("name", REFUSED_GRAPHS)
+def test_refused_graph_gives_eagers_answer(name):
+    assert fallbacks(lambda: assert_parity(REFUSED_GRAPHS[name], lambda: leaf(3, 2), build=lenient))
 
 
 def test_abandoned_recording_restores_the_modes():

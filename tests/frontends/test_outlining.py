@@ -18,6 +18,7 @@ import pytest
 import torch
 from support import compilations, data, fallbacks, leaf, may_fall_back
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import torch_anf
@@ -375,6 +376,29 @@ def test_a_function_under_grad_warns_once(grad):
     want = f(x := leaf(3))
     random.seed(0)
     assert len(fallbacks(lambda: assert_close(torch_anf.compile(f)(x), want))) == 1
+
+
+def test_dual_tensors_keep_their_tangents():
+    def f(x):
+        y = work(x)
+        with forward_ad.dual_level():
+            dual = work(forward_ad.make_dual(y, x))
+            noise()
+            dual = work(dual)
+            tangent, z = forward_ad.unpack_dual(dual).tangent, work(y)
+        return work(tangent * z)
+
+    check(f, is_compiled=False)
+
+
+def test_dynamos_graph_is_split_too():
+    def f(x):
+        return work(torch.func.vmap(torch.tanh)(work(x)))
+
+    compiled, x = torch.compile(f, backend="anf"), leaf(3)
+    (want, _), (got, native) = parity.observe(f, (x,)), parity.observe(compiled, (x,))
+    assert_close(got, want)
+    assert native == {"TanhBackward0"}
 
 
 def test_small_runs_are_left_to_python():

@@ -12,6 +12,8 @@ from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     FakeTensor,
 )
+from torch.autograd import forward_ad
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx._pytree import tree_flatten_spec
 from torch.utils._pytree import tree_leaves
 
@@ -50,6 +52,12 @@ MARKERS = {
 # The other transforms keep their state in these, where the recorder cannot see it.
 TRANSFORM_MODULES = ("torch._functorch", "torch._C._functorch", "torch.autograd.forward_ad")
 TRANSFORMS = ("hessian", "jacfwd", "jacrev", "linearize", "vmap", "jvp", "dual_level")
+DUAL_FUNCTIONS = (
+    forward_ad.make_dual,
+    forward_ad.unpack_dual,
+    torch._make_dual,
+    torch._unpack_dual,
+)
 HARMLESS = {torch._check, torch._assert, torch._check_is_size, torch.is_grad_enabled}
 CHECKS = (torch._check, torch._assert, aten._assert_scalar.default)
 # The control-flow operators, and the public functions that have the same arguments.
@@ -142,3 +150,8 @@ def takes_trees(module: fx.GraphModule) -> bool:
 
 def is_lazy(module: fx.GraphModule) -> bool:
     return type(module).forward.__name__ == "_lazy_forward"
+
+
+def generate_code(module: fx.GraphModule) -> None:
+    """Dynamo puts this off until the first call."""
+    _LazyGraphModule.force_recompile(module)

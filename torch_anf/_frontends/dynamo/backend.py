@@ -12,6 +12,7 @@ from torch_anf._capture.fallback import Location, Reporter, Unsupported, caller_
 from torch_anf._capture.interpreter import Runner
 from torch_anf._capture.log import CompilationLog
 from torch_anf._frontends.source.function import Variants, is_wrapper, make_wrapper
+from torch_anf._frontends.source.outlining.outliner import Outliner
 
 # They tune Inductor. Here all mean the same, so that changing a program's backend is enough.
 _MODES = ("default", "lite", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -77,7 +78,10 @@ class _Backend:
                 return compile_program(job, program, _compat.traced_shapes(), trusts_functions=True)
             except Unsupported as refusal:
                 reporter.report(str(refusal), refusal.location or job.location)
-                return gm
+        # Its generated code is split round the calls that cannot be compiled.
+        outliner = Outliner(reporter, Variants)
+        _compat.generate_code(gm)
+        return lambda *args: outliner.call(gm, args, {})
 
 
 backend = _Backend()

@@ -120,3 +120,9 @@ def _functional_call(
     with m.outside.overlaid(list(places.values())):
         given_args = args if isinstance(args, tuple) else (args,)
         return m.call(module, *given_args, **dict(objects.pairs(m, kwargs or {})))
+
+
+@intrinsic(*_compat.DUAL_FUNCTIONS)
+def _dual(m: "Machine", *args: Any, **kwargs: Any) -> Any:
+    """A tangent would neither enter nor leave the program."""
+    raise Unsupported("a dual tensor")

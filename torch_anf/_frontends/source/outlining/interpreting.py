@@ -50,7 +50,9 @@ class RunProgram:
         self._has_private_definition = any(
             syntax.mangled(name, driver.source.owner) != name for name in bound
         )
-        self.written = [*sorted(self._own & bound), RESULT]
+        live = self._live_after(None)
+        self.written = [*sorted(self._own & bound & live), RESULT]
+        self.dead = sorted(self._own & bound - live)  # Their cells are emptied.
         self.blamed: int | None = None  # The position of the statement that failed last.
 
     def __call__(self, m: Machine) -> tuple[Any, ...]:
@@ -97,9 +99,10 @@ class RunProgram:
         ]
         return jump, *(Unbound if value is MISSING else value for value in (*values, result))
 
-    def _live_after(self, jump: Number | int) -> Names:
+    def _live_after(self, jump: Number | int | None) -> Names:
+        """After that jump or, if it is not known, after any."""
         exits = self._liveness.after[self._block[-1]]
-        if isinstance(jump, Number):
+        if not isinstance(jump, int):
             return exits.next | exits.broken | exits.continued | exits.raised
         live = {
             statements.NONE: exits.next,

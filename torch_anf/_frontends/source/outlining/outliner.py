@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import fx, nn
 
 from torch_anf import _compat
 from torch_anf._capture.fallback import Reporter, Unsupported
@@ -79,7 +79,7 @@ class Outliner:
                 return kind(self.enter(forward), layers)
             entered = self.enter(own := function.__func__)
             return function if entered is own else kind(entered, function.__self__)
-        if issubclass(kind, nn.Module) and kind.__call__ is _MODULE_CALL:
+        if issubclass(kind, nn.Module) and _has_usual_call(kind):
             entered = self.enter(own := function.forward)
             return function if entered is own else _compat.call_with_forward(function, entered)
         if kind is functools.partial:
@@ -101,6 +101,11 @@ class Outliner:
             if source and (driver := driver_for(source, code, code.co_filename)):
                 outline = Outline(driver, self, is_quiet=not is_tensor_code)
         return self._outlines.setdefault(id(code), (code, outline))
+
+
+def _has_usual_call(kind: type[nn.Module]) -> bool:
+    """Each graph module has a `__call__` of its own, but only to explain errors."""
+    return kind.__call__ is _MODULE_CALL or issubclass(kind, fx.GraphModule)
 
 
 def _leads_to_tensor_code(function: types.FunctionType) -> bool:

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import itertools
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -50,9 +51,12 @@ def _unchanged(function: Any) -> Any:
 
 
 def _may_repay_a_call(block: Sequence[ast.stmt]) -> bool:
-    nodes = [node for statement in block for node in ast.walk(statement)]
-    operations = sum(isinstance(node, _OPERATIONS) for node in nodes)
-    return operations >= FEWEST_OPERATORS or any(isinstance(node, _ANY_WORK) for node in nodes)
+    operations = 0
+    for node in itertools.chain.from_iterable(map(ast.walk, block)):
+        operations += isinstance(node, _OPERATIONS)
+        if operations >= FEWEST_OPERATORS or isinstance(node, _ANY_WORK):
+            return True
+    return False
 
 
 def _repays_a_call(m: Machine) -> bool:
@@ -119,6 +123,7 @@ class OutlinedRun:
         self._cache = VariantCache(code.co_name, location, self._reporter, outline.context.compiler)
         self._program: RunProgram | None = None
         self._written: list[int] = []  # The positions of the cells that its results go to.
+        self._dead: list[int] = []
         self._patience = PATIENCE
 
     def __call__(self, frame: types.FunctionType) -> int:
@@ -132,6 +137,8 @@ class OutlinedRun:
             shorter = self._outline.runs[self._start]
             return shorter(frame) if shorter and shorter is not self else _DECLINED
         cells: Any = frame.__closure__
+        for position in self._dead:
+            del cells[position].cell_contents
         for position, value in zip(self._written, results[1:]):
             if value is Unbound:
                 del cells[position].cell_contents
@@ -153,12 +160,18 @@ class OutlinedRun:
     def _compile_and_run(self, frame: types.FunctionType) -> Any:
         """MISS if Python is to run the first statement, or a shorter run has taken over."""
         cache, context, root = self._cache, self._outline.context, (frame,)
-        if _compat.is_under_transform() or context.has_passed(self):
+        if _compat.is_traced() or context.has_passed(self):
+            return MISS
+        if _compat.is_under_transform():
+            if self._outline.is_quiet:  # An FX graph leaves a transform a few statements on.
+                self._give_way(None, 0)
             return MISS
         if self._program is None:
-            names = frame.__code__.co_freevars
-            self._program = RunProgram(self._outline.driver, self._block, names)
-            self._written = [*map(names.index, self._program.written)]
+            cells = {name: i for i, name in enumerate(frame.__code__.co_freevars)}
+            program = RunProgram(self._outline.driver, self._block, [*cells])
+            self._written = [cells[name] for name in program.written]
+            self._dead = [cells[name] for name in program.dead]
+            self._program = program
         cause, location = cache.cause(root)
         if len(cache.recent) >= MAX_VARIANTS:
             refusal = Refusal(f"code that keeps recompiling ({cause})", location or cache.location)
@@ -181,7 +194,7 @@ class OutlinedRun:
         # Without a statement to blame, the refusal's place is only the end of the run.
         told = refusal if position is not None or len(self._block) == 1 else None
         give_way = functools.partial(self._give_way, told, position)
-        if recording.is_doubtful:
+        if recording.is_doubtful and refusal[:2] not in self._outline.context.reporter.warned:
             self._outline.context.once_passed(self, give_way)
         else:
             give_way()
