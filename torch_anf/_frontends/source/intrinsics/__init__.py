@@ -13,6 +13,7 @@ from torch_anf._frontends.source.intrinsics import (
     grad_modes,
     instances,
     members,
+    packing,
     recurrent,
     size_functions,
     standard,

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_anf._frontends.source import packing
+from torch_anf._frontends.source.intrinsics import packing
 from torch_anf._frontends.source.registry import Implementation, intrinsic
 from torch_anf._frontends.source.values import MISSING
 
