@@ -1,5 +1,6 @@
 #include "autograd/call.h"
 
+#include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
@@ -165,7 +166,9 @@ class Call {
     const c10::AutoGradMode mode(step.is_differentiable);
     std::optional<at::AutoDispatchBelowADInplaceOrView> unversioned;
     if (!step.is_differentiable && !step.bumps_version) unversioned.emplace();
-    argument.copy_(slots_[step.inputs[1]].toTensor());
+    // An expanded argument changes only through another that it overlaps, which is written too.
+    if (step.bumps_version || at::has_internal_overlap(argument) != at::MemOverlap::Yes)
+      argument.copy_(slots_[step.inputs[1]].toTensor());
     slots_[step.outputs[0]] = argument;
   }
 

@@ -130,6 +130,18 @@ def open_question(shapes: ShapeEnv, error: BaseException | None) -> torch.SymBoo
     return question
 
 
+def is_surely_contiguous(tensor: torch.Tensor) -> bool:
+    """With no guard on its sizes."""
+    step: Any = 1
+    padded: Any = 1  # PyTorch's own strides count an empty dimension as 1.
+    for size, stride in zip(tensor.shape[::-1], tensor.stride()[::-1]):
+        if not known_truth(size == 1):
+            if not (known_truth(stride == step) or known_truth(stride == padded)):
+                return not has_symbols(tensor) and tensor.numel() == 0
+            step, padded = stride * size, stride * torch.sym_max(size, 1)
+    return True
+
+
 def assumed_equalities(shapes: ShapeEnv) -> list[Any]:
     """The sympy equations, on sizes with no hint, that fake kernels have taken on trust."""
     asserts = (x.expr for listed in shapes.deferred_runtime_asserts.values() for x in listed)

@@ -103,6 +103,10 @@ def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
 def is_view(tensor: Tensor) -> bool:
     return tensor._is_view()
 

@@ -8,12 +8,17 @@ namespace {
 
 Expr flip(const Expr& x, int64_t dim) { return x.call("flip", {List{dim}}); }
 
+// A negative count takes elements off.
+Expr pad_ends(const Expr& x, int64_t dim, int64_t before, int64_t after, double fill) {
+  std::vector<int64_t> pad(2 * (x.rank() - dim));
+  pad[pad.size() - 2] = before;
+  pad[pad.size() - 1] = after;
+  return x.call("constant_pad_nd", {pad, fill});
+}
+
 // Moves the elements along `dim` towards its end, or its start if `steps` is negative.
 Expr shift(const Expr& x, int64_t dim, int64_t steps, double fill) {
-  std::vector<int64_t> pad(2 * (x.rank() - dim));
-  pad[pad.size() - 2] = steps;
-  pad[pad.size() - 1] = -steps;
-  return x.call("constant_pad_nd", {pad, fill});
+  return pad_ends(x, dim, steps, -steps, fill);
 }
 
 // The result is empty if there is nothing to average, and then any divisor but 0 will do.
@@ -65,7 +70,8 @@ void define_extrema(Registry& rules) {
 
 // The product of the elements before each one.
 Expr product_before(const Expr& x, int64_t dim) {
-  return shift(x, dim, 1, 1).call("cumprod", {dim});
+  // Unlike a shift, this adds an element before it takes one off, since there may be none.
+  return pad_ends(pad_ends(x, dim, 1, 0, 1), dim, 0, -1, 1).call("cumprod", {dim});
 }
 
 // The product of all the others. Dividing the result by each element would fail at zeros.

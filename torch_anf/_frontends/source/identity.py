@@ -4,15 +4,17 @@ It shows if one of them is written and the other is then read, and if a gradient
 new tensor while another path leads to the old one. The site that made the join is then to blame.
 """
 
+import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torch_anf import _compat
+from torch_anf._capture import history
 from torch_anf._capture.fallback import Location
 from torch_anf._capture.operators import Operator, tensors_in
 from torch_anf._capture.recorder import Recorder
@@ -20,6 +22,8 @@ from torch_anf._capture.trace import Value
 from torch_anf._frontends.source.values import Site
 
 Edge = tuple[Any, int]  # An autograd node, and which of its outputs.
+
+_ALWAYS_CONTIGUOUS = {"mm", "addmm", "bmm", "baddbmm", "new_zeros", "new_empty", "_softmax"}
 
 
 @dataclass(eq=False)
@@ -30,7 +34,9 @@ class Join:
     outputs: list[Tensor]
     has_grad: list[bool]
     paths: list[Sequence[Tensor | None]]  # For each path, what each output is on it.
+    also: Sequence[Tensor | None] = ()  # What else the outputs may be computed from.
     start: int = 0  # For parameters and a loop's results: when the region began.
+    may_skip: bool = False  # Of a loop's results: the first path is that of no trips.
     is_open: bool = False  # Of parameters, while their region is being recorded.
 
 
@@ -63,11 +69,12 @@ def _edges(tensors: Iterable[Tensor | None], stop: Any = None) -> set[Edge]:
         edges.add(edge := todo.pop())
         if edge[0] not in nodes and not isinstance(edge[0], int):
             nodes.add(edge[0])
-            todo += [
-                (id(x.variable) if hasattr(x, "variable") else x, n)
-                for x, n in edge[0].next_functions
-            ]
+            todo += _next_edges(edge[0])
     return edges
+
+
+def _next_edges(node: Any) -> list[Edge]:
+    return [(id(x.variable) if hasattr(x, "variable") else x, n) for x, n in node.next_functions]
 
 
 @dataclass
@@ -76,6 +83,19 @@ class _Memory:
     birth: int
     last_use: float = 0
     join: tuple[Join, int] | None = None
+    laid_out_by: Sequence[Tensor] = ()  # The operands whose strides may have decided its own.
+    # Of a list's sample: the tensors that have just been added, and when their trip began.
+    added: Sequence[Tensor] = ()
+    trip_start: int = 0
+
+
+class Write(NamedTuple):
+    tensor: Tensor
+    time: int
+    loop_starts: list[int]
+    regions: list[tuple[Site, int]]  # The branches and loops that it is in.
+    edge_before: Edge | None  # Of the written tensor's base, if that needed a gradient.
+    autograd_time: int
 
 
 @dataclass
@@ -96,11 +116,18 @@ class JoiningRecorder(Recorder):
         self.written: list[tuple[Tensor, int, list[int]]] = []
         # The backward or hook that is being recorded, and autograd's time at its start.
         self.rule: tuple[Site, int] | None = None
+        self.written: list[Write] = []
+        self.regions: list[tuple[Site, int]] = []  # Those that are open, and when each began.
+        self.drawn_like: list[Tensor] = []  # Draws fill these, or their like, in memory's order.
+        self.ends: dict[Site, int] = {}  # Autograd's time when each region was last recorded.
         self.gradients: list[_Gradient] = []
         self._memory: dict[int, _Memory] = {}
+        self._has_joins = False
         self.draw: Callable[[Operator, Sequence[Any]], Any] | None = None  # From a generator.
 
     def call(self, op: Operator, args: Sequence[Any]) -> Any:
+        if op.is_random and self._has_joins:
+            self.drawn_like += tensors_in(args)
         if self.draw and op.is_random and any(isinstance(x, torch.Generator) for x in args):
             return self.draw(op, args)
         return super().call(op, args)
@@ -126,9 +153,20 @@ class JoiningRecorder(Recorder):
         memory.last_use = max(memory.last_use, next(self.clock))
 
     def call_as_is(self, op: Operator, args: Sequence[Any], has_grad: bool) -> Any:
+        start = next(self.clock)
+        targets = tensors_in([args[i] for i in op.written if i < len(args)])
+        bases = map(_compat.base_of, targets)
+        edges = [edge_of(base) if base.requires_grad else None for base in bases]
         result = super().call_as_is(op, args, has_grad)
-        for tensor in tensors_in([args[i] for i in op.written if i < len(args)]):
-            self.written.append((tensor, next(self.clock), list(self.loop_starts)))
+        if self._has_joins and op.name not in _ALWAYS_CONTIGUOUS:
+            for made in tensors_in(result):
+                if made.dim() > 1 and self.memory(made).birth > start:
+                    self.memory(made).laid_out_by = tensors_in(args)
+        for tensor, edge in zip(targets, edges):
+            places = list(self.loop_starts), list(self.regions)
+            self.written.append(
+                Write(tensor, next(self.clock), *places, edge, _compat.autograd_time())
+            )
         return result
 
     def is_written(self, value: Value) -> bool:
@@ -136,7 +174,7 @@ class JoiningRecorder(Recorder):
 
     def may_be_written_since(self, tensor: Tensor, count: int) -> bool:
         """After the first `count` writes. Any two inputs may overlap."""
-        memory, later = self.memory(tensor), [self.memory(x) for x, _, _ in self.written[count:]]
+        memory, later = self.memory(tensor), [self.memory(x.tensor) for x in self.written[count:]]
         return any(x is memory or x.birth == memory.birth == 0 for x in later)
 
     def add_lazy_input(self, value: Value, real: Tensor, geometry: Sequence[Any]) -> Tensor:
@@ -149,7 +187,17 @@ class JoiningRecorder(Recorder):
         memory.birth, memory.last_use = 0, float("inf")
         return fake
 
+    @contextlib.contextmanager
+    def region(self, site: Site) -> Iterator[None]:
+        self.regions.append((site, next(self.clock)))
+        try:
+            yield
+        finally:
+            self.regions.pop()
+            self.ends[site] = _compat.autograd_time()
+
     def add_join(self, join: Join) -> None:
+        self._has_joins = True
         for i, output in enumerate(join.outputs):
             self.memory(output).join = join, i
             if output.requires_grad:
@@ -180,18 +228,22 @@ class JoiningRecorder(Recorder):
 
     def _roots(self, memory: _Memory) -> set[tuple[int, bool]]:
         """The storages that this may be, each with whether it is from an earlier trip."""
-        roots: set[tuple[int, bool]] = set()
-        todo = [(memory, False)]
-        while todo:
-            memory, is_earlier = todo.pop()
-            if (id(memory), is_earlier) not in roots:
-                roots.add((id(memory), is_earlier))
-                join, i = memory.join or (None, 0)
-                for path in join.paths if join else ():
-                    if join and (source := path[i]) is not None:
-                        inner = self.memory(source)
-                        todo.append((inner, is_earlier or 0 < join.start < inner.birth))
-        return roots
+        return {(id(found), start > 0) for found, start in self._sources(memory)}
+
+    def _sources(self, memory: _Memory) -> list[tuple[_Memory, int]]:
+        """Itself and all that it may be. One from an earlier trip has that loop's start."""
+        found = [(memory, 0)]
+        seen = {(id(memory), 0)}
+        for memory, start in found:
+            join, i = memory.join or (None, 0)
+            for path in join.paths if join else ():
+                if join and (source := path[i]) is not None:
+                    inner = self.memory(source)
+                    crossed = [x for x in (start, join.start) if 0 < x < inner.birth]
+                    if (id(inner), earliest := min(crossed, default=0)) not in seen:
+                        seen.add((id(inner), earliest))
+                        found.append((inner, earliest))
+        return found
 
     def join_between(self, a: Tensor, b: Tensor) -> Site | None:
         """The site that decides whether these are one tensor, if there is one."""
@@ -204,7 +256,7 @@ class JoiningRecorder(Recorder):
         if not joined or not self.written:
             return None
         roots = {id(memory): self._roots(memory) for memory in self._memory.values()}
-        for tensor, time, loops in self.written:
+        for tensor, time, loops, *_ in self.written:
             target = self.memory(tensor)
             for other in self._memory.values() if target.join else joined:
                 if other is target or other.birth > time:
@@ -215,25 +267,89 @@ class JoiningRecorder(Recorder):
                     return (target.join or other.join)[0].site  # type: ignore[index]
         return None
 
+    def blame_for_layout(self, tensor: Tensor) -> Site | None:
+        """A join's tensors are contiguous. Gives one that may have lost this tensor's strides."""
+        todo, seen = [self.memory(tensor)], set()
+        for memory in todo:
+            if id(memory) in seen:
+                continue
+            seen.add(id(memory))
+            todo += map(self.memory, memory.laid_out_by)
+            join, i = memory.join or (None, 0)
+            for path in join.paths if join else ():
+                if join and (source := path[i]) is not None:
+                    if not _compat.is_surely_contiguous(source):
+                        return join.site
+                    todo.append(self.memory(source))
+        return None
+
+    # Lists that the caller gets. Their items are made as copies of the rows of one tensor.
+
+    def is_copy_harmless(self, sample: Tensor, others: Sequence[Tensor]) -> bool:
+        """Whether each item is a new tensor that no other item or result is, or depends on."""
+        sources = {id(x): x for x, _ in self._sources(self.memory(sample))}.values()
+        items = [(item, memory.trip_start) for memory in sources for item in memory.added]
+        taken = {id(x) for other in others for x, _ in self._sources(self.memory(other))}
+        for item, trip_start in {id(item): (item, start) for item, start in items}.values():
+            for memory, is_earlier in self._sources(self.memory(item)):
+                if is_earlier or memory.birth <= trip_start or id(memory) in taken:
+                    return False
+            taken.update(id(x) for x, _ in self._sources(self.memory(item)))
+        if len({id(item) for item, _ in items}) < len(items):
+            return False
+        live = [item for item, _ in items if item.requires_grad]
+        parents = [edge for item in live for edge in self._parents(edge_of(item))]
+        reached = self._behind([*parents, *(edge_of(x) for x in others if x.requires_grad)])
+        return not any(item.is_leaf or edge_of(item) in reached for item in live)
+
+    def _parents(self, edge: Edge) -> list[Edge]:
+        """As autograd would have them in eager, where a join is only one of its sources."""
+        node, number = edge
+        if (join := self.joins.get(node)) and join.paths:
+            index = [i for i, has_grad in enumerate(join.has_grad) if has_grad][number]
+            sources = [*(path[index] for path in join.paths), *join.also]
+            return [edge_of(x) for x in sources if x is not None and x.requires_grad]
+        return [] if node is None or isinstance(node, int) else _next_edges(node)
+
+    def _behind(self, edges: list[Edge]) -> set[Edge]:
+        found: set[Edge] = set()
+        while edges:
+            if (edge := edges.pop()) not in found:
+                found.add(edge)
+                edges += self._parents(edge)
+        return found
+
     # Gradients
 
-    def _bypassed(self, x: Tensor, ys: Sequence[Any], skips_first: bool, depth: int = 0) -> bool:
-        """Whether, on some path, `ys` depend on the tensor that x is without going through x."""
+    def _bypassed(
+        self,
+        x: Tensor,
+        ys: Sequence[Any],
+        skips_first: bool,
+        outer: Set[Edge] = frozenset(),
+        on_the_way: Set[Edge] = frozenset(),
+    ) -> bool:
+        """Whether, on some path, `ys` depend on the tensor that x is without going through x.
+
+        `outer` is what they reach round the joins that x has come through.
+        """
         join = self.joins.get(x.grad_fn)
-        if join is None or depth > len(self.joins):
+        if join is None or edge_of(x) in on_the_way:
             return False
         reached = _edges(ys, stop=x.grad_fn)
         live = [i for i, has_grad in enumerate(join.has_grad) if has_grad]
         index = live[x.output_nr]
         others = [i for n, i in enumerate(live) if i != index and (x.grad_fn, n) in reached]
-        for path in join.paths[1 if skips_first and join.start else 0 :]:
+        for path in join.paths[1 if skips_first and join.may_skip else 0 :]:
             source = path[index]
-            if source is None or not source.requires_grad or source.grad_fn is x.grad_fn:
+            if source is None or not source.requires_grad or source is x:
                 continue
             ends = [path[i] for i in others]
-            if edge_of(source) in reached | _edges(ends, stop=x.grad_fn):
+            if edge_of(source) in reached | outer | _edges(ends, stop=x.grad_fn):
                 return True
-            if self._bypassed(source, ends, skips_first, depth + 1):
+            if self._bypassed(
+                source, ends, skips_first, reached | outer, {*on_the_way, edge_of(x)}
+            ):
                 return True
         return False
 
@@ -251,10 +367,43 @@ class JoiningRecorder(Recorder):
                         return join.site
         return None
 
-    def blame_for_results(self, results: Sequence[Tensor]) -> Site | None:
-        """The caller may take the gradient of one result with respect to another."""
+    def blame_for_results(self, results: Sequence[Tensor], skips_first: bool) -> Site | None:
+        """The caller may take the gradient of one result with respect to another.
+
+        `skips_first` leaves out the path on which a loop makes no trip.
+        """
         for x in results:
             others = [y for y in results if y is not x]
-            if others and self._bypassed(x, others, skips_first=True):
+            if others and self._bypassed(x, others, skips_first):
                 return self.joins[x.grad_fn].site
         return None
+
+    def blame_for_rewrites(self, x: Tensor, ys: Sequence[Tensor]) -> Site | None:
+        """A region whose last write to x, which is older, decides what of `ys` depends on x.
+
+        In eager, x keeps its history on a path that does not write, and reads in the region that
+        follow the write see its new one. To us, x after the region is a new tensor.
+        """
+        memory = self.memory(x)
+        writes = [write for write in self.written if self.memory(write.tensor) is memory]
+        around = (
+            [site for site, start in writes[-1].regions if start > memory.birth] if writes else []
+        )
+        if not around or not x.requires_grad:
+            return None
+        others = [y for y in ys if self.memory(y) is not memory]
+        earlier = {write.edge_before for write in writes if write.edge_before}
+        if earlier & _edges(others, stop=x.grad_fn):
+            return around[0]
+        users = history.edges_behind(history.edges_of(others)).get(history.edge_of(x), ())
+        inside = (node for node in users if _compat.time_of(node) < self.ends[around[0]])
+        return around[0] if any(inside) else None
+
+    def is_read_before_a_hidden_write(self, x: Tensor, ys: Sequence[Tensor]) -> bool:
+        """Whether `ys` depend on x as it was before a write that has left it its history."""
+        memory = self.memory(x)
+        times = [w.autograd_time for w in self.written if self.memory(w.tensor) is memory]
+        if not times or x.grad_fn is None:
+            return False
+        users = history.edges_behind(history.edges_of(ys)).get(history.edge_of(x), ())
+        return any(_compat.time_of(node) < times[-1] for node in users)

@@ -1,6 +1,5 @@
 """Supplies the abstract methods of state.py, from the modules that know each construct."""
 
-import ast
 import functools
 import operator
 import types
@@ -133,10 +132,16 @@ class Interpreter(Machine):
             raise Restart
         if site := recorder.blame_for_writes():
             raise lessons.unstage(site)
-        if site := recorder.blame_for_gradients() or recorder.blame_for_results(results):
-            # Outside its loop, the last trip has the edges that eager gives it.
-            is_counted = isinstance(site, ast.For)
-            raise lessons.learn(lessons.last_peeled if is_counted else lessons.unstaged, site, site)
+        self.layouts.check()
+        if site := recorder.blame_for_gradients() or recorder.blame_for_results(results, True):
+            raise lessons.peel_last(site)
+        if site := recorder.blame_for_results(results, False):
+            raise lessons.learn(lessons.entered, site, site)
+        for x in results if len(results) > 1 and recorder.written else ():
+            if site := recorder.blame_for_rewrites(x, results):
+                raise lessons.peel_last(site)
+            if recorder.is_read_before_a_hidden_write(x, results):
+                raise Unsupported("a write under no_grad to a result that another depends on")
 
     def convert(self, value: Any, leaf: Callable[[Any], Any], keeps_text: bool = False) -> Any:
 

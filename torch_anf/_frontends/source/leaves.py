@@ -1,6 +1,5 @@
 """A tensor's autograd fields, as far as its fake can tell them. nn.Module reads and sets these."""
 
-import ast
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -49,10 +48,7 @@ def keep_leaves_out_of_joins(m: "Machine", result: Tensor) -> None:
         tensor = todo.pop()
         if tensor.requires_grad and tensor.is_leaf and tensor is not result:
             if not recorder.is_input(tensor):
-                site = recorder.joins[result.grad_fn].site
-                is_counted = isinstance(site, ast.For)
-                table = lessons.last_peeled if is_counted else lessons.unstaged
-                raise lessons.learn(table, site, site)
+                raise lessons.peel_last(recorder.joins[result.grad_fn].site)
         elif join := recorder.joins.get(tensor.grad_fn):
             index = next(i for i, output in enumerate(join.outputs) if output is tensor)
             sources = [path[index] for path in join.paths]

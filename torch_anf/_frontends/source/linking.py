@@ -263,6 +263,8 @@ def finish(m: Machine, result: Any) -> tuple[Template, list[bool | None]]:
         raise
     results = [x for x in template.values if x is not None and x.requires_grad]
     rules.note_hooks(results)
+    template.check_lists(m)
+    m.layouts.results = [x for x in template.values if x is not None]
     m.check_joins([x for x in results if not _compat.is_new_parameter(x)])
     rules.defer_hooks_on(results)  # The caller's own hooks would come before an inlined one.
     if any(map(_compat.has_hooks, results)):

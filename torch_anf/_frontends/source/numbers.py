@@ -112,7 +112,7 @@ def of_one_kind(m: "Machine", number: Any) -> Any:
         return number
     flag = number.is_int
     if flag.hint is None and flag.loop in m.regions:
-        raise m.lessons.learn(m.lessons.first_peeled, flag.loop, flag.loop)  # As after `t = 0`.
+        raise m.lessons.peel_first(flag.loop)  # As after `t = 0`.
     return apply(m, int, as_float(number)) if m.static(flag, lightly=True) else as_float(number)
 
 

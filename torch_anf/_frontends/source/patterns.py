@@ -442,7 +442,11 @@ class Joiner:
         found.operands.append(value)
         if isinstance(pattern.item, TensorLeaf):
             held = [x for x in (run and run.sample, *tail.tensors) if isinstance(x, Tensor)]
-            found.tensors.append(bundle(self._m, self._site, held))
+            found.tensors.append(sample := bundle(self._m, self._site, held))
+            if sample is not None:
+                memory = recorder.memory(sample)
+                memory.added = [x for x in tail.tensors if x is not None]
+                memory.trip_start = max(recorder.loop_starts, default=0)
 
     def as_run(self, items: list[Any]) -> Run:
         """A run that also holds the items after it."""
@@ -559,7 +563,7 @@ def make_join(
             sources = sources or [torch.empty((), requires_grad=True)]
             for i, output in zip(live, Joined.apply([outputs[i] for i in live], *sources)):
                 outputs[i] = output
-    join = Join(site, outputs, [leaf.requires_grad for leaf in leaves], paths)
+    join = Join(site, outputs, [leaf.requires_grad for leaf in leaves], paths, also)
     m.recorder.add_join(join)
     return join
 

@@ -21,6 +21,7 @@ from torch_anf._frontends.source.state import Maker
 from torch_anf._frontends.source.values import (
     MISSING,
     Indexed,
+    Run,
     StagedFunction,
     Text,
     builtin_base,
@@ -79,7 +80,17 @@ class Template:
     def __init__(self, m: "Machine", value: Any) -> None:
         self.operands: list[Any] = []  # What the run must give.
         self.values: list[Any] = []  # The fake or the number for each.
+        self.lists: list[tuple[Run, Tensor]] = []  # Each with the result that has its items.
         self.make: Maker = functools.partial(_make, _Describer(m, self).part(value))
+
+    def check_lists(self, m: "Machine") -> None:
+        """Restarts if the caller could tell that a staged list's items are copies."""
+        for run, rows in self.lists:
+            assert isinstance(run.sample, Tensor)
+            others = [x for x in self.values if x is not None and x is not rows]
+            others += [x.sample for x, _ in self.lists if x is not run]
+            if not m.recorder.is_copy_harmless(run.sample, others):
+                raise m.lessons.unstage(run.site)
 
 
 def _make(whole: _Part, results: Sequence[Any], fetched: Sequence[Any]) -> Any:
@@ -220,6 +231,7 @@ class _Describer:
         if (rows := lists.rows(self._m, first)) is None:
             return tail
         stacked = self.part(rows)
+        self._template.lists.append((first, rows))
         return lambda run: [row.clone() for row in stacked(run).unbind()] + tail(run)
 
     def _function(self, closure: Closure) -> _Part:

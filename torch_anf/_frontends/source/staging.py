@@ -46,7 +46,7 @@ class Region:
             raise Unsupported("a branch or loop on run-time values in a gradient rule")
         m.regions.append(self._site)
         m.heap.begin()
-        with m.recorder.within(self.trace, self.bound):
+        with m.recorder.within(self.trace, self.bound), m.recorder.region(self._site):
             try:
                 try:
                     self.result = action()
@@ -164,12 +164,14 @@ def choose(
 
 def _gradient_flags(m: "Machine", since: int) -> int:
     """A write can give an older tensor a history, which the next trip then starts with."""
-    older = {id(x): x for x, _, _ in m.recorder.written if m.recorder.memory(x).birth < since}
+    older = {id(x): x for x, *_ in m.recorder.written if m.recorder.memory(x).birth < since}
     return len({id(m.recorder.memory(x)) for x in older.values() if x.requires_grad})
 
 
 def loop(m: "Machine", site: Site, go: Any, first: int, step: Callable[[Number], Any]) -> None:
     """Repeats `step` while it returns true. It is given a counter, which starts at `first`."""
+    if site in m.lessons.entered and not (go := m.static(go, lightly=True)):
+        return
     recorder, joiner = m.recorder, Joiner(m, site)
     places: dict[int, tuple[Any, Pattern]] = {}
     pins = set(m.outside.pins)
@@ -210,13 +212,16 @@ def loop(m: "Machine", site: Site, go: Any, first: int, step: Callable[[Number],
         joiner.changes = {}
         if joiner.has_widened:
             continue
+        recorder.loop_starts.append(start)
         last = region.hand_over(joiner, patterns, region.state(containers))
+        recorder.loop_starts.pop()
         entry[0].paths.append(last.tensors)
         call = recorder.emit(
             "loop", [region.trace, numbers.operand(m, go), first, *initial.operands]
         )
-        state, join = joiner.build(patterns, _results(m, call, 2), [initial, last])
-        join.start = start
+        paths = [last] if go is True else [initial, last]
+        state, join = joiner.build(patterns, _results(m, call, 2), paths)
+        join.start, join.may_skip = start, go is not True
         return _restore(m, containers, state)
     raise m.lessons.unstage(site)
 
@@ -273,7 +278,7 @@ def recursion(
 
         region.run(body)
         state.entry.is_open = False
-        targets = [m.recorder.memory(x) for x, _, _ in m.recorder.written[writes:]]
+        targets = [m.recorder.memory(x) for x, *_ in m.recorder.written[writes:]]
         if region.changes or any(memory.birth < start or memory.join for memory in targets):
             break
         try:

@@ -23,6 +23,7 @@ from torch_anf._capture.interpreter import Runner
 from torch_anf._capture.trace import Value
 from torch_anf._frontends.source.heap import Heap
 from torch_anf._frontends.source.identity import JoiningRecorder
+from torch_anf._frontends.source.layouts import Layouts
 from torch_anf._frontends.source.values import (
     Diverges,
     Lessons,
@@ -71,6 +72,7 @@ class State(ABC):
         self.heap = Heap(lessons)
         self.shapes = _compat.OwnShapes()
         self.recorder = JoiningRecorder(name, location, self.heap.clock)
+        self.layouts = Layouts(self.recorder, lessons, self.static)
         self.runner = Runner(self.recorder, trusts_functions=False)
         self.runner.gradients.is_present = lambda value: self.static(Number(value, bool))
         self.hidden_settings = _compat.hidden_settings()
@@ -133,7 +135,7 @@ class State(ABC):
         self.runner.follow_symbols()
         try:
             with self.recorder.step() if is_step else contextlib.nullcontext():
-                result = function(*args, **kwargs)
+                result = self.layouts.call(function, args, kwargs)
         except _OURS:
             raise
         except Exception as error:

@@ -153,6 +153,8 @@ class Lessons:
     unstaged: set[Site] = field(default_factory=set)
     first_peeled: set[Site] = field(default_factory=set)
     last_peeled: set[Site] = field(default_factory=set)
+    entered: set[Site] = field(default_factory=set)  # Loops that are assumed to make a trip.
+    decided: set[Hashable] = field(default_factory=set)  # Calls whose sizes of 0 or 1 matter.
     recursive: set[Site] = field(default_factory=set)
     read: set[Hashable] = field(default_factory=set)  # Lists from outside, after an append.
     kept: set[tuple[Site, str]] = field(default_factory=set)
@@ -167,11 +169,20 @@ class Lessons:
         return Restart()
 
     def recover(self, lost: Lost) -> Restart:
-        """A variable has been read after all. A loop's first trip often gives it its type."""
+        """A variable has been read after all."""
         if lost.is_unbound:
             return self.learn(self.kept, (lost.site, lost.name), lost.site)
-        is_loop = isinstance(lost.site, ast.For | ast.While)
-        return self.learn(self.first_peeled if is_loop else self.unstaged, lost.site, lost.site)
+        return self.peel_first(lost.site)
+
+    def peel_first(self, site: Site) -> Restart:
+        """A loop's first trip often gives its variables the form that they then keep."""
+        is_loop = isinstance(site, ast.For | ast.While)
+        return self.learn(self.first_peeled if is_loop else self.unstaged, site, site)
+
+    def peel_last(self, site: Site) -> Restart:
+        """Outside its loop, the last trip has the edges that eager gives it."""
+        is_counted = isinstance(site, ast.For)
+        return self.learn(self.last_peeled if is_counted else self.unstaged, site, site)
 
     def unstage(self, site: Site) -> Restart:
         return self.learn(self.unstaged, site, site)

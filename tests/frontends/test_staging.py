@@ -1,0 +1,137 @@
+"""A staged loop or branch means what it would mean unrolled, and so does a size of 0 or 1."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_parity, leaf, source
+
+import torch_anf
+from torch_anf._frontends.source import switches
+
+PROGRAMS = []
+
+
+def program(f):
+    PROGRAMS.append(f)
+    return f
+
+
+@program
+def list_holds_a_tensor_that_is_written(x, n):
+    y, history = x.clone(), [x * 2]
+    for _ in range(n):
+        y += 0.1
+        history.append(y)
+    return torch.stack(history)
+
+
+@program
+def returned_states_depend_on_each_other(x, n):
+    states = []
+    for _ in range(n):
+        states.append(x := x.sin())
+    return x.sum(), states
+
+
+@program
+def returned_list_holds_one_tensor_twice(x, n):
+    y, states = x.detach() + 1, []
+    for i in range(n):
+        if i % 2:
+            y = y.cos()
+        states.append(y)
+    return states
+
+
+@program
+def result_of_no_trips_is_the_input(x, n):
+    y = x
+    for _ in range(n):
+        y = y.sin()
+    return (x * y).sum(), y
+
+
+@program
+def result_of_one_trip_is_the_input(x, n):
+    last, y = x * 2, x
+    for _ in range(n):
+        last, y = y, y.sin()
+    return (x * x).sum(), last
+
+
+@program
+def result_is_written_on_some_paths(x, n):
+    state = x * 2
+    before = state.sum()
+    for i in range(n):
+        if i > 1:
+            state += 1
+    return before, state
+
+
+@program
+def result_is_read_in_the_trip_that_writes_it(x, n):
+    state, total = x * 2, x.sum()
+    for _ in range(n):
+        state += x
+        total = total + state.sum()
+    return total, state
+
+
+@program
+def contiguous_copies_after_a_transpose(x, n):
+    h = x * 1
+    for _ in range(n):
+        h = h.t() + 1
+    h.contiguous().add_(1)
+    return h * 1
+
+
+@program
+def draws_follow_the_layout(x, n):
+    for _ in range(n):
+        x = F.dropout(x.t().sin(), 0.5) + torch.rand_like(x)
+    return x
+
+
+@program
+def layout_is_read_after_a_branch(x, n):
+    y = (x if x.sum() * 0 + n > 1 else x.t()).sin()
+    return y * y.stride(0) * (1 + y.is_contiguous())
+
+
+@program
+def contiguous_of_few_rows(x, n):
+    picked = (x * 1)[torch.arange(3) < n].t()
+    picked.contiguous().add_(1)
+    picked.reshape(-1).mul_(2)
+    return picked * 1
+
+
+@program
+def reductions_of_few_rows(x, n):
+    picked = x[torch.arange(3) < n]
+    return picked.prod(0), picked.logsumexp(1), picked.squeeze() * 2
+
+
+@pytest.mark.parametrize("f", PROGRAMS)
+def test_staged_as_unrolled(f):
+    with switches.staging("every"):
+        assert_parity(f, *[lambda n=n: (leaf(3, 3), n) for n in (3, 0, 1, 2)], build=source)
+
+
+def independent_items(x, n):
+    return [(x * i).sin() for i in range(n)]
+
+
+def transposed_start(x, n):
+    h = x.t()
+    for _ in range(n):
+        h = F.dropout(h.contiguous() @ x, 0.5) + F.dropout(h, 0.5).sum()
+    return h
+
+
+@pytest.mark.parametrize("f", [independent_items, transposed_start])
+def test_stays_staged_where_nothing_can_tell(f):
+    assert_parity(f, lambda: (leaf(3, 3), 12), build=source)
+    assert "loop(" in torch_anf.explain(f, leaf(3, 3), 12).stages["imported"]
