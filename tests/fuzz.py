@@ -1,9 +1,9 @@
-"""Compiles random programs, and compares them with eager to third order.
+"""Compiles random programs, and compares them with CPython to third order.
 
     python tests/fuzz.py --first 0 --count 1000 [--small 1]
 
-Each is run optimised on the VM's raw tier, and unoptimised on its ATen tier. One that fails is
-printed, cut down to the statements that its failure needs.
+Each is compiled with every loop staged, with none staged, and from TorchScript if it is that. One
+that fails is printed, cut down to the statements that its failure needs.
 """
 
 import argparse
@@ -11,21 +11,40 @@ import ast
 import contextlib
 import faulthandler
 import gc
-import re
+import math
+import random
 import runpy
 import signal
 import sys
 import tempfile
+import warnings
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from random_programs import program
+from random_python import ONLY_PYTHON, program
+from torch.utils._pytree import tree_leaves
 
 import torch_anf
+from torch_anf._frontends.source import switches
 
-TRIP_COUNTS = (2, 0, 3)
 SECONDS = 120  # Of the processor's time for one program, after which the run ends with a traceback.
+
+
+class Call(NamedTuple):
+    size: int
+    trips: int
+    rows: int
+    order: int  # Of the highest gradient.
+
+
+def calls_for(seed):
+    """A new size or a higher order costs a compilation, so each program gets only some."""
+    size = 17 if seed % 3 == 1 else 3  # Kernels overwrite their operands only at the larger.
+    last_size = size + (seed % 5 == 0)
+    rows = [(2, 2, 2), (1, 1, 1), (0, 0, 0), (3, 1, 2), (2, 0, 4)][seed // 5 % 5]
+    return [Call(size, 2, rows[0], 3), Call(size, 0, rows[1], 2), Call(last_size, 3, rows[2], 1)]
 
 
 @contextlib.contextmanager
@@ -37,77 +56,147 @@ def unoptimized():
         torch_anf._C.set_optimizing(True)
 
 
+def are_close(a, b):
+    """This is several times as quick as torch.testing."""
+    if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+        return (a.shape, a.dtype) == (b.shape, b.dtype) and torch.allclose(a, b, 1e-7, 1e-7)
+    if type(a) is type(b) is float:
+        return math.isclose(a, b, rel_tol=1e-7, abs_tol=1e-7)
+    return type(a) is type(b) and a == b
+
+
 def difference(got, want):
-    """In words, or nothing. This is several times as quick as torch.testing."""
-    for position, (a, b) in enumerate(zip(got, want, strict=True)):
-        if (a is None) != (b is None):
-            return f"number {position} is {a}, and eager's is {b}"
-        if a is not None and not (a.shape == b.shape and torch.allclose(a, b, 1e-7, 1e-7)):
-            return f"number {position} is {a.tolist()}, and eager's is {b.tolist()}"
+    """In words, or nothing."""
+    for what in want:
+        if len(got.get(what, ())) != len(want[what]):
+            return f"{what}: {got.get(what)}, and CPython's is {want[what]}"
+        for position, (a, b) in enumerate(zip(got[what], want[what])):
+            if b is not ... and not are_close(a, b):
+                return f"{what}: number {position} is {a}, and CPython's is {b}"
     return ""
 
 
-def observe(function, size, trips):
-    """The result, the written argument, and three orders of gradients."""
-    generator = torch.Generator().manual_seed(trips)
-    draws = (
-        torch.randn(10, size, size, dtype=torch.float64, generator=generator) * (3 / size) ** 0.5
-    )
+def observe(function, call, takes_log):
+    """All that a caller can see of one call."""
+    generator = torch.Generator().manual_seed(call.trips)
+    shape = 11, call.size, call.size
+    draws = torch.randn(shape, dtype=torch.float64, generator=generator) * (3 / call.size) ** 0.5
     leaves, directions = [tensor.clone().requires_grad_() for tensor in draws[:3]], draws[3:]
-    state = leaves[2].clone()
-    out = function(leaves[0], leaves[1], state, trips)
-    seen = {"result": [out.detach().clone()], "state": [state.detach().clone()]}
-    loss = (out * directions[0]).sin().sum() + (state * directions[1]).sum()
+    state, rows, log = leaves[2].clone(), draws[-2:].flatten(0, 1)[: call.rows].clone(), []
+    torch.default_generator.manual_seed(0)
+    random.seed(0)
+    try:
+        arguments = leaves[0], leaves[1], state, call.trips, rows, *[log] * takes_log
+        results, raised = tree_leaves(function(*arguments)), []
+    except Exception as error:
+        if type(error).__name__ != "Rejected":
+            raise
+        results, raised = [], [type(error.__cause__), *error.args]
+    tensors = [x for x in results if isinstance(x, torch.Tensor)]
+    storages = [x.untyped_storage().data_ptr() for x in (*leaves, state, *tensors)]
+    seen = {
+        "error": [len(raised), *raised],
+        "result": [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in results],
+        "state": [state.detach().clone()],
+        "log": list(log),
+        "next draws": [torch.rand(()), random.random()],
+        "aliases": [storages.index(storage) for storage in storages],
+    }
+    loss = (state * directions[0]).sum()
+    for position, result in enumerate(tensors):
+        loss = loss + (result * directions[1 + position % 7]).sin().sum()
     seen["plain gradient"] = torch.autograd.grad(loss, leaves, retain_graph=True, allow_unused=True)
-    for order in (1, 2, 3):
-        slopes = torch.autograd.grad(loss, leaves, create_graph=order < 3, materialize_grads=True)
+    if len(tensors) > 1:
+        seen["gradient between results"] = between(tensors, directions[1])
+    for order in range(1, call.order + 1) if call.order > 1 else ():
+        is_last = order == call.order
+        slopes = torch.autograd.grad(loss, leaves, create_graph=not is_last, materialize_grads=True)
         seen[f"order {order}"] = [slope.detach() for slope in slopes]
         # The leaf keeps the loss differentiable when every slope is a constant.
         loss = (torch.stack([*slopes, leaves[0]]) * directions[order : order + 4]).sum()
     return seen
 
 
+def between(results, direction):
+    """The gradient of the first result for each of the others.
+
+    It is `...` where there can be none. A staged result needs a gradient if it does on any path.
+    """
+    live = [x for x in results[1:] if x.requires_grad] if results[0].requires_grad else []
+    found = live and torch.autograd.grad(results[0], live, direction, True, allow_unused=True)
+    slopes = {id(x): torch.zeros_like(x) if g is None else g for x, g in zip(live, found)}
+    return [slopes.get(id(x), ...) for x in results[1:]]
+
+
 def load(source, folder):
     """Each text gets its own file, since the front end reads it through linecache."""
     with tempfile.NamedTemporaryFile("w", suffix=".py", dir=folder, delete=False) as file:
         file.write(source)
-    names = runpy.run_path(file.name)
-    return names["program"], names["SIZE"]
+    return runpy.run_path(file.name)["program"]
 
 
-def check(source, folder, both_ways=True):
-    """One of passed, refused, invalid and failed, with the reason."""
-    function, size = load(source, folder)
-    reads_count = len(re.findall(r"\bn\b", source)) > 1
-    counts = TRIP_COUNTS if reads_count else TRIP_COUNTS[:1]
-    try:
-        wanted = [observe(function, size, trips) for trips in counts]
-    except Exception as error:
-        return "invalid", repr(error)
-    compiled = torch_anf.compile(function, strict=True)
-    ways = [("optimised", contextlib.nullcontext), ("unoptimised", unoptimized)]
-    for way, mode in ways if both_ways else ways[:1]:
-        for trips, want in zip(counts, wanted):
-            try:
-                with mode():
-                    got = observe(compiled, size, trips)
-            except torch_anf.UnsupportedError as error:
-                return "refused", str(error).partition("cannot compile ")[2]
-            except Exception as error:
-                return "failed", f"{type(error).__name__}: {error}"
-            for what in want:
-                if words := difference(got[what], want[what]):
-                    return "failed", f"{what}: {way} with n={trips}, {words}"
+def ways(function, calls, seed, takes_log):
+    """Each with what it compiles, the loops that are staged, and the calls that it makes."""
+    yield "every loop staged", function, "every", calls
+    # An unrolled loop is compiled again for each number of trips.
+    yield "no loop staged", function, "none", [calls[2 * (seed % 2)]._replace(order=1 + seed % 2)]
+    if not takes_log:
+        yield (
+            "scripted",
+            torch.jit.script(function),
+            "long",
+            [x._replace(order=1) for x in calls[:2]],
+        )
+    if seed % 8 == 1:
+        yield "unoptimised", function, "every", calls[:1]
+
+
+def check(source, folder, seed=0, only=""):
+    """One of passed, fell back, invalid and failed, with the reason.
+
+    A program that has fallen back has still given CPython's results. `only` names one way.
+    """
+    function, calls = load(source, folder), calls_for(seed)
+    takes_log = "log" in function.__code__.co_varnames[: function.__code__.co_argcount]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            wanted = {}
+            plans = [x for x in ways(function, calls, seed, takes_log) if only in ("", x[0])]
+            runs = [(given, call) for _, given, _, its_calls in plans for call in its_calls]
+            for given, call in sorted(runs, key=lambda run: -run[1].order):
+                if (given, call[:3]) not in wanted:
+                    with torch.jit.optimized_execution(False):
+                        wanted[given, call[:3]] = observe(given, call, takes_log)
+        except Exception as error:
+            return "invalid", repr(error)
+        for way, given, loops, its_calls in plans:
+            compiled = torch_anf.compile(given)
+            mode = unoptimized if way == "unoptimised" else contextlib.nullcontext
+            for call in dict.fromkeys(its_calls):
+                try:
+                    with switches.staging(loops), mode():
+                        got = observe(compiled, call, takes_log)
+                except Exception as error:
+                    return "failed", f"{type(error).__name__}: {way}, {call}, {error}"
+                want = {what: wanted[given, call[:3]].get(what, ()) for what in got}
+                if words := difference(got, want):
+                    what, _, rest = words.partition(":")
+                    return "failed", f"{what}: {way}, {call},{rest}"
+    fallbacks = [str(x.message) for x in caught if x.category is torch_anf.FallbackWarning]
+    if fallbacks and not any(text in source for text in ONLY_PYTHON):
+        return "fell back", fallbacks[0].partition("cannot compile ")[2].partition("; it runs")[0]
     return "passed", ""
 
 
 def smaller(source):
     """The program less one statement, or with a part of a block or expression for the whole."""
-    count = len(list(ast.walk(ast.parse(source).body[-1])))
-    for position in range(1, count):
+    prelude, text = source[: (start := source.index("def program("))], source[start:]
+    nodes = list(ast.walk(ast.parse(text)))
+    for position in sorted(range(2, len(nodes)), key=lambda i: isinstance(nodes[i], ast.expr)):
         for choice in range(3):
-            tree = ast.parse(source)
-            node = list(ast.walk(tree.body[-1]))[position]
+            tree = ast.parse(text)
+            node = list(ast.walk(tree))[position]
             if isinstance(node, ast.stmt):
                 options = [[], getattr(node, "body", None), getattr(node, "orelse", None) or None]
             elif isinstance(node, ast.BinOp | ast.Call | ast.IfExp | ast.Subscript):
@@ -115,7 +204,7 @@ def smaller(source):
             else:
                 break
             if options[choice] is not None:
-                yield ast.unparse(Replace(node, options[choice]).visit(tree)) + "\n"
+                yield prelude + ast.unparse(Replace(node, options[choice]).visit(tree)) + "\n"
 
 
 class Replace(ast.NodeTransformer):
@@ -126,21 +215,22 @@ class Replace(ast.NodeTransformer):
         return self.new if node is self.old else self.generic_visit(node)
 
 
-def reduce(source, folder, budget):
+def reduce(source, folder, budget, seed=0):
     """Takes smaller programs while they fail in the same way, for at most `budget` tries."""
 
-    def symptom(text):
+    def symptom(text, only=""):
         with contextlib.suppress(SyntaxError):
-            outcome, reason = check(text, folder)
-            return outcome, reason.partition(":")[0]
+            outcome, reason = check(text, folder, seed, only)
+            return outcome, reason.partition(",")[0]
 
-    original, skipped = symptom(source), 0
+    original, skipped, candidates = symptom(source), 0, list(smaller(source))
+    way = original[1].partition(": ")[2]
     for _ in range(budget):
-        candidates = list(smaller(source))
         if skipped >= len(candidates):
             break
-        if symptom(candidates[skipped]) == original:
+        if symptom(candidates[skipped], way) == original:
             source = candidates[skipped]
+            candidates = list(smaller(source))
         else:
             skipped += 1
     return source
@@ -152,7 +242,6 @@ def main():
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--tries", type=int, default=200, help="for cutting down each failure")
     parser.add_argument("--small", type=int, help="with at most so many loops, branches and defs")
-    parser.add_argument("--both-every", type=int, default=1, help="the rest run only optimised")
     options = parser.parse_args()
     torch.set_num_threads(1)
     faulthandler.enable()
@@ -163,13 +252,14 @@ def main():
         source = program(seed, options.small)
         with tempfile.TemporaryDirectory() as folder:
             signal.setitimer(signal.ITIMER_VIRTUAL, SECONDS)
-            outcome, reason = check(source, Path(folder), seed % options.both_every == 0)
+            outcome, reason = check(source, Path(folder), seed)
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             outcomes[outcome] += 1
             if outcome != "passed":
                 print(f"\nseed {seed} {outcome}: {' '.join(reason.split())[:300]}", flush=True)
             if outcome == "failed" and options.tries:
-                print(reduce(source, Path(folder), options.tries), flush=True)
+                reduced = reduce(source, Path(folder), options.tries, seed)
+                print(reduced[reduced.index("def program(") :], flush=True)
         if seed == options.first:
             gc.freeze()  # Collections would otherwise walk all of torch's modules.
     print(f"\n{dict(outcomes)}")

@@ -2,21 +2,24 @@
 
 import fuzz
 import pytest
-from random_programs import HEADER, program
+from random_programs import HEADER
+from random_python import program
 from support import slow_except
 
 
 @pytest.mark.parametrize("seed", slow_except(range(60, 76), range(63, 67)))
 def test_random_program_matches_eager(seed, tmp_path):
-    assert fuzz.check(program(seed), tmp_path) == ("passed", "")
+    outcome, reason = fuzz.check(program(seed), tmp_path, seed)
+    assert outcome in ("passed", "fell back"), reason
 
 
 @pytest.mark.parametrize("seed", range(24))
 def test_small_random_program_matches_eager(seed, tmp_path):
-    assert fuzz.check(program(seed, bodies=seed % 4), tmp_path) == ("passed", "")
+    outcome, reason = fuzz.check(program(seed, bodies=seed % 4), tmp_path, seed)
+    assert outcome in ("passed", "fell back"), reason
 
 
-# What random programs have found, as the bodies of `program(x, y, state, n)`.
+# What random programs have found, as the bodies of `program(x, y, state, n, rows, log)`.
 FOUND = {
     "planning ends when a call reads two lists": """
     outer = [torch.where(y > 0.023, y, y).flip(1).sin() for i in range(n + 1)]
@@ -56,14 +59,15 @@ FOUND = {
 
 @pytest.mark.parametrize("name", FOUND)
 def test_what_was_found(name, tmp_path):
-    assert fuzz.check(HEADER.format(3) + FOUND[name], tmp_path) == ("passed", "")
+    assert fuzz.check(HEADER.format(", log") + FOUND[name], tmp_path, 2) == ("passed", "")
 
 
 def test_a_wrong_gradient_is_caught_and_cut_down(tmp_path, monkeypatch):
-    def with_wrong_sign(function, strict):
+    def with_wrong_sign(function):
         return lambda x, *rest: function(2 * x.detach() - x, *rest)
 
     monkeypatch.setattr(fuzz.torch_anf, "compile", with_wrong_sign)
-    outcome, reason = fuzz.check(program(3), tmp_path)
-    assert outcome == "failed" and reason.startswith("plain gradient")
-    assert len(fuzz.reduce(program(3), tmp_path, 20)) < len(program(3)) / 2
+    outcome, reason = fuzz.check(source := program(2), tmp_path)
+    assert outcome == "failed" and "gradient" in reason
+    reduced = fuzz.reduce(source, tmp_path, 20)
+    assert len(reduced.partition("def program")[2]) < len(source.partition("def program")[2]) / 2
