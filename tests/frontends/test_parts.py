@@ -114,7 +114,7 @@ def test_the_whole_is_not_copied_for_each_write(f):
 
 
 @pytest.mark.parametrize("row", [3, 99])
-def test_a_call_that_raises_leaves_its_argument_as_it_was(row):
+def test_a_call_that_raises_writes_what_eager_writes(row):
     def f(table, rows, row):
         table[rows] = 1.0
         table[0, 1:] += 2.0
@@ -122,11 +122,11 @@ def test_a_call_that_raises_leaves_its_argument_as_it_was(row):
             raise ValueError("not blank")
         return table[0] * 2
 
-    table = data(50, 4)
-    before = table.clone()
-    with pytest.raises(ValueError if row == 3 else IndexError):
-        source(f)(table, torch.tensor([7, 9]), torch.tensor(row))
-    assert_close(table, before, rtol=0, atol=0)
+    tables = [table := data(50, 4), table.clone()]
+    for function, table in zip((f, source(f)), tables):
+        with pytest.raises(ValueError if row == 3 else IndexError):
+            function(table, torch.tensor([7, 9]), torch.tensor(row))
+    assert_close(*tables, rtol=0, atol=0)
 
 
 def test_an_assumption_that_fails_after_a_write_writes_once():
