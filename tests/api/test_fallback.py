@@ -133,6 +133,20 @@ def test_explain_lists_each_line_and_runs_none():
     assert random.getstate() == state
 
 
+def test_a_path_that_no_trip_takes_is_blamed_for_its_loop():
+    def f(x):
+        for _ in range(100):
+            x = x.sin()
+            if x.isnan().any():
+                time.time()
+        return x
+
+    (message,) = fallbacks(lambda: torch_anf.compile(f)(data(3)))
+    assert (
+        f":{f.__code__.co_firstlineno + 4}: torch_anf cannot compile a call of time.time" in message
+    )
+
+
 def test_strict_refuses_every_call():
     compiled = torch_anf.compile(three_lines, strict=True)
     for _ in range(12):

@@ -82,10 +82,8 @@ def _construct(failure: Unsupported, node: ast.stmt | ast.Call, inside: list[_St
     if not isinstance(node, ast.Call):  # An operator, say, or a `with` statement.
         if name[:1].isalpha():
             return f"this use of {name}"
-        return words if words and not inside else "this statement"
-    text = ast.unparse(node.func)
-    if len(text) > _LONGEST_QUOTE:
-        text = f"{text[: _LONGEST_QUOTE // 2]}...{text[-_LONGEST_QUOTE // 2 :]}"
+        return words if words and not inside else f"`{_quoted(node)}`"
+    text = _quoted(node.func)
     if name in _compat.TRANSFORMS and name not in text and not isinstance(node.func, ast.Call):
         return f"a call of {text} ({name})"  # As after `f = vmap(g)`.
     if not words or isinstance(failure, RecordingError):
@@ -96,3 +94,8 @@ def _construct(failure: Unsupported, node: ast.stmt | ast.Call, inside: list[_St
     # `os.getpid` says more than `posix.getpid`, but a variable's name may say less.
     is_renamed = isinstance(node.func, ast.Attribute) and re.fullmatch(r"a call of \S+", words)
     return f"a call of {text}" if is_renamed else words
+
+
+def _quoted(node: ast.AST) -> str:
+    text, half = ast.unparse(node).partition("\n")[0].removesuffix(":"), _LONGEST_QUOTE // 2
+    return text if len(text) <= _LONGEST_QUOTE else f"{text[:half]}...{text[-half:]}"

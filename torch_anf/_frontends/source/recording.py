@@ -16,6 +16,7 @@ from torch_anf._frontends.source import (
     intrinsics,  # noqa: F401 (It registers them.)
     linking,
 )
+from torch_anf._frontends.source.interpreter import MAX_DECISIONS
 from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.values import Lessons, Raised, Restart
 
@@ -90,6 +91,8 @@ def _as_unsupported(error: Exception) -> Unsupported:
 
 
 def _refused(m: Machine, failure: Unsupported) -> Recording:
+    if m.decisions >= MAX_DECISIONS and m.lessons.avoided:  # Each trip assumed its way round that.
+        return Recording(m, refusal=m.lessons.avoided)
     refusal = blame.refusal_for(failure, m.recorder.location)
     return Recording(m, refusal=refusal, is_doubtful=isinstance(failure, RecordingError))
 

@@ -16,7 +16,7 @@ import torch
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.recorder import Bound
 from torch_anf._capture.trace import Trace, Value
-from torch_anf._frontends.source import numbers
+from torch_anf._frontends.source import blame, numbers
 from torch_anf._frontends.source.heap import refill, snapshot
 from torch_anf._frontends.source.identity import Join
 from torch_anf._frontends.source.patterns import Changes, Joiner, Leaves, Pattern, Same
@@ -55,7 +55,8 @@ class Region:
                     m.exit_unless(False, raised.error)
             except Diverges:
                 self.is_dead = True
-            except Unsupported:  # It may lie on a path that is never taken.
+            except Unsupported as refusal:  # It may lie on a path that is never taken.
+                m.lessons.avoided = blame.refusal_for(refusal, m.recorder.location)
                 raise m.lessons.unstage(self._site) from None
         m.regions.pop()
         self.changes = m.heap.undo()

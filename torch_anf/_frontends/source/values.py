@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_anf._capture.fallback import Unsupported
+from torch_anf._capture.fallback import Refusal, Unsupported
 from torch_anf._capture.trace import Value
 
 # A statement, an expression or a function: something that may be staged.
@@ -158,6 +158,7 @@ class Lessons:
     recursive: set[Site] = field(default_factory=set)
     read: set[Hashable] = field(default_factory=set)  # Lists from outside, after an append.
     kept: set[tuple[Site, str]] = field(default_factory=set)
+    avoided: Refusal | None = None  # The last that a site was left unstaged for.
     folds_constants: bool = True  # Until a tensor that was taken as a constant is written.
     copies_shown: bool = False  # Once a tensor that is printed or formatted is written afterwards.
 

@@ -109,9 +109,11 @@ def _has_usual_call(kind: type[nn.Module]) -> bool:
 
 
 def _leads_to_tensor_code(function: types.FunctionType) -> bool:
-    """Of a library's function: it is a module's forward, or the wrapper that a decorator made."""
+    """Of a library's function: it is a layer's method, or the wrapper that a decorator made."""
     home = str(function.__globals__.get("__name__"))
     if home.startswith("torch_anf"):
         return home == sequential.__name__
     is_wrapper = bool(function.__closure__) and "__wrapped__" in vars(function)
-    return (is_wrapper or function.__name__ == "forward") and not _compat.is_recordable(function)
+    is_method = home.startswith("torch.nn.modules.") and home != nn.Module.__module__
+    is_method |= function.__name__ == "forward"
+    return (is_wrapper or is_method) and not _compat.is_recordable(function)
