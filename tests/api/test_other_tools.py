@@ -17,6 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import torch_anf
+from torch_anf._capture.recorder import Recorder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
 
@@ -224,3 +225,22 @@ assert os.wait()[1] == 0 and torch.equal(f(x), want)
 def test_a_forked_child_can_use_threads(tmp_path):
     (script := tmp_path / "main.py").write_text(FORK)
     assert subprocess.run([sys.executable, script], timeout=120).returncode == 0
+
+
+def test_ctrl_c_waits_for_a_safe_place_in_a_recording(monkeypatch):
+    """An exception from a fake tensor's own code could end the process."""
+    compiled, x, calls = source(lambda x: x.sin().cos().exp()), data(3), []
+    dispatch, handler = Recorder.__torch_dispatch__, signal.getsignal(signal.SIGINT)
+
+    def interrupted(self, op, *args):
+        if op is torch.ops.aten.sin.default:
+            signal.raise_signal(signal.SIGINT)
+        calls.append(op)
+        return dispatch(self, op, *args)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Recorder, "__torch_dispatch__", interrupted)
+        compiled(x)
+    assert torch.ops.aten.sin.default in calls and torch.ops.aten.cos.default not in calls
+    assert signal.getsignal(signal.SIGINT) is handler
+    assert_close(compiled(x), x.sin().cos().exp())

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_parity, backend, data, fallbacks, leaf, lenient
+from support import assert_parity, backend, data, fallbacks, leaf, lenient, source
 from torch import Tensor
 from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint
@@ -309,3 +309,31 @@ def test_custom_operators_that_need_no_gradient_are_no_fallback():
         return x * scale * cube(counter)[0] + before
 
     assert_parity(f, lambda: (leaf(4), data(4)))
+
+
+quietly = torch.no_grad
+
+
+def under_another_name(ctx, g):
+    with quietly():
+        slope = ctx.saved_tensors[0].cos()
+    return g * slope
+
+
+def by_statements(ctx, g):
+    before = torch.is_grad_enabled()
+    torch.set_grad_enabled(False)
+    slope = ctx.saved_tensors[0].cos()
+    torch.set_grad_enabled(before)
+    return g * slope
+
+
+@pytest.mark.parametrize("backward", [under_another_name, by_statements])
+def test_a_grad_mode_that_dynamo_hides_is_not_guessed(backward):
+    apply = type("Hidden", (OwnNoGrad,), {"backward": staticmethod(backward)}).apply
+    x = leaf(3)
+    (slope,) = torch.autograd.grad(backend(lambda x: apply(x) * 2)(x).sum(), x, create_graph=True)
+    torch.testing.assert_close(slope, 2 * x.cos())
+    with pytest.raises(RuntimeError, match=r"test_user_rules.py:\d+: torch.compile hides"):
+        torch.autograd.grad(slope.sum(), x)
+    assert_parity(lambda x: apply(x).sin(), lambda: leaf(3), build=source)

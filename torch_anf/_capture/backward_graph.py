@@ -2,7 +2,8 @@
 
 Dynamo traces a backward under `no_grad` and leaves that in the graph, so a second derivative
 silently misses it. The user's own `no_grad` changed nothing during that trace and left no node,
-so it is read back from the stack and the source.
+so it is read back from the stack and the source. Where the source leaves it in doubt, a second
+derivative raises.
 """
 
 import ast
@@ -17,6 +18,8 @@ from torch_anf import _compat
 from torch_anf._capture.fallback import Location, frames
 
 _NO_GRAD = ("no_grad()", "no_grad", "inference_mode()", "set_grad_enabled(False)")
+# The names of the contexts that leave grad mode alone, or leave a node if they change it.
+_HARMLESS = ("enable_grad", "autocast", "sdpa_kernel", "record_function", "device", "nullcontext")
 
 
 def restore_grad_modes(module: fx.GraphModule) -> None:
@@ -30,6 +33,11 @@ def restore_grad_modes(module: fx.GraphModule) -> None:
 
 def is_once_differentiable(backward: object) -> bool:
     return isinstance(backward, fx.GraphModule) and bool(backward.meta.get("once_differentiable"))
+
+
+def doubtful_line(backward: object) -> Location | None:
+    """One that may run with grad mode off, for all that can be told."""
+    return backward.meta.get("doubtful_line") if isinstance(backward, fx.GraphModule) else None
 
 
 def _restore(backward: fx.GraphModule, outer_frames: int) -> None:
@@ -49,9 +57,12 @@ def _restore(backward: fx.GraphModule, outer_frames: int) -> None:
         stack = frames(node.meta.get("stack_trace") or "")[outer_frames:]
         once = any(_is_once_wrapper(*frame) for frame in stack)
         backward.meta["once_differentiable"] |= once
+        modes = [_keeps_grad(at) for at, _ in stack]
         wanted: fx.Node | bool = ambient
-        if node.op != "output" and (traced or once or any(_lacks_grad(at) for at, _ in stack)):
+        if node.op != "output" and (traced or once or False in modes):
             wanted = traced
+        elif node.op != "output" and None in modes:
+            backward.meta["doubtful_line"] = stack[modes.index(None)][0]
         if wanted is not current:
             with graph.inserting_before(node):
                 graph.call_function(_compat.set_grad_enabled, (wanted,))
@@ -63,26 +74,38 @@ def _is_once_wrapper(location: Location, function: str) -> bool:
     return function == "wrapper" and location.file.endswith(os.path.join("autograd", "function.py"))
 
 
-def _lacks_grad(location: Location) -> bool:
-    return location.line in _no_grad_lines("".join(linecache.getlines(location.file)))
+def _keeps_grad(location: Location) -> bool | None:
+    """None if that is in doubt."""
+    return _modes_of_lines("".join(linecache.getlines(location.file))).get(location.line, True)
+
+
+def _callee(call: ast.expr) -> str:
+    return ast.unparse(call.func if isinstance(call, ast.Call) else call).rpartition(".")[2]
 
 
 @functools.lru_cache(maxsize=32)
-def _no_grad_lines(source: str) -> set[int]:
-    """The lines of the blocks and decorated functions that turn grad mode off."""
+def _modes_of_lines(source: str) -> dict[int, bool | None]:
+    """False for each line where grad mode is turned off, and None where it may be."""
     try:
         tree = ast.parse(source)
     except SyntaxError:  # A file that was edited since its import.
-        return set()
-    lines: set[int] = set()
+        return {}
+    modes: dict[int, bool | None] = {}
     for node in ast.walk(tree):  # A block comes before those inside it.
-        if isinstance(node, ast.With | ast.FunctionDef):
-            body = set(range(node.body[0].lineno, (node.end_lineno or 0) + 1))
-            if isinstance(node, ast.With):
-                contexts = [item.context_expr for item in node.items]
-            else:
-                contexts = node.decorator_list
-                lines -= body  # A function does not run where it is defined.
-            if any(ast.unparse(context).endswith(_NO_GRAD) for context in contexts):
-                lines |= body
-    return lines
+        if not isinstance(node, ast.With | ast.FunctionDef):
+            continue
+        body = range(node.body[0].lineno, (node.end_lineno or 0) + 1)
+        if isinstance(node, ast.With):
+            contexts = [item.context_expr for item in node.items]
+            is_in_doubt = any(not _callee(context).startswith(_HARMLESS) for context in contexts)
+        else:
+            # Any other decorator is Python, whose own lines are on the stack.
+            contexts = node.decorator_list
+            statements = (x.value for x in ast.walk(node) if isinstance(x, ast.Expr))
+            is_in_doubt = any(_callee(x).endswith("set_grad_enabled") for x in statements)
+            modes |= dict.fromkeys(body, True)  # A function does not run where it is defined.
+        if any(ast.unparse(context).endswith(_NO_GRAD) for context in contexts):
+            modes |= dict.fromkeys(body, False)
+        elif is_in_doubt:
+            modes |= {line: None for line in body if modes.get(line, True)}
+    return modes

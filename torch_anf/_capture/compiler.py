@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_anf import _C, _compat
+from torch_anf._capture import interrupts
 from torch_anf._capture.boundary import guarded, requires_grad_of
 from torch_anf._capture.fallback import Location, Reporter, Unsupported
 from torch_anf._capture.host import Host, no_rule
@@ -51,7 +52,12 @@ def compile_program(
 ) -> Flat:
     """Records `program`, which adds its inputs and returns flat results. Raises Unsupported."""
     recorder = Recorder(job.name, job.location)
-    with recording_lock, _compat.faking(shapes), Runner(recorder, trusts_functions) as runner:
+    with (
+        recording_lock,
+        interrupts.held(),
+        _compat.faking(shapes),
+        Runner(recorder, trusts_functions) as runner,
+    ):
         try:
             with recorder:
                 results = program(runner)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torch_anf import _C, _compat
+from torch_anf._capture import interrupts
 from torch_anf._capture.operators import Operator, type_of
 from torch_anf._capture.sizes import UNKNOWN, to_size
 
@@ -86,7 +87,12 @@ def _strides(sizes: Sequence[Any], strides: Sequence[Any], numbers: list[Any]) -
 
 def infer(op: Operator, args: Sequence[Any]) -> "TypeSpec":
     stand_ins = _StandIns(op)
-    with _compat.faking(stand_ins.shapes), _compat.no_autocast(), torch.no_grad():
+    with (
+        interrupts.held(),
+        _compat.faking(stand_ins.shapes),
+        _compat.no_autocast(),
+        torch.no_grad(),
+    ):
         kinds = (_element_kind(argument.real_type) for argument in op.arguments)
         fakes = list(map(stand_ins.operand, args, kinds))
         if stand_ins.has_unknown_number and op.name.partition(".")[0] in ("arange", "range"):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torch_anf import _C, _compat
-from torch_anf._capture import rewrites
+from torch_anf._capture import interrupts, rewrites
 from torch_anf._capture.assumptions import Assumptions
 from torch_anf._capture.fake_results import plain_result
 from torch_anf._capture.fallback import Location, Unsupported
@@ -217,6 +217,7 @@ class Recorder(_compat.TorchDispatchMode):
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
         """Surrounds one call into torch, and checks that it did nothing to autograd unseen."""
+        interrupts.deliver()
         self._step_has_grad, self._step_results = torch.is_grad_enabled(), []
         self._in_step = True
         try:

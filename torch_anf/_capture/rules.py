@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from torch_anf import _compat
-from torch_anf._capture.backward_graph import is_once_differentiable
-from torch_anf._capture.fallback import Unsupported
+from torch_anf._capture.backward_graph import doubtful_line, is_once_differentiable
+from torch_anf._capture.fallback import Location, Unsupported
 from torch_anf._capture.operators import is_inexact, operator_named, type_of
 from torch_anf._capture.recorder import Recorder
 from torch_anf._capture.trace import CONTROL, Trace, Value, is_own, map_operands, values_in
@@ -16,6 +16,12 @@ from torch_anf._capture.user_rules import checked_gradients
 
 # Records a graph's calls on these arguments, and returns its results.
 Run = Callable[..., Any]
+
+_ONCE = "trying to differentiate twice a function marked with @once_differentiable"
+_DOUBT = (
+    "{}:{}: torch.compile hides whether this line of a backward runs under no_grad, so it cannot "
+    "be differentiated. Write `with torch.no_grad():` there, or use torch_anf.compile"
+)
 
 
 class _Joined(torch.autograd.Function):
@@ -84,12 +90,11 @@ def _has_effect(name: str) -> bool:
 
 
 def _forbid_second_derivative(
-    recorder: Recorder, gradients: Sequence[Tensor | None], douts: Sequence[Tensor]
+    recorder: Recorder, gradients: Sequence[Tensor | None], douts: Sequence[Tensor], message: str
 ) -> None:
-    """Makes it an error to differentiate these gradients, as once_differentiable does."""
+    """Makes it an error to differentiate these gradients by way of these douts."""
 
     def refuse(*_: Tensor) -> list[Tensor]:
-        message = "trying to differentiate twice a function marked with @once_differentiable"
         never = recorder.operand(torch.zeros((), dtype=torch.bool))
         failures = [torch.empty_like(dout) for dout in douts]
         for failure in failures:
@@ -185,7 +190,9 @@ class FunctionCall:
         found = backward(*every)
         return [_conform(found[i], self.args[i]) for i in self.wanted]
 
-    def inline(self, recorded: Run, plain: Run, is_once: bool) -> None:
+    def inline(
+        self, recorded: Run, plain: Run, is_once: bool, doubt: Location | None = None
+    ) -> None:
         """Makes the backward a rule. `plain` is the same as `recorded`, but for fakes alone."""
         recorder = self._recorder
 
@@ -197,7 +204,10 @@ class FunctionCall:
             found = self.gradients(recorded, douts)
             if is_once:
                 found = [None if gradient is None else gradient.detach() for gradient in found]
-                _forbid_second_derivative(recorder, found, douts)
+                _forbid_second_derivative(recorder, found, douts, _ONCE)
+            elif doubt:
+                present = [gradient for gradient in found if gradient is not None]
+                _forbid_second_derivative(recorder, found, present, _DOUBT.format(*doubt))
             return found
 
         operands = map_operands(recorder.operand, [self.outputs, self.inputs])
@@ -255,6 +265,7 @@ def apply_function(
             lambda *douts: run(backward, *douts, *call.saved),
             lambda *douts: backward(*douts, *call.saved),
             is_once_differentiable(backward),
+            doubtful_line(backward),
         )
     return call.finish()
 

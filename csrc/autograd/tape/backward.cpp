@@ -22,9 +22,10 @@ variable_list after_tensor_hooks(autograd::Node& node, variable_list douts) {
   return douts;
 }
 
-// The generated nodes end in a number, and a user's Function in "Backward".
+// The generated nodes end in a number or in "_copy", and a user's Function in "Backward".
 bool is_pytorch_formula(const std::string& name) {
-  return std::isdigit(name.back()) != 0 || name.starts_with("torch::autograd::Copy");
+  return std::isdigit(name.back()) != 0 || name.ends_with("_copy") ||
+         name.starts_with("torch::autograd::Copy");
 }
 
 class Walk {

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_anf import _C, _compat
+from torch_anf._capture import interrupts
 from torch_anf._capture.compiler import RecordingError
 from torch_anf._capture.fallback import Location, Refusal, Reporter, Unsupported
 from torch_anf._capture.gradients import InnerGradient, Path
@@ -210,7 +211,7 @@ def probe(m: Machine, value: Value) -> Any:
     function, _ = _function(m, host, root)
     arguments = [x.real for x in _inputs_of(m, root)]
     m.recorder.trace.calls.pop()
-    with _compat.without_modes(), torch.no_grad():
+    with _compat.without_modes(), torch.no_grad(), interrupts.allowed():
         state = _compat.random_state(arguments) if _draws(m) else []
         try:
             function(*arguments)

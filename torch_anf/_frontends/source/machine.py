@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from torch_anf import _compat
+from torch_anf._capture import interrupts
 from torch_anf._capture.fallback import Location
 from torch_anf._frontends.source.addresses import Identities
 from torch_anf._frontends.source.arrays import Arrays
@@ -65,6 +66,7 @@ class Machine(State):
         return not any([self.outside.guards.has_varied(source) for source in number.sources])
 
     def run_python(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        interrupts.deliver()
         result = self.attempt(function, *args, **kwargs)
         if isinstance(result, (*CONTAINERS, Iterator)) and not self.outside.owns(result):
             self.heap.born(result)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_anf import _compat
+from torch_anf._capture import interrupts
 from torch_anf._capture.compiler import RecordingError, recording_lock
 from torch_anf._capture.fallback import Refusal, Unsupported
 from torch_anf._capture.user_rules import BadRule
@@ -47,6 +48,7 @@ def record(new_machine: Callable[[Lessons], Machine], program: Program) -> Recor
         m = new_machine(lessons)
         with (
             recording_lock,
+            interrupts.held(),
             _room_to_recurse(),
             _without_collections(),
             _compat.faking(m.shapes),
