@@ -14,7 +14,6 @@ from support import may_fall_back, slow_except
 SLOW = {"gpt2", "llama", "t5", "resnet", "deep_loop", "gru_variable_lengths", "adaptive_rk45"}
 # How many each has in libraries.py.
 LIBRARY_CASES = {"torchdiffeq": 3, "deepxde": 3, "schnet": 1, "e3nn": 1, "mace": 2}
-QUICK_LIBRARIES = "torchdiffeq", "deepxde", "schnet"
 
 
 def cases(*modules, slow=SLOW):
@@ -40,7 +39,7 @@ def test_from_source(case):
     assert parity.fault("strict", case, allow_native=False) is None
 
 
-@pytest.mark.parametrize("library", slow_except(LIBRARY_CASES, quick=QUICK_LIBRARIES))
+@pytest.mark.parametrize("library", slow_except(LIBRARY_CASES, LIBRARY_CASES.keys() - {"mace"}))
 def test_library_from_source(library):
     # In a process of its own, since importing some of these changes global settings.
     command = [sys.executable, parity.__file__, "strict", "libraries", "-k", library]
