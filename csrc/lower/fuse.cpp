@@ -16,11 +16,32 @@ namespace {
 constexpr size_t kMaxInputs = 20;
 constexpr size_t kMaxMembers = 160;
 
+// Each `bind` goes straight after the call that it reads. Whatever else reads that call has the
+// symbol in its operand's type, and a pass may have put it first: a copy made before a write, say.
+Nodes with_early_binds(const Nodes& calls) {
+  const auto follows_call = [](const Node* call) {
+    return call->calls(Op::Bind) && call->operand(0)->is_call() &&
+           call->operand(0)->graph == call->graph;
+  };
+  std::unordered_map<const Node*, Nodes> binds;
+  for (Node* call : calls) {
+    if (follows_call(call)) binds[call->operand(0)].push_back(call);
+  }
+  Nodes ordered;
+  for (Node* call : calls) {
+    if (follows_call(call)) continue;
+    ordered.push_back(call);
+    if (const auto found = binds.find(call); found != binds.end())
+      ordered.insert(ordered.end(), found->second.begin(), found->second.end());
+  }
+  return ordered;
+}
+
 class Fuser {
  public:
   Fuser(const Graph* graph, const Manager& manager)
       : manager_(manager),
-        calls_(manager.calls(graph)),
+        calls_(with_early_binds(manager.calls(graph))),
         inputs_(calls_.size()),
         spaces_(calls_.size()),
         products_(calls_.size()),
@@ -249,7 +270,7 @@ class Fuser {
   }
 
   const Manager& manager_;
-  const Nodes& calls_;
+  const Nodes calls_;
   std::unordered_map<const Node*, size_t> positions_;
   std::vector<std::vector<size_t>> inputs_;
   std::vector<std::optional<Space>> spaces_;

@@ -139,6 +139,15 @@ def chosen(count):
     return leaf(6, 3), torch.arange(6) < count, torch.arange(6) < 3
 
 
+def shrinking(x, mask, _):
+    """Its gradient copies a slice of the cotangent, and then writes over that slice."""
+    out = x.new_zeros(6, 2, 3)
+    for t in range(2):
+        count = int(mask[t:].sum())
+        out[:count, t] = x[:count].sin()
+    return out[torch.arange(6).flip(0)].square()
+
+
 BY_MASK = {
     "chain": lambda x, mask, _: (x[mask].sin() @ x.T).tanh().sum(0) + x[mask].mean(),
     "returned": lambda x, mask, _: (x[mask].exp().T, torch.cat([x[mask], x]).softmax(0)),
@@ -147,6 +156,7 @@ BY_MASK = {
     "squeezed": lambda x, mask, _: x[mask].squeeze() * x[mask].squeeze(0).dim(),
     "sliced": lambda x, mask, _: x[: int(mask.sum())].sin() * 2,
     "sliced_by_tensors": lambda x, mask, other: x[mask.sum() - 1 : other.sum() + 2, 1:].sin(),
+    "shrinking": shrinking,
     "narrowed": lambda x, mask, _: x.narrow(0, 0, mask.sum()).sin(),
     "counted": lambda x, mask, _: x.sum() * len(x[mask]) + x.new_ones(int(mask.sum()), 2).sum(),
 }
