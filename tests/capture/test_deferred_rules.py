@@ -397,6 +397,32 @@ def test_a_loop_stays_staged_and_notices_a_change_of_state(monkeypatch):
         y.sum().backward()
 
 
+class Options:
+    halves = False
+    scales = {"backward": 1.0}
+
+
+@pytest.mark.parametrize("kind", ["flag", "item"])
+def test_a_switch_is_read_late_even_in_a_long_loop(kind, monkeypatch):
+    def by_flag(ctx, g):
+        return g / 2 if Options.halves else g
+
+    apply = function_with(
+        by_flag if kind == "flag" else lambda ctx, g: g * Options.scales["backward"]
+    )
+
+    def f(x):
+        for _ in range(20):
+            x = apply(x).sin()
+        return x.sum()
+
+    x = leaf(3)
+    got, want = source(f)(x), f(x)
+    monkeypatch.setattr(Options, "halves", True)
+    monkeypatch.setitem(Options.scales, "backward", 1.5)
+    assert_close(grad(got, x), grad(want, x), rtol=1e-7, atol=0)
+
+
 def test_state_that_the_call_itself_changes():
     switch = {"scale": 1.0}
 

@@ -20,7 +20,7 @@ from torch_anf._frontends.source.heap import CONTAINERS, snapshot
 from torch_anf._frontends.source.outside import Outside
 from torch_anf._frontends.source.patterns import are_same
 from torch_anf._frontends.source.scopes import Closure
-from torch_anf._frontends.source.values import MISSING
+from torch_anf._frontends.source.values import MISSING, Number
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
@@ -55,6 +55,10 @@ def _is_same_item(old: Any, new: Any) -> bool:
     return are_same(old, new) or (type(old) is type(new) is tuple and _is_same(old, new))
 
 
+def _is_switch(value: Any, is_item: bool) -> bool:
+    return isinstance(value, bool) or (is_item and isinstance(value, Number))
+
+
 @dataclass
 class Reads:
     """What one rule has read."""
@@ -65,6 +69,8 @@ class Reads:
     )
     # Each as a function that reads it in the recording, and what that gave.
     recorded: list[tuple[Callable[[], list[Any]], list[Any]]] = field(default_factory=list)
+    # Whether it has read a flag, or a number in a list or dict. Those are there to be changed.
+    has_switch: bool = False
 
     def note(self, read: Callable[[], list[Any]]) -> None:
         self.recorded.append((read, read()))
@@ -117,7 +123,13 @@ class _Listener:
             self._reads.note(lambda: [read()])
             if not isinstance(found, _CODE):
                 self._reads.outside[id(owner), key] = real, owner, key
+                is_item = real is _entry and not self._is_namespace(owner)
+                self._reads.has_switch |= _is_switch(found, is_item)
         return found
+
+    def _is_namespace(self, table: dict[Any, Any]) -> bool:
+        name = self._outside.name_of(self._outside.slot_of(table))
+        return name == "__dict__" or "__builtins__" in table
 
     def entry(self, table: Any, key: Any) -> Any:
         return self._note(functools.partial(self._outside.entry, table, key), _entry, table, key)
@@ -135,6 +147,8 @@ class _Listener:
         if mirror is not container and (id(container), None) not in self._reads.outside:
             self._reads.outside[id(container), None] = _items, container, None
             self._reads.note(functools.partial(_items, mirror))
+            values = mirror.values() if isinstance(mirror, dict) else mirror
+            self._reads.has_switch |= any(_is_switch(value, is_item=True) for value in values)
         return mirror
 
 

@@ -72,18 +72,26 @@ class Rules:
         if ("late", site) not in lessons.unstaged or ("inline", site) in lessons.unstaged:
             return False
         self.late.append(site)
-        if m.regions or len(self.late) > MAX_LATE:
+        if (m.regions or len(self.late) > MAX_LATE) and ("switch", site) not in lessons.unstaged:
             self.keep_inline(site)
+        if m.regions:
+            raise lessons.unstage(m.regions[-1])
         return True
 
     def add_inlined(self, rule: Inlined) -> None:
-        """One that reads outside state is deferred after all, unless that would unroll a loop."""
+        """One that reads outside state is deferred after all.
+
+        If that would unroll a loop, it is done only for state that is likely to change.
+        """
         self.inlined.append(rule)
-        lessons = self._m.lessons
-        if rule.reads.outside and ("inline", rule.site) not in lessons.unstaged:
-            lessons.unstaged.add(("inline" if self._m.regions else "late", rule.site))
-            if not self._m.regions:
-                raise Restart
+        known, site = self._m.lessons.unstaged, rule.site
+        if not rule.reads.outside or ("inline", site) in known:
+            return
+        if self._m.regions and not rule.reads.has_switch:
+            known.add(("inline", site))
+            return
+        known.update([("late", site), *[("switch", site)] * rule.reads.has_switch])
+        raise Restart
 
     def keep_inline(self, *sites: RuleSite) -> None:
         """Restarts with these inlined. What they read is then checked when backward runs."""
