@@ -110,10 +110,10 @@ class CompiledModule(nn.Module):
         return self._anf_module[key]  # type: ignore[index]
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self._anf_module[key] = value  # type: ignore[index]
+        self._anf_module[key] = value  # type: ignore[operator]
 
     def __delitem__(self, key: Any) -> None:
-        del self._anf_module[key]  # type: ignore[attr-defined]
+        del self._anf_module[key]  # type: ignore[operator]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledModule, (self._anf_module, self._anf_variants.reporter.strict)

@@ -120,6 +120,7 @@ class JoiningRecorder(Recorder):
         self.regions: list[tuple[Site, int]] = []  # Those that are open, and when each began.
         self.drawn_like: list[Tensor] = []  # Draws fill these, or their like, in memory's order.
         self.ends: dict[Site, int] = {}  # Autograd's time when each region was last recorded.
+        self.deferred: set[Any] = set()  # The nodes of Functions, which have real edges.
         self.gradients: list[_Gradient] = []
         self._memory: dict[int, _Memory] = {}
         self._has_joins = False
@@ -406,4 +407,4 @@ class JoiningRecorder(Recorder):
         if not times or x.grad_fn is None:
             return False
         users = history.edges_behind(history.edges_of(ys)).get(history.edge_of(x), ())
-        return any(_compat.time_of(node) < times[-1] for node in users)
+        return any(_compat.time_of(node) < times[-1] for node in set(users) - self.deferred)

@@ -176,6 +176,7 @@ class _Backward:
         held = [x for x in call.saved if x is not None]
         engine.needs_history += history.edges_of([*call.inputs, *held])
         call.join(lambda *_: [None] * len(call.wanted))
+        recorder.deferred.add(call.outputs[0].grad_fn)
 
         step = recorder.emit("step", operands)
         constant = [n for n, i in enumerate(tensors) if i not in call.live]
