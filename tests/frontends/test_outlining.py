@@ -22,6 +22,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import torch_anf
+from torch_anf._frontends.source.outlining.runs import MAX_VARIANTS
 
 pytestmark = may_fall_back
 
@@ -431,6 +432,26 @@ def test_a_value_that_keeps_changing_costs_only_its_statement(caplog):
     with caplog.at_level(logging.INFO, "torch_anf"):
         assert "Anf" in compiled(leaf(3)).grad_fn.name()
     assert not compilations(caplog)
+
+
+def test_a_line_that_keeps_changing_is_found_once_for_all_its_callers(caplog):
+    names = []
+
+    def reads(x):
+        x = work(x)
+        x = x * len(names[-1])
+        return work(x)
+
+    def f(x):
+        names.append(str(random.random()))
+        return work((lambda y: work(reads(work(y))))(work(x)))
+
+    compiled = torch_anf.compile(f)
+    with caplog.at_level(logging.INFO, "torch_anf"):
+        for _ in range(40):
+            names.clear()
+            compiled(leaf(3))
+    assert len(compilations(caplog)) < 2 * MAX_VARIANTS
 
 
 def fails(x, index, message):

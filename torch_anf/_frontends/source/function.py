@@ -15,7 +15,7 @@ from torch_anf._frontends.source.recording import call_root
 from torch_anf._frontends.source.variants import MISS, Root, VariantCache
 
 MAX_VARIANTS = 64
-MAX_REFUSALS = 8  # After this many variants, none of which compiled, no more are recorded.
+MAX_REFUSALS = 4  # After this many variants, none of which compiled, no more are recorded.
 
 
 class Variants(VariantCache):

@@ -60,7 +60,7 @@ class Guards:
         self.steps: list[tuple[str, int, Any]] = []
         self.settings: dict[Any, None] = {}  # Functions whose results must stay as they are now.
         self.log: CompilationLog | None = None
-        self._locations: list[Location] = []  # Of each step.
+        self.locations: list[Location] = []  # Of each step.
         self._symbols = 0
         self._size_guards: list[tuple[Any, Location]] = []
         self._steps_in_use: list[tuple[tuple[str, int, Any], Location | None]] = []
@@ -75,7 +75,7 @@ class Guards:
     def add(self, action: str, slot: int, key: Any) -> None:
         """A step of the `Reader`, which fetches a value or checks one."""
         self.steps.append((action, slot, key))
-        self._locations.append(self._m.recorder.location)
+        self.locations.append(self._m.recorder.location)
 
     def has_varied(self, source: Any) -> bool:
         """Whether a number or a size has differed from one recording to another."""
@@ -154,7 +154,7 @@ class Guards:
         if not is_refused and (places := self._symbolic_places()):
             test = _compat.size_test(self._m.shapes, list(places.values()))
             steps.append(("sizes", 0, (test, list(places))))
-        located = itertools.zip_longest(steps, self._locations)
+        located = itertools.zip_longest(steps, self.locations)
         self._steps_in_use = [(step, location) for step, location in located if step[0]]
         return _C.Reader([step for step, _ in self._steps_in_use], wanted, MISSING)
 

@@ -7,7 +7,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from torch_anf._capture.fallback import Unsupported
+from torch_anf._capture.fallback import Location, Unsupported
 from torch_anf._frontends.source import closures, scopes, statements, syntax
 from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.outlining.driver import RESULT, Driver
@@ -23,12 +23,15 @@ class Unbound:
 class _Executor(statements.Executor):
     """Remembers how far it has got, so that a refusal can be blamed on one statement."""
 
-    reached: ast.stmt | None = None
+    def __init__(self, m: Machine, scope: Scope) -> None:
+        super().__init__(m, scope)
+        # Each statement that it has begun, with the number of guards by then.
+        self.reached: list[tuple[ast.stmt, int]] = []
 
     def locate(self, node: ast.stmt | ast.expr) -> None:
         super().locate(node)
         if isinstance(node, ast.stmt):
-            self.reached = node
+            self.reached.append((node, len(self.m.outside.guards.steps)))
 
 
 class RunProgram:
@@ -36,6 +39,7 @@ class RunProgram:
 
     def __init__(self, driver: Driver, block: Sequence[ast.stmt], cells: Sequence[str]) -> None:
         self._block = block
+        self._ends = [(x.end_lineno or 0, x.end_col_offset or 0) for x in block]
         self._liveness = liveness = driver.liveness
         node = driver.source.node
         function = ast.FunctionDef(driver.original.co_name, node.args, list(block), [])
@@ -54,6 +58,8 @@ class RunProgram:
         self.written = [*sorted(self._own & bound & live), RESULT]
         self.dead = sorted(self._own & bound - live)  # Their cells are emptied.
         self.blamed: int | None = None  # The position of the statement that failed last.
+        # For each line, in any function, that has read from outside: the statement that led there.
+        self.readers: dict[Location, int | None] = {}
 
     def __call__(self, m: Machine) -> tuple[Any, ...]:
         (frame,) = m.outside.root()
@@ -66,15 +72,23 @@ class RunProgram:
             statements.drain(executor.block(self._body))
         except Exception:
             if executor.reached:
-                self.blamed = self.position_of(executor.reached.lineno, executor.reached.col_offset)
+                self.blamed = self._position(executor.reached[-1][0])
             raise
+        places = m.outside.guards.locations
+        ends = [*(start for _, start in executor.reached[1:]), len(places)]
+        self.readers = {}
+        for (statement, start), end in zip(executor.reached, ends):
+            for place in places[start:end]:
+                self.readers.setdefault(place, self._position(statement))
         return self._results(m, scope)
+
+    def _position(self, inner: ast.stmt) -> int | None:
+        return self.position_of(inner.lineno, inner.col_offset)
 
     def position_of(self, line: int, column: int) -> int | None:
         """Of the statement that holds a place in the source."""
-        ends = [(x.end_lineno or 0, x.end_col_offset or 0) for x in self._block]
-        position = bisect.bisect_right(ends, (line, column))
-        return position if position < len(ends) and line >= self._block[0].lineno else None
+        position = bisect.bisect_right(self._ends, (line, column))
+        return position if position < len(self._ends) and line >= self._block[0].lineno else None
 
     def _load(self, m: Machine, executor: _Executor, frame: types.FunctionType) -> None:
         """Each variable is read at the first statement that mentions it, which gets any blame."""

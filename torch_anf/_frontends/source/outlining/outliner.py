@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx, nn
 
 from torch_anf import _compat
-from torch_anf._capture.fallback import Reporter, Unsupported
+from torch_anf._capture.fallback import Location, Reporter, Unsupported
 from torch_anf._frontends.source import blame, registry, syntax
 from torch_anf._frontends.source.autograd.deferred import Compiler
 from torch_anf._frontends.source.outlining import sequential
@@ -38,6 +38,7 @@ class Outliner:
     def __init__(self, reporter: Reporter, compiler: Compiler) -> None:
         self.reporter = reporter
         self.compiler = compiler
+        self.restless: set[Location] = set()
         # By the id of a function's code, which is held too, so that no other can take its id.
         self._outlines: dict[int, tuple[types.CodeType, Outline | None]] = {}
         self._doubts = _Doubts()

@@ -40,6 +40,7 @@ class Context(Protocol):
 
     reporter: Reporter
     compiler: Compiler
+    restless: set[Location]  # The lines whose reads have made a run recompile again and again.
 
     def enter(self, function: Any) -> Any: ...
     def once_passed(self, key: object, action: Callable[[], None]) -> None: ...
@@ -175,6 +176,8 @@ class OutlinedRun:
         cause, location = cache.cause(root)
         if len(cache.recent) >= MAX_VARIANTS:
             refusal = Refusal(f"code that keeps recompiling ({cause})", location or cache.location)
+            if location and self._has_compiled():
+                context.restless.add(location)
             self._give_way(refusal if self._has_compiled() else None, self._position_of(location))
             return MISS
         with cache.log.recording(cause, location):
@@ -187,6 +190,10 @@ class OutlinedRun:
         m, refusal, position = recording.m, recording.refusal, self._program.blamed
         if position is None and not _repays_a_call(m) and not recording.is_doubtful:
             return linking.refusing(m, None)
+        restless = self._outline.context.restless.intersection(self._program.readers)
+        if refusal is None and restless:
+            self._give_way(None, self._position_of(min(restless)))
+            return None
         if refusal is None:
             if linking.can_repeat(m):
                 m.handlers.append(self._cache.location)
@@ -202,6 +209,8 @@ class OutlinedRun:
 
     def _position_of(self, location: Location | None) -> int | None:
         assert self._program
+        if location in self._program.readers:
+            return self._program.readers[location]
         is_here = location and location.file == self._cache.location.file
         return self._program.position_of(location.line, 0) if location and is_here else None
 
