@@ -148,7 +148,15 @@ def shrinking(x, mask, _):
     return out[torch.arange(6).flip(0)].square()
 
 
+def slope_of_the_chosen(x, mask, _):
+    out = x.new_zeros(6, 3)
+    out[mask] = x[mask.clone()].sin()
+    energy = out.square().sum() + x[mask].prod(1).sum() + x[mask].cumsum(0).sin().sum()
+    return torch.autograd.grad(energy, x, create_graph=True)[0] * 2
+
+
 BY_MASK = {
+    "inner_gradient": slope_of_the_chosen,
     "chain": lambda x, mask, _: (x[mask].sin() @ x.T).tanh().sum(0) + x[mask].mean(),
     "returned": lambda x, mask, _: (x[mask].exp().T, torch.cat([x[mask], x]).softmax(0)),
     "normalised": lambda x, mask, _: F.layer_norm(x[mask], (3,), x[0], x[1]).logsumexp(0),

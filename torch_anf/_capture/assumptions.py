@@ -60,6 +60,29 @@ class Assumptions:
                 self._checked.add(equality)
                 self.require(equality)
 
+    def run_unrecorded(self, work: Callable[[], Any], shapes: _compat.ShapeEnv | None) -> Any:
+        """Does work on fakes that no run repeats, such as PyTorch's own backward.
+
+        What it asks about a recorded size is decided. The sizes that it makes up need no check.
+        """
+        if shapes is None:
+            return work()
+        count = _compat.count_unknowns(shapes)
+        while True:
+            try:
+                return work()
+            except RuntimeError as error:
+                question = _compat.open_question(shapes, error)
+                if question is None or question.node.expr in self._checked:
+                    raise
+                if not self.can_decide() or not _compat.is_older(question, count):
+                    raise
+                self._checked.add(question.node.expr)
+            finally:
+                equalities = _compat.assumed_equalities(shapes)
+                self._checked.update(x for x in equalities if not _compat.is_older(x, count))
+            self._holds(question)
+
     def _broadcast(self, sizes: list[Any]) -> None:
         sizes = [size for size in sizes if _compat.known_truth(size == 1) is not True]
         for a, b in itertools.combinations(sizes, 2):

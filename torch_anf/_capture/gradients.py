@@ -146,10 +146,15 @@ class Gradients:
         """The part of a gradient whose path lies inside the graph."""
         recorder, ys, xs = self.recorder, request.ys, request.xs
         may_vary = recorder.note_gradient(ys, xs) and request.shows_none
-        with recorder.paused():
-            fakes = torch.autograd.grad(
-                ys, xs, request.douts, True, request.create_graph, True, request.allow_unused
-            )
+
+        def on_fakes() -> Sequence[Tensor | None]:
+            with recorder.paused():
+                return torch.autograd.grad(
+                    ys, xs, request.douts, True, request.create_graph, True, request.allow_unused
+                )
+
+        shapes = _compat.shapes_of(ys[0]) if ys else None
+        fakes = recorder.assumptions.run_unrecorded(on_fakes, shapes)
         grads = self.emit(request)
         self.taken[grads] = request, history.edges_of(ys), history.edges_of(xs)
         results: list[Tensor | None] = []

@@ -65,11 +65,9 @@ def count_unknowns(shapes: ShapeEnv) -> int:
     return shapes.unbacked_symint_counter
 
 
-def is_older(size: int | torch.SymInt, count: int) -> bool:
-    """Whether it is made only of inputs' sizes and of the first `count` unknown ints."""
-    if not isinstance(size, torch.SymInt) or size.node.has_hint():
-        return True
-    unknowns = free_unbacked_symbols(size)
+def is_older(expr: Any, count: int) -> bool:
+    """Whether a size or a relation holds only inputs' sizes and the first `count` unknown ints."""
+    unknowns = free_unbacked_symbols(expr)
     return all(x.is_integer and int(x.name.removeprefix("u")) < count for x in unknowns)
 
 
