@@ -673,6 +673,16 @@ def test_a_rule_gives_nothing_on_a_path_where_it_gets_nothing():
     assert_parity(f, *makers, build=source)
 
 
+@pytest.mark.parametrize("build", [source, backend], ids=["source", "backend"])
+def test_a_function_behind_a_none_is_given_zeros(build):
+    shifted, blocked = function_with(lambda ctx, g: g + 1), function_with(lambda ctx, g: None)
+
+    def f(x, w, v):
+        return blocked(shifted(w).sin() * v) + x.sin()
+
+    assert_parity(f, lambda: (leaf(3), leaf(3), leaf(3)), build=build)
+
+
 def test_what_a_backward_computes_requires_a_gradient_only_under_create_graph():
     apply = function_with(lambda ctx, g: g * (2 if ctx.saved_tensors[0].cos().requires_grad else 3))
     assert_parity(lambda x: apply(x).sin(), lambda: leaf(3), build=source)

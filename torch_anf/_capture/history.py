@@ -1,7 +1,7 @@
 """Questions about autograd's graph, of fake tensors or of real ones."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -57,6 +57,17 @@ def edges_behind(start: Iterable[Edge]) -> dict[Edge, list[Any]]:
                 seen[edge[0]] = None
                 todo.append(edge[0])
     return dict(senders)
+
+
+def nearest_nodes(tensors: Iterable[Tensor], is_wanted: Callable[[Any], bool]) -> list[Any]:
+    """The first such node on each path that these tensors' gradients take."""
+    nodes = list(seen := {tensor.grad_fn: None for tensor in tensors if tensor.grad_fn})
+    for node in nodes:
+        for parent, _ in () if is_wanted(node) else _parents(node):
+            if parent not in seen:
+                seen[parent] = None
+                nodes.append(parent)
+    return list(filter(is_wanted, nodes))
 
 
 def leaves_among(edges: Iterable[Edge]) -> dict[int, Tensor]:

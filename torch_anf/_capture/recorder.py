@@ -62,6 +62,8 @@ class Recorder(_compat.TorchDispatchMode):
         self.leaves: dict[int, int] = {}  # From the id of a fake leaf to its input's position.
         self.constants: list[Tensor] = []
         self.without_rule: list[tuple[str, Location]] = []
+        # By its fake node, the outputs of each Function that takes zeros for a missing gradient.
+        self.filled_in: dict[Any, list[Tensor]] = {}
         self.effect: str | None = None  # The last operator that has one.
         # Holds each tensor too, so that no other can take its id.
         self._values: ChainMap[int, tuple[Tensor, Value]] = ChainMap()

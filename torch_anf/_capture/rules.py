@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_anf import _compat
+from torch_anf._capture import history
 from torch_anf._capture.backward_graph import doubtful_line, is_once_differentiable
 from torch_anf._capture.fallback import Location, Unsupported
 from torch_anf._capture.operators import is_inexact, operator_named, type_of
@@ -177,6 +178,16 @@ class FunctionCall:
         """Gives the outputs' fakes a history. `backward` takes and gives what `gradients` does."""
         with self._recorder.paused():
             _Joined.apply(lambda: self.outputs, self._recorder.weakly(backward), *self.inputs)
+        if self.fills_in:
+            self._recorder.filled_in[self.outputs[0].grad_fn] = self.outputs
+
+    def _behind_none(self, found: Sequence[Tensor | None]) -> list[Tensor]:
+        """The outputs of earlier Functions that a None leads to. Eager gives those zeros."""
+        recorder = self._recorder
+        inputs = [x for x, gradient in zip(self.inputs, found) if gradient is None]
+        nodes = history.nearest_nodes(inputs, _compat.is_user_function)
+        outputs = [(node, y) for node in nodes for y in recorder.filled_in.get(node, ())]
+        return [y for node, y in outputs if y.grad_fn is node and recorder.is_bound(id(y))]
 
     def gradients(self, backward: Run, douts: Sequence[Tensor | None]) -> list[Tensor | None]:
         """Of the inputs, given those of the outputs. `backward` takes one for every result."""
@@ -195,6 +206,7 @@ class FunctionCall:
     ) -> None:
         """Makes the backward a rule. `plain` is the same as `recorded`, but for fakes alone."""
         recorder = self._recorder
+        earlier: list[Tensor] = []
 
         def fakes(*douts: Tensor) -> list[Tensor | None]:
             found = self.gradients(plain, douts)
@@ -208,13 +220,15 @@ class FunctionCall:
             elif doubt:
                 present = [gradient for gradient in found if gradient is not None]
                 _forbid_second_derivative(recorder, found, present, _DOUBT.format(*doubt))
-            return found
+            earlier.extend(self._behind_none(found))
+            return found + [torch.zeros(y.shape, dtype=y.dtype, device=y.device) for y in earlier]
 
-        operands = map_operands(recorder.operand, [self.outputs, self.inputs])
+        values, inputs = map_operands(recorder.operand, [self.outputs, self.inputs])
         self.join(fakes)
         name = "the backward of an autograd.Function"
         trace, captured = _record_rule(recorder, name, self.outputs, rule)
-        joined = recorder.emit("with_rule", [trace, *operands, captured])
+        inputs += map(recorder.operand, earlier)
+        joined = recorder.emit("with_rule", [trace, values, inputs, captured])
         for index, output in enumerate(self.outputs):
             recorder.bind(output, recorder.emit("getitem", [joined, index], type_of(output)))
 

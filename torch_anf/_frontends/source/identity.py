@@ -113,7 +113,6 @@ class JoiningRecorder(Recorder):
         self.clock = clock
         self.loop_starts: list[int] = []
         self.joins: dict[Any, Join] = {}  # By autograd node.
-        self.written: list[tuple[Tensor, int, list[int]]] = []
         # The backward or hook that is being recorded, and autograd's time at its start.
         self.rule: tuple[Site, int] | None = None
         self.written: list[Write] = []
