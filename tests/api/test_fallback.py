@@ -7,7 +7,9 @@ import random
 import re
 import textwrap
 import time
+import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -180,6 +182,59 @@ def test_unrelated_functions_share_no_cache(monkeypatch):
         for g in (summed(f), functools.partial(summed(f))):
             second = torch_anf.grad(summed(torch_anf.grad(g)))
             assert_close(second(x), torch.func.grad(summed(torch.func.grad(g)))(x))
+
+
+def test_fallback_costs_only_the_call():
+    log = []
+
+    def f(x, steps):
+        for _ in range(steps):
+            x = torch.tanh(1.1 * x)
+        scale = float(np.median(x.detach().numpy())) + random.random()
+        log.append(scale)
+        for _ in range(steps):
+            x = x + scale * torch.sin(x)
+        return x.sum()
+
+    def run(f, steps):
+        random.seed(steps)
+        x = torch.linspace(-1, 2, 5, dtype=torch.float64, requires_grad=True)
+        with torch.profiler.profile() as profile:
+            (slope,) = torch.autograd.grad(f(x, steps), x, create_graph=True)
+        sines = sum(event.name in ("aten::sin", "aten::tanh") for event in profile.events())
+        return torch.autograd.grad(slope.square().sum(), x), sines
+
+    compiled = torch_anf.compile(f)
+    with pytest.warns(torch_anf.FallbackWarning):
+        run(compiled, 30)
+    warnings.simplefilter("ignore", torch_anf.FallbackWarning)
+    run(compiled, 40)
+    (got, sines), (want, _) = run(compiled, 50), run(f, 50)
+    assert_close(got, want)
+    assert len(log) == 4 and log[2] == pytest.approx(log[3])
+    assert sines < 10
+
+
+def test_fallback_inside_a_loop_runs_once_a_trip():
+    seen = []
+
+    def f(x, steps):
+        for i in range(steps):
+            x = x + 0.1 * torch.cos(x)
+            seen.append((i, random.random(), float(x.detach().numpy()[0])))
+        return x
+
+    def run(f):
+        random.seed(0)
+        seen.clear()
+        x = torch.ones(2, dtype=torch.float64, requires_grad=True)
+        y = f(x, 3000)
+        return torch.autograd.grad(y.sum(), x), list(seen), y.grad_fn.name()
+
+    with pytest.warns(torch_anf.FallbackWarning):
+        *got, name = run(torch_anf.compile(f))
+    assert_close(got, list(run(f)[:2]))
+    assert "Anf" in name
 
 
 def test_unknown_option():
