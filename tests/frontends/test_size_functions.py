@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_parity, compilations, leaf, plans, slow_except, source
+from support import assert_parity, backend, compilations, leaf, plans, slow_except, source
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
@@ -82,9 +82,10 @@ def test_a_count_may_be_zero_or_one_but_not_negative():
         compiled(-1)
 
 
+@pytest.mark.parametrize("build", [source, backend])
 @pytest.mark.parametrize("wrong", [3, -1])
-def test_a_class_that_is_out_of_range_raises(wrong):
-    compiled = source(lambda classes: F.one_hot(classes, 3))
+def test_a_class_that_is_out_of_range_raises(wrong, build):
+    compiled = build(lambda classes: F.one_hot(classes, 3))
     assert compiled(torch.tensor([2])).tolist() == [[0, 0, 1]]
     with pytest.raises(RuntimeError):
         compiled(torch.tensor([wrong]))

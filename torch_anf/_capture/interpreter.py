@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from torch_anf import _compat
-from torch_anf._capture import rules
+from torch_anf._capture import rewrites, rules
 from torch_anf._capture.fallback import Location, Unsupported, user_location
 from torch_anf._capture.gradients import Gradients
 from torch_anf._capture.recorder import Recorder
@@ -107,6 +107,7 @@ class Runner:
             "apply_function": functools.partial(rules.apply_function, recorder, self.run),
             "register_hook": functools.partial(rules.register_hook, recorder, self.run),
             "checkpoint": self._checkpoint,
+            "one_hot": rewrites.one_hot,
         }
 
     def __enter__(self) -> "Runner":

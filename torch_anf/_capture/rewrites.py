@@ -150,6 +150,13 @@ def _write_out(recorder: Recorder, op: Operator, args: Sequence[Any]) -> Any:
     return outs[0] if len(outs) == 1 else tuple(outs)
 
 
+def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """On fakes, PyTorch's own drops its check that each class is in range. A scatter makes one."""
+    if input.dtype != torch.int64 or not num_classes > 0:
+        return F.one_hot(input, num_classes)
+    return input.new_zeros(*input.shape, num_classes).scatter(-1, input.unsqueeze(-1), 1)
+
+
 _BY_NAME: dict[str, Rewrite] = {
     "lift_fresh": _literal,
     "lift_fresh_copy": _literal,

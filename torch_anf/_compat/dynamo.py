@@ -48,6 +48,8 @@ MARKERS = {
     "autograd_function_apply": "apply_function",
     "register_hook": "register_hook",
     "tag_activation_checkpoint": "checkpoint",
+    "one_hot": "one_hot",
+    "one_hot.default": "one_hot",
 }
 # The other transforms keep their state in these, where the recorder cannot see it.
 TRANSFORM_MODULES = ("torch._functorch", "torch._C._functorch", "torch.autograd.forward_ad")

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_anf import _compat
+from torch_anf._capture import rewrites
 from torch_anf._capture.operators import type_of
 from torch_anf._frontends.source import numbers, operators
 from torch_anf._frontends.source.registry import Implementation, intrinsic
@@ -152,21 +153,19 @@ intrinsic(torch.fft.fftfreq)(_frequencies(is_one_sided=False))
 intrinsic(torch.fft.rfftfreq)(_frequencies(is_one_sided=True))
 
 
-@intrinsic(F.one_hot)
-def _one_hot(m: "Machine", tensor: Any, num_classes: Any = -1) -> Any:
-    """On fakes, PyTorch would also skip its check that each class is in range."""
+@intrinsic(F.one_hot, _compat.aten.one_hot, _compat.aten.one_hot.default)
+def _one_hot(m: "Machine", input: Any, num_classes: Any = -1) -> Any:
     if isinstance(num_classes, Tensor) and not num_classes.dim():
         num_classes = numbers.item(m, num_classes)
-    is_long = isinstance(tensor, Tensor) and tensor.dtype == torch.int64
+    is_long = isinstance(input, Tensor) and input.dtype == torch.int64
     if not is_long or numbers.kind_of(num_classes) is not int:
         return MISSING
     # The default asks for as many classes as there are.
     if m.static(numbers.apply(m, operator.eq, num_classes, -1), lightly=_varies(m, num_classes)):
-        largest = numbers.item(m, m.run_torch(Tensor.max, tensor))
+        largest = numbers.item(m, m.run_torch(Tensor.max, input))
         num_classes = numbers.apply(m, operator.add, largest, 1)
     count = _require_count(m, num_classes, "there are no classes to encode", least=1)
-    blank = m.run_torch(lambda x, n: x.new_zeros(*x.shape, n), tensor, count)
-    return m.run_torch(lambda: blank.scatter(-1, tensor.unsqueeze(-1), 1))
+    return m.run_torch(rewrites.one_hot, input, count)
 
 
 @intrinsic(torch.combinations)
