@@ -1,14 +1,11 @@
 """The control-flow operators, as the Python that they mean."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from torch_anf import _compat
 from torch_anf._frontends.source.registry import compiled_as, intrinsic
-
-if TYPE_CHECKING:
-    pass
 
 
 def _cond(predicate: Any, then: Any, otherwise: Any, operands: Any = ()) -> Any:
