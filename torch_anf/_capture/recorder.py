@@ -16,8 +16,8 @@ from torch import Tensor
 from torch_anf import _C, _compat
 from torch_anf._capture import interrupts, rewrites
 from torch_anf._capture.assumptions import Assumptions
-from torch_anf._capture.fake_results import plain_result
 from torch_anf._capture.fallback import Location, Unsupported
+from torch_anf._capture.known_results import result_of
 from torch_anf._capture.operators import Operator, is_inexact, operator_of, tensors_in, type_of
 from torch_anf._capture.symbols import Symbols
 from torch_anf._capture.trace import Trace, Value, map_operands
@@ -294,8 +294,7 @@ class Recorder(_compat.TorchDispatchMode):
             self.bind(result := op(*args), self.operand(args[0]))
             return result
         operands = map_operands(self.operand if has_grad else self.detached, args)
-        if (result := plain_result(op.name, args)) is None:
-            result = op(*args)
+        result = result_of(op, args)
         made = tensors_in(result)
         if op.has_results and not (made or op.reads_data or op.is_custom):
             return result  # A question about sizes or settings, which the guards answer.

@@ -89,6 +89,17 @@ def new_fake(like: FakeTensor, sizes: Sequence[int]) -> Tensor:
         return FakeTensor(like.fake_mode, blank, like.fake_device)
 
 
+def fake_beside(
+    other: Any, dtype: torch.dtype, device: torch.device, geometry: Sequence[Any], is_view: bool
+) -> Tensor:
+    """A fake with this offset, these sizes and these strides: in the other's memory, or its own."""
+    with torch._C._DisableTorchDispatch():
+        blank = torch.empty_strided(*geometry[1:], dtype=dtype, device="meta")
+        if is_view:
+            blank.set_(other.untyped_storage(), *geometry)
+        return FakeTensor(other.fake_mode, blank, device)
+
+
 def stop_caching_results(fake: Any) -> None:
     """With symbolic sizes, PyTorch's cache of fake results costs more to fill than it saves."""
     fake.fake_mode.cache_enabled = False

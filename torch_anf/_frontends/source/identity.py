@@ -83,6 +83,7 @@ class _Memory:
     birth: int
     last_use: float = 0
     join: tuple[Join, int] | None = None
+    had_history: bool = False  # It is an input's, and the caller's graph may depend on that.
     laid_out_by: Sequence[Tensor] = ()  # The operands whose strides may have decided its own.
     # Of a list's sample: the tensors that have just been added, and when their trip began.
     added: Sequence[Tensor] = ()
@@ -95,6 +96,7 @@ class Write(NamedTuple):
     loop_starts: list[int]
     regions: list[tuple[Site, int]]  # The branches and loops that it is in.
     edge_before: Edge | None  # Of the written tensor's base, if that needed a gradient.
+    has_grad: bool
     autograd_time: int
 
 
@@ -165,7 +167,7 @@ class JoiningRecorder(Recorder):
         for tensor, edge in zip(targets, edges):
             places = list(self.loop_starts), list(self.regions)
             self.written.append(
-                Write(tensor, next(self.clock), *places, edge, _compat.autograd_time())
+                Write(tensor, next(self.clock), *places, edge, has_grad, _compat.autograd_time())
             )
         return result
 
@@ -185,6 +187,7 @@ class JoiningRecorder(Recorder):
             _compat.stop_caching_results(fake)
         memory = self.memory(fake)
         memory.birth, memory.last_use = 0, float("inf")
+        memory.had_history = real.grad_fn is not None
         return fake
 
     @contextlib.contextmanager
@@ -398,6 +401,16 @@ class JoiningRecorder(Recorder):
         users = history.edges_behind(history.edges_of(others)).get(history.edge_of(x), ())
         inside = (node for node in users if _compat.time_of(node) < self.ends[around[0]])
         return around[0] if any(inside) else None
+
+    def regions_round_every_write(self) -> Iterator[Site]:
+        """Those that decide whether an input's history changes. A run always changes it."""
+        firsts: dict[int, list[tuple[Site, int]]] = {}
+        for write in self.written:
+            memory = self.memory(write.tensor)
+            is_first = id(memory) not in firsts or not write.regions
+            if memory.had_history and write.has_grad and is_first:
+                firsts[id(memory)] = write.regions
+        return (site for regions in firsts.values() for site, _ in regions)
 
     def is_read_before_a_hidden_write(self, x: Tensor, ys: Sequence[Tensor]) -> bool:
         """Whether `ys` depend on x as it was before a write that has left it its history."""

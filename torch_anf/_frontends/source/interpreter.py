@@ -1,5 +1,6 @@
 """Supplies the abstract methods of state.py, from the modules that know each construct."""
 
+import ast
 import functools
 import operator
 import types
@@ -137,6 +138,10 @@ class Interpreter(Machine):
             raise lessons.peel_last(site)
         if site := recorder.blame_for_results(results, False):
             raise lessons.learn(lessons.entered, site, site)
+        for site in recorder.regions_round_every_write():
+            if site not in lessons.entered:
+                is_loop = isinstance(site, ast.For | ast.While)
+                raise lessons.learn(lessons.entered if is_loop else lessons.unstaged, site, site)
         for x in results if len(results) > 1 and recorder.written else ():
             if site := recorder.blame_for_rewrites(x, results):
                 raise lessons.peel_last(site)
