@@ -91,6 +91,20 @@ def unpacking_takes_one_more(x):
     return next(draws)
 
 
+@compiled
+def each_key_before_the_next_item(x):
+    log = []
+    return max((log.append(v) or v for v in (1, 2)), key=lambda v: log.append(-v) or v), log
+
+
+@compiled
+def generator_expression_takes_its_iterator_at_once(x):
+    try:
+        return (v for v in 5)
+    except TypeError:
+        return "refused"
+
+
 # Operators
 
 
@@ -350,6 +364,22 @@ def unread_result_still_raises(x):
     return "fine"
 
 
+@left_to_python
+def unread_index_still_raises(x):
+    try:
+        x[int(x[0]) + 1], x[x > 0].max()
+    except (IndexError, RuntimeError) as error:
+        return type(error)
+
+
+@left_to_python
+def exception_is_changed_on_one_path(x):
+    error = ValueError()
+    if x[0] > 0:
+        error.args = (3,)
+    return error.args
+
+
 @compiled
 def writes_and_draws_before_an_error_stay(x):
     x += torch.rand(2)
@@ -553,6 +583,28 @@ def errors_of_math(x):
 def numpy_scalars_do_not_raise(x):
     with np.errstate(all="ignore"):
         return float(np.float64(1) / x[0].item())
+
+
+@compiled
+def numpy_scalars_stay_numpys(x):
+    v, root = x[0].item(), np.sqrt(2.0)
+    tensors = torch.tensor(root), torch.tensor([root * v]), torch.tensor(min(root, v))
+    return tensors, root * v, float(root * v), ~np.isnan(v), np.isnan(v) + (root > v)
+
+
+@compiled
+def numpy_scalar_after_the_first_trip(x):
+    t = 0.0
+    for _ in range(12):
+        t = t + np.sqrt(2.0)
+    return torch.tensor(t)
+
+
+@left_to_python
+def sizes_from_the_data_broadcast_in_a_loop(x):
+    for _ in range(10):
+        x = x + (x[x > 0] * x[x > 1.5]).sum() / 100
+    return x.round(decimals=6)
 
 
 @compiled

@@ -79,6 +79,14 @@ def result_is_read_in_the_trip_that_writes_it(x, n):
 
 
 @program
+def results_need_a_gradient_on_some_paths(x, n):
+    h = torch.zeros_like(x)
+    for _ in range(n):
+        h = (h + x).sin()
+    return h.cos(), h.detach() + 1 if x.sum() * 0 + n > 2 else h * 2
+
+
+@program
 def contiguous_copies_after_a_transpose(x, n):
     h = x * 1
     for _ in range(n):

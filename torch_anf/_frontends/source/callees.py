@@ -137,7 +137,9 @@ class _Splitter:
             sizes = tuple(size if m.is_outer_size(size) else None for size in value.shape)
             facts = value.dtype, value.device, sizes, value.requires_grad
             return self._capture(repr(facts), CapturedTensor(*facts), value)
-        if numbers.is_dynamic(value) and getattr(value, "is_int", None) is None:
+        if numbers.is_dynamic(value) and not (
+            numbers.may_be_int(value) or numbers.numpy_flag(value)
+        ):
             return self._capture(numbers.kind_of(value), numbers.kind_of(value), value)
         if isinstance(value, Closure) and not self._is_old(value):
             value = convert(m, value, self._since, self._enclosing)

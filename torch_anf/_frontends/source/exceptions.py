@@ -5,14 +5,18 @@ cannot, so the `try` is noted in `Machine.handlers`, and that call is made again
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch_anf._capture.fallback import Unsupported
+from torch_anf._capture.trace import CONTROL, Trace, Value, is_ordered, values_in
 from torch_anf._frontends.source.values import MISSING, Raised, builtin_base
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
+
+_TAKE_INDICES = ("index", "gather", "scatter", "embedding", "take", "nll_loss")
+_NEED_ELEMENTS = ("max", "min", "amax", "amin", "argmax", "argmin", "view", "topk")
 
 
 def _instance(m: "Machine", given: Any) -> BaseException:
@@ -71,6 +75,41 @@ def trying(m: "Machine", can_catch: bool = True) -> Iterator[None]:
         m.open_handlers -= can_catch
         if can_catch and len(trace.calls) > before:
             m.handlers.append(location)
+            bodies = Trace("", calls=trace.calls[before:]).all_traces()
+            m.tried += [call for body in bodies for call in body.calls]
+
+
+def _may_raise(call: Value) -> bool:
+    """On some data and not on others: it takes an index, or a size that may be 0."""
+    if call.op == "select.int":
+        return isinstance(call.args[2], Value)
+    if call.op.partition(".")[0] in _NEED_ELEMENTS:
+        return any(isinstance(x.type, tuple) and -1 in x.type[2] for x in values_in(call.args))
+    return call.op.startswith(_TAKE_INDICES)
+
+
+def check_unread_results(m: "Machine", results: Sequence[Any]) -> None:
+    """A run leaves out what nothing reads, so a handler would never see its error."""
+    risky = [call for call in m.tried if _may_raise(call)]
+    if not risky:
+        return
+    traces = m.recorder.root.all_traces()
+    kept = [
+        call
+        for trace in traces
+        for call in trace.calls
+        if call.op in CONTROL or is_ordered(call.op)
+    ]
+    read = set(todo := [*kept, *values_in([results, *(trace.results for trace in traces)])])
+    for value in todo:
+        todo += (new := set(values_in(value.args)) - read)
+        read |= new
+    recorded = {call for trace in traces for call in trace.calls}
+    for call in risky:
+        if call in recorded and call not in read:
+            refusal = Unsupported("an operation inside `try` whose result is never read")
+            refusal.location = call.location
+            raise refusal
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import ast
 import operator
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from torch_anf._capture.fallback import Location, Unsupported
@@ -177,8 +177,10 @@ class Evaluator:
 
     def _comprehension(self, node: Comprehension) -> Any:
         scope = scopes.new_scope(self.m, as_loops(node), self.scope, self.scope.function)
-        scope.variables["$items"] = self.value(node.generators[0].iter)
+        items = scope.variables["$items"] = self.value(node.generators[0].iter)
         if isinstance(node, ast.GeneratorExp):
+            if not isinstance(items, Iterator):  # Python takes the iterator at once.
+                scope.variables["$items"] = objects.iterator_of(self.m, items)
             return self.m.iterators.generator(scope.variables, self.inner(scope))
         kind = {ast.ListComp: list, ast.SetComp: set, ast.DictComp: dict}[type(node)]
         made = scope.variables["$made"] = self.m.heap.born(kind())

@@ -70,7 +70,11 @@ class Guards:
         )
         recorder.assumptions.decide = m.static
         recorder.assumptions.can_decide = lambda: not m.regions and m.decisions < _MOST_PROBES
-        recorder.assumptions.require = lambda fact: m.exit_unless(recorder.symbols.condition(fact))
+        recorder.assumptions.require = self._require
+
+    def _require(self, fact: Any) -> None:
+        self._m.exit_unless(self._m.recorder.symbols.condition(fact))
+        self._m.exits[-1].construct = "two sizes from the data that meet and are not equal"
 
     def add(self, action: str, slot: int, key: Any) -> None:
         """A step of the `Reader`, which fetches a value or checks one."""

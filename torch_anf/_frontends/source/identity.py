@@ -38,6 +38,12 @@ class Join:
     start: int = 0  # For parameters and a loop's results: when the region began.
     may_skip: bool = False  # Of a loop's results: the first path is that of no trips.
     is_open: bool = False  # Of parameters, while their region is being recorded.
+    # Outside any other region: the value that picks the path, and what it is for each.
+    choice: tuple[Value, Sequence[Any]] | None = None
+
+    def index_of(self, edge: Edge) -> int:
+        """Among the outputs. Only those that need a gradient are outputs of the autograd node."""
+        return [i for i, has_grad in enumerate(self.has_grad) if has_grad][edge[1]]
 
 
 class Joined(torch.autograd.Function):
@@ -301,16 +307,15 @@ class JoiningRecorder(Recorder):
         if len({id(item) for item, _ in items}) < len(items):
             return False
         live = [item for item, _ in items if item.requires_grad]
-        parents = [edge for item in live for edge in self._parents(edge_of(item))]
+        parents = [edge for item in live for edge in self.parents(edge_of(item))]
         reached = self._behind([*parents, *(edge_of(x) for x in others if x.requires_grad)])
         return not any(item.is_leaf or edge_of(item) in reached for item in live)
 
-    def _parents(self, edge: Edge) -> list[Edge]:
+    def parents(self, edge: Edge) -> list[Edge]:
         """As autograd would have them in eager, where a join is only one of its sources."""
-        node, number = edge
+        node = edge[0]
         if (join := self.joins.get(node)) and join.paths:
-            index = [i for i, has_grad in enumerate(join.has_grad) if has_grad][number]
-            sources = [*(path[index] for path in join.paths), *join.also]
+            sources = [*(path[join.index_of(edge)] for path in join.paths), *join.also]
             return [edge_of(x) for x in sources if x is not None and x.requires_grad]
         return [] if node is None or isinstance(node, int) else _next_edges(node)
 
@@ -319,7 +324,7 @@ class JoiningRecorder(Recorder):
         while edges:
             if (edge := edges.pop()) not in found:
                 found.add(edge)
-                edges += self._parents(edge)
+                edges += self.parents(edge)
         return found
 
     # Gradients

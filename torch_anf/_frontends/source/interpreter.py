@@ -183,7 +183,7 @@ class Interpreter(Machine):
             if is_compared and isinstance(item, torch.SymInt) and item.node.has_hint():
                 return item
             if numbers.is_dynamic(item):
-                return self.static(item)
+                return numbers.exact(self, item)
             if isinstance(item, Indexed):
                 return self.fixed(objects.fixed_range(self, item))
             if isinstance(item, Address):

@@ -18,6 +18,7 @@ from torch_anf._capture.host import Host, no_rule
 from torch_anf._capture.operators import operator_named
 from torch_anf._capture.pieces import BadStep, Pieces
 from torch_anf._capture.trace import Trace, Value, is_own
+from torch_anf._frontends.source import exceptions
 from torch_anf._frontends.source.autograd import cuts
 from torch_anf._frontends.source.autograd.deferred import Compiler
 from torch_anf._frontends.source.autograd.engine import Engine
@@ -110,6 +111,9 @@ class Variant:
                 snapshot.restore()
             if state:
                 _compat.restore_random_state(state)
+            if way and way.construct:
+                reporter.report(way.construct, way.location)
+                raise Refused(None)
             if way and is_wrong:
                 self.last_exit = way.location
                 raise WrongAssumption
@@ -265,6 +269,7 @@ def finish(m: Machine, result: Any) -> tuple[Template, list[bool | None]]:
     results = [x for x in template.values if x is not None and x.requires_grad]
     rules.note_hooks(results)
     template.check_lists(m)
+    exceptions.check_unread_results(m, template.operands)
     m.layouts.results = [x for x in template.values if x is not None]
     m.check_joins([x for x in results if not _compat.is_new_parameter(x)])
     rules.defer_hooks_on(results)  # The caller's own hooks would come before an inlined one.

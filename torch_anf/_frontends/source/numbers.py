@@ -1,9 +1,11 @@
 """Python's arithmetic on numbers that are known only at run time."""
 
+import contextlib
 import dataclasses
 import math
 import operator
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -66,7 +68,6 @@ def kind_of(value: Any) -> type | None:
 def operand(m: "Machine", number: Any) -> Any:
     if isinstance(number, Number):
         return number.value
-    m.has_numpy_floats |= isinstance(number, float) and type(number) is not float
     return float(number) if isinstance(number, float) else m.recorder.operand(number)
 
 
@@ -87,6 +88,41 @@ def converted(m: "Machine", number: Any, kind: type) -> Any:
 def is_too_large(number: Any) -> bool:
     """Whether it is an int that the VM cannot hold."""
     return type(number) is int and not -(2**63) <= number < 2**63
+
+
+# NumPy's scalars. They compute as Python's numbers do, but torch.tensor takes their dtype.
+
+
+def numpy_flag(number: Any) -> Any:
+    return number.numpy if isinstance(number, Number) else type(number).__module__ == "numpy"
+
+
+def with_numpy_flag(number: Any, flag: Any) -> Any:
+    if not isinstance(number, Number):
+        return numpy_class(type(number))(number) if flag and not numpy_flag(number) else number
+    return number if number.numpy == flag else dataclasses.replace(number, numpy=flag)
+
+
+def numpy_class(kind: type) -> Any:
+    return sys.modules["numpy"].dtype(kind).type
+
+
+def class_of(m: "Machine", number: Any) -> Any:
+    """What `type` would say in eager."""
+    kind, flag = kind_of(of_one_kind(m, number)), numpy_flag(number)
+    if not isinstance(flag, bool):
+        raise m.lessons.peel_first(flag)
+    return numpy_class(kind) if flag and kind else kind
+
+
+def exact(m: "Machine", number: Any) -> Any:
+    """`m.static`, and of eager's class."""
+    value = m.static(number)
+    return (
+        numpy_class(type(value))(value)
+        if isinstance(number, Number) and number.numpy is True
+        else value
+    )
 
 
 # An int on some paths, and a float on others
@@ -154,6 +190,8 @@ def apply(m: "Machine", function: Callable[..., Any], *operands: Any) -> Any:
         return m.run_python(function, *operands)
     if function in _MIRRORED:
         function, operands = _MIRRORED[function], operands[::-1]
+    if any(flags := [numpy_flag(x) for x in operands]):
+        return _apply_to_numpy(m, function, operands, flags)
     name, kind = PRIMITIVES[function]
     if any(map(is_too_large, operands)):
         return m.run_python(function, *map(m.static, operands))
@@ -197,6 +235,29 @@ def apply(m: "Machine", function: Callable[..., Any], *operands: Any) -> Any:
     if m.open_handlers and name not in _NEVER_RAISE:
         _keep(m, result)
     return result
+
+
+def _apply_to_numpy(m: "Machine", function: Any, operands: Sequence[Any], flags: list[Any]) -> Any:
+    name, kind = PRIMITIVES[function]
+    plain = [
+        with_numpy_flag(x, False) if is_dynamic(x) else x.item() if numpy_flag(x) else x
+        for x in operands
+    ]
+    if name not in _BINARY and name not in ("neg", "abs"):  # These give Python's own numbers.
+        return apply(m, function, *plain)
+    flag = True if True in flags else next(filter(None, flags))
+    if name in ("min", "max") and flags[0] != flags[1]:
+        flag = m.recorder.location, name
+        if flag in m.lessons.unstaged:
+            takes_second = apply(m, operator.lt, *(plain[::-1] if function is min else plain))
+            return operands[bool(m.static(takes_second))]
+    m.has_numpy_floats = True
+    # Its bools add as `or` does, and it gives inf or nan where Python raises.
+    if kind is not None or name in ("and", "or") or {*map(kind_of, plain)} != {bool}:
+        with contextlib.suppress(Raised):
+            if not isinstance(result := apply(m, function, *plain), complex):
+                return with_numpy_flag(result, flag)
+    return m.run_python(function, *[exact(m, x) for x in operands])
 
 
 def _apply_to_mixed(m: "Machine", function: Any, operands: tuple[Any, ...]) -> Any:

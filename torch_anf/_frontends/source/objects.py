@@ -75,7 +75,7 @@ def class_of(m: "Machine", thing: Any) -> Any:
         Address: int,
     }
     return (
-        numbers.kind_of(numbers.of_one_kind(m, thing))
+        numbers.class_of(m, thing)
         if numbers.is_dynamic(thing)
         else stand_ins.get(type(thing), type(thing))
     )
@@ -286,9 +286,7 @@ def set_plain_attribute(m: "Machine", thing: Any, name: str, value: Any) -> None
         set_entry(m, fields(m, thing), name, value)
     elif m.outside.owns(thing) and isinstance(found, types.MemberDescriptorType):
         m.outside.write("attribute", thing, name, value)
-    elif m.outside.owns(thing) or (
-        m.heap.is_from_outer_region(thing) and not isinstance(thing, BaseException)
-    ):
+    elif m.outside.owns(thing) or (m.heap.is_from_outer_region(thing) and name != "__traceback__"):
         raise Unsupported(f"setting the attribute {name} of a {type(thing).__name__}")
     else:
         m.run_python(object.__setattr__, thing, name, value)

@@ -63,6 +63,7 @@ def truth(m: "Machine", value: Any) -> Any:
         return bool(value)
     if numbers.is_dynamic(value):
         is_bool = numbers.kind_of(value) is bool
+        value = numbers.with_numpy_flag(value, False)
         return numbers.as_number(m, value if is_bool else numbers.apply(m, operator.ne, value, 0))
     if method := special(m, value, "__bool__"):
         return truth(m, m.call(method))
@@ -248,7 +249,7 @@ def _identical(m: "Machine", left: Any, right: Any) -> bool:
         if isinstance(one, StagedFunction) and callable(other):
             raise m.lessons.unstage(one.site)
     if numbers.kind_of(left) is bool and numbers.kind_of(right) is bool:
-        return bool(m.static(left) is m.static(right))
+        return bool(numbers.exact(m, left) is numbers.exact(m, right))
     if left is not right and isinstance(left, Tensor) and isinstance(right, Tensor):
         if site := m.recorder.join_between(left, right):
             raise m.lessons.unstage(site)

@@ -52,6 +52,7 @@ class TensorLeaf:
 class NumberLeaf:
     kind: type
     may_be_int: bool = False  # Of a float. A second run-time value then says whether it is.
+    numpy: bool | Site = False  # As a Number's.
 
 
 @dataclass
@@ -253,7 +254,11 @@ class Joiner:
         if not isinstance(value, Tensor):
             if numbers.is_too_large(value):
                 raise Conflict
-            return NumberLeaf(numbers.kind_of(value) or value, numbers.may_be_int(value))
+            return NumberLeaf(
+                numbers.kind_of(value) or value,
+                numbers.may_be_int(value),
+                numbers.numpy_flag(value),
+            )
         self._m.outside.pin_sizes(value)
         # A size that the data gave on the value's own path has no meaning beyond the join.
         sizes = [n if _compat.is_older(n, self._outer_symbols) else None for n in value.shape]
@@ -265,8 +270,10 @@ class Joiner:
             kinds = {leaf.kind, kind or numbers.kind_of(value)}
             if None in kinds or (bool in kinds and len(kinds) > 1) or numbers.is_too_large(value):
                 raise Conflict
-            is_mixed = len(kinds) > 1 or numbers.may_be_int(value)
-            return NumberLeaf(float, True) if is_mixed and not leaf.may_be_int else leaf
+            is_mixed = leaf.may_be_int or len(kinds) > 1 or numbers.may_be_int(value)
+            numpy = leaf.numpy if leaf.numpy == numbers.numpy_flag(value) else self._site
+            wider = NumberLeaf(float if is_mixed else leaf.kind, is_mixed, numpy)
+            return leaf if wider == leaf else wider
         if not isinstance(value, Tensor) or value.dim() != len(leaf.sizes):
             raise Conflict
         if (value.dtype, value.device) != (leaf.dtype, leaf.device):
@@ -359,7 +366,7 @@ class Joiner:
             leaf = self._widen_leaf(leaf, item.sample if isinstance(item, Run) else item)
         if isinstance(leaf, TensorLeaf) and any(size is None for size in leaf.sizes):
             raise Conflict
-        if isinstance(leaf, NumberLeaf) and leaf.may_be_int:
+        if isinstance(leaf, NumberLeaf) and (leaf.may_be_int or leaf.numpy):
             raise Conflict
         return pattern if leaf is pattern.item else ListLeaf(leaf)
 
@@ -495,7 +502,7 @@ class Joiner:
             case Same():
                 return pattern.value
             case NumberLeaf():
-                number = Number(new_value(), pattern.kind)
+                number = Number(new_value(), pattern.kind, numpy=pattern.numpy)
                 if pattern.may_be_int:
                     loop = self._site if isinstance(self._site, ast.For | ast.While) else None
                     number.is_int = Number(new_value(), bool, loop=loop)

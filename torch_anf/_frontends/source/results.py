@@ -14,13 +14,15 @@ from torch import Tensor
 
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.trace import Value
-from torch_anf._frontends.source import closures, exceptions, leaves, lists, numbers
+from torch_anf._frontends.source import closures, exceptions, leaves, lists, numbers, requires_grad
 from torch_anf._frontends.source.heap import refill, snapshot
 from torch_anf._frontends.source.scopes import Closure
 from torch_anf._frontends.source.state import Maker
 from torch_anf._frontends.source.values import (
     MISSING,
     Indexed,
+    Intrinsic,
+    Number,
     Run,
     StagedFunction,
     Text,
@@ -80,6 +82,7 @@ class Template:
     def __init__(self, m: "Machine", value: Any) -> None:
         self.operands: list[Any] = []  # What the run must give.
         self.values: list[Any] = []  # The fake or the number for each.
+        self.flags: set[int] = set()  # The operands that say whether a tensor needs a gradient.
         self.lists: list[tuple[Run, Tensor]] = []  # Each with the result that has its items.
         self.make: Maker = functools.partial(_make, _Describer(m, self).part(value))
 
@@ -118,7 +121,14 @@ class _Describer:
     def part(self, value: Any) -> _Part:
         m = self._m
         if isinstance(value, Tensor):
-            return self._result(value, m.recorder.operand(m.recorder.faked(value)))
+            tensor = self._result(value, m.recorder.operand(m.recorder.faked(value)))
+            if (flag := requires_grad.of_result(m, value)) is None:
+                return tensor
+            self._template.flags.add(len(self._template.operands))
+            has_history = self._result(None, flag)
+            return lambda run: tensor(run) if has_history(run) else tensor(run).detach()
+        if isinstance(value, Number) and value.numpy:
+            return self._call(numbers.class_of(m, value), [numbers.with_numpy_flag(value, False)])
         if numbers.may_be_int(value):
             return self._call(_int_or_float, [numbers.as_float(value), value.is_int])
         if numbers.is_dynamic(value):
@@ -199,7 +209,9 @@ class _Describer:
             new = lambda _: base.__new__(kind)  # noqa: E731
             items = None if base is object else snapshot(value)
         else:
-            raise Unsupported(f"a result of type {kind.__name__}")
+            raise Unsupported(
+                f"a result of type {'function' if isinstance(value, Intrinsic) else kind.__name__}"
+            )
         fill = closures.set_attributes if isinstance(value, Closure) else refill
         contents = self._contents(items) if items else None
         attributes = [(name, self.part(field)) for name, field in fields.items()]

@@ -136,7 +136,9 @@ def _one_of(
     nothing = [MISSING] * len(patterns)
     handed = [path.hand_over(joiner, patterns, states.get(path, nothing)) for path in paths]
     call = m.recorder.emit(op, [choice.value, *(path.trace for path in paths)])
-    (result, *joined), _ = joiner.build(patterns, _results(m, call), handed)
+    (result, *joined), join = joiner.build(patterns, _results(m, call), handed)
+    if m.recorder.trace is m.recorder.root:
+        join.choice = choice.value, (True, False) if op == "branch" else range(len(paths))
     _restore(m, containers, joined)
     return result
 
@@ -223,6 +225,8 @@ def loop(m: "Machine", site: Site, go: Any, first: int, step: Callable[[Number],
         paths = [last] if go is True else [initial, last]
         state, join = joiner.build(patterns, _results(m, call, 2), paths)
         join.start, join.may_skip = start, go is not True
+        if join.may_skip and recorder.trace is recorder.root:
+            join.choice = numbers.operand(m, go), (False, True)
         return _restore(m, containers, state)
     raise m.lessons.unstage(site)
 

@@ -26,6 +26,7 @@ from torch_anf._frontends.source.identity import JoiningRecorder
 from torch_anf._frontends.source.layouts import Layouts
 from torch_anf._frontends.source.values import (
     Diverges,
+    Intrinsic,
     Lessons,
     Number,
     Raised,
@@ -45,6 +46,7 @@ class Exit:
 
     location: Location
     error: Maker | None = None
+    construct: str = ""  # If another recording would assume the same: what Python must run.
 
 
 @dataclass
@@ -88,6 +90,7 @@ class State(ABC):
         self.handling: list[BaseException] = []
         self.handlers: list[Location] = []  # The `try` statements that operators ran inside.
         self.open_handlers = 0
+        self.tried: list[Value] = []  # The calls that a handler surrounds.
         self.has_numpy_floats = False  # Among run-time numbers. They give inf where Python raises.
         self.is_raising = False  # While a `raise` statement is being evaluated.
         self.shown: list[tuple[Tensor, int]] = []  # In a text, with the count of writes by then.
@@ -101,7 +104,7 @@ class State(ABC):
 
     def callable(self, function: Any) -> Any:
         """A form that Python's own functions can call back."""
-        return None if function is None else functools.partial(self.call, function)
+        return None if function is None else Intrinsic(functools.partial(self.call, function))
 
     def is_outer_size(self, size: Any) -> bool:
         return not isinstance(size, torch.SymInt) or bool(size.node.has_hint())

@@ -220,11 +220,11 @@ def from_data(m: "Machine", function: Any, data: Any, *args: Any, **options: Any
         isinstance(x, Tensor) or (numbers.is_dynamic(x) and not m.can_pin(x)) for x in leaves
     ]
     if not any(is_late):
+        if any(numbers.numpy_flag(x) and numbers.kind_of(x) for x in leaves) and not args:
+            options["dtype"] = options.get("dtype") or _dtype_of(m, data)
         return m.run_torch(function, data, *args, **options)
-    sample = m.convert(data, lambda x: _sample(x))
-    with _compat.without_modes():
-        like = m.run_python(torch.tensor, sample)
-    options = {"dtype": like.dtype, **{k: x for k, x in options.items() if x is not None}}
+    options = {k: x for k, x in options.items() if x is not None}
+    options["dtype"] = options.get("dtype") or _dtype_of(m, data)
     requires_grad = options.pop("requires_grad", False)
 
     def build(part: Any) -> Any:
@@ -242,8 +242,13 @@ def from_data(m: "Machine", function: Any, data: Any, *args: Any, **options: Any
     return m.run_torch(Tensor.requires_grad_, build(data), requires_grad)
 
 
-def _sample(leaf: Any) -> Any:
-    if isinstance(leaf, Tensor):
-        with _compat.without_modes():
+def _dtype_of(m: "Machine", data: Any) -> Any:
+    """The one that torch.tensor gives."""
+
+    def sample(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
             return torch.zeros((), dtype=leaf.dtype)
-    return kind() if (kind := numbers.kind_of(leaf)) else leaf
+        return numbers.class_of(m, leaf)(0) if numbers.is_dynamic(leaf) else leaf
+
+    with _compat.without_modes():
+        return m.run_python(torch.tensor, m.convert(data, sample)).dtype

@@ -34,6 +34,8 @@ class Number:
     made_from: tuple[Any, tuple[Any, ...]] | None = None
     # For a float that stands for an int on some paths, as `max(0, x)` does: whether it does now.
     is_int: "Number | None" = None
+    # Whether it is a scalar of NumPy's. If only on some paths, the site that joined them.
+    numpy: bool | Site = False
 
 
 @dataclass(eq=False)

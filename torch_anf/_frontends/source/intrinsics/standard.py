@@ -147,13 +147,14 @@ def _divmod(m: "Machine", *args: Any) -> Any:
     return tuple(operators.binary(m, op, *args) for op in (ast.FloorDiv, ast.Mod))
 
 
-def _on_numbers(formula: Callable[..., Any]) -> Implementation:
+def _on_numbers(formula: Callable[..., Any], is_numpy: bool = False) -> Implementation:
     """For a function that Python can run itself on numbers that are known."""
 
     def implementation(m: "Machine", *args: Any, **kwargs: Any) -> Any:
         if kwargs or not all(map(numbers.kind_of, args)) or not any(map(numbers.is_dynamic, args)):
             return MISSING
-        return formula(functools.partial(numbers.apply, m), *args)
+        result = formula(functools.partial(numbers.apply, m), *args)
+        return numbers.with_numpy_flag(numbers.as_number(m, result), is_numpy)
 
     return implementation
 
@@ -176,39 +177,42 @@ def _numpy_clip(do: Any, *args: Any) -> Any:
 
 intrinsic(math.pow)(_on_numbers(_math_pow))
 intrinsic(math.fabs)(_on_numbers(lambda do, x: do(abs, do(float, x))))
-intrinsic(math.isnan, "numpy.isnan")(_on_numbers(lambda do, x: do(operator.ne, x, x)))
-intrinsic(math.isinf, "numpy.isinf")(
-    _on_numbers(lambda do, x: do(operator.eq, do(abs, x), math.inf))
-)
-intrinsic(math.isfinite, "numpy.isfinite")(
-    _on_numbers(lambda do, x: do(operator.lt, do(abs, x), math.inf))
-)
-intrinsic("numpy.clip")(_on_numbers(_numpy_clip))
-intrinsic("numpy.absolute")(_on_numbers(lambda do, x: do(abs, x)))
+
+_TESTS: dict[str, Callable[..., Any]] = {
+    "isnan": lambda do, x: do(operator.ne, x, x),
+    "isinf": lambda do, x: do(operator.eq, do(abs, x), math.inf),
+    "isfinite": lambda do, x: do(operator.lt, do(abs, x), math.inf),
+}
+for _name, _formula in _TESTS.items():
+    intrinsic(getattr(math, _name))(_on_numbers(_formula))
+for _name, _formula in {
+    **_TESTS,
+    "clip": _numpy_clip,
+    "absolute": lambda do, x: do(abs, x),
+}.items():
+    intrinsic(f"numpy.{_name}")(_on_numbers(_formula, is_numpy=True))
 
 
 def _extreme(function: Any, is_better: type) -> Implementation:
     def implementation(m: "Machine", *args: Any, key: Any = None, default: Any = MISSING) -> Any:
-        items = list(m.iterate(args[0])) if len(args) == 1 else args
-        if not items:
+        items = m.iterate(args[0] if len(args) == 1 else args)
+        # Each key is taken before the next item is.
+        pairs = [(item, item if key is None else m.call(key, item)) for item in items]
+        if not pairs:
             return m.run_python(function, ()) if default is MISSING else default
-        if key is None and all(map(numbers.kind_of, items)):
-            return functools.reduce(functools.partial(numbers.apply, m, function), items)
-        return m.call(
-            polyfill_extreme,
-            items,
-            key,
-            Intrinsic(lambda a, b: operators.binary(m, is_better, a, b)),
-        )
+        if key is None and all(numbers.kind_of(item) for item, _ in pairs):
+            return functools.reduce(
+                functools.partial(numbers.apply, m, function), [x for x, _ in pairs]
+            )
+        compare = Intrinsic(lambda a, b: operators.binary(m, is_better, a, b))
+        return m.call(polyfill_extreme, tuple(pairs), compare)
 
     return implementation
 
 
-def polyfill_extreme(items: Any, key: Any, is_better: Any) -> Any:
-    best = items[0]
-    score = best if key is None else key(best)
-    for item in items[1:]:
-        other = item if key is None else key(item)
+def polyfill_extreme(pairs: Any, is_better: Any) -> Any:
+    best, score = pairs[0]
+    for item, other in pairs[1:]:
         if is_better(other, score):
             best, score = item, other
     return best
