@@ -9,6 +9,7 @@ import parity
 import programs
 import pytest
 import real_work
+import reported
 from support import may_fall_back, slow_except
 
 SLOW = {"gpt2", "llama", "t5", "resnet", "deep_loop", "gru_variable_lengths", "adaptive_rk45"}
@@ -37,6 +38,13 @@ def test_model(case):
 @cases(programs, edges, models, real_work)
 def test_from_source(case):
     assert parity.fault("strict", case, allow_native=False) is None
+
+
+@may_fall_back
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
+@cases(reported)
+def test_reported(case):
+    assert parity.fault("compile", case, allow_native=True) is None
 
 
 @pytest.mark.parametrize("library", slow_except(LIBRARY_CASES, LIBRARY_CASES.keys() - {"mace"}))
