@@ -6,7 +6,7 @@ new tensor while another path leads to the old one. The site that made the join 
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -336,14 +336,21 @@ class JoiningRecorder(Recorder):
         skips_first: bool,
         outer: Set[Edge] = frozenset(),
         on_the_way: Set[Edge] = frozenset(),
+        searched: dict[Hashable, set[Edge]] | None = None,
     ) -> bool:
         """Whether, on some path, `ys` depend on the tensor that x is without going through x.
 
-        `outer` is what they reach round the joins that x has come through.
+        `outer` is what they reach round the joins that x has come through. A chain of n branches
+        has 2^n paths, so `searched` keeps the outer edges that each question has been asked with.
         """
         join = self.joins.get(x.grad_fn)
         if join is None or edge_of(x) in on_the_way:
             return False
+        searched = {} if searched is None else searched
+        question = edge_of(x), frozenset(edge_of(y) for y in ys if y is not None)
+        if question in searched and outer <= searched[question]:
+            return False
+        outer = searched[question] = {*outer, *searched.get(question, ())}
         reached = _edges(ys, stop=x.grad_fn)
         live = [i for i, has_grad in enumerate(join.has_grad) if has_grad]
         index = live[x.output_nr]
@@ -356,7 +363,7 @@ class JoiningRecorder(Recorder):
             if edge_of(source) in reached | outer | _edges(ends, stop=x.grad_fn):
                 return True
             if self._bypassed(
-                source, ends, skips_first, reached | outer, {*on_the_way, edge_of(x)}
+                source, ends, skips_first, reached | outer, {*on_the_way, edge_of(x)}, searched
             ):
                 return True
         return False
