@@ -4,6 +4,7 @@ import array
 import collections
 import functools
 import sys
+from inspect import signature
 
 import numpy as np
 import pytest
@@ -178,6 +179,61 @@ def test_a_switch_of_a_library(monkeypatch):
         for value in (False, True):
             monkeypatch.setattr(sys, "dont_write_bytecode", value)
             yield g(X)
+
+    assert_same(scenario)
+
+
+class Gain(torch.nn.Module):
+    def forward(self, x):
+        return x
+
+
+def scaled(x, gain=1.0):
+    return x * gain
+
+
+GAIN, TANH = Gain(), torch.nn.Tanh()
+
+
+@pytest.mark.parametrize(
+    "f, owner, name, patch",
+    [
+        (lambda x: torch.relu(x), torch, "relu", torch.neg),
+        (lambda x: TANH(x), torch.nn.Tanh, "forward", lambda self, x: 3 * x),
+        (lambda x: GAIN(x), Gain, "__call__", lambda self, x: 3 * x),
+        (lambda x: x if GAIN else -x, Gain, "__bool__", lambda self: False),
+        (lambda x: x * signature(scaled).parameters["gain"].default, scaled, "__defaults__", (3,)),
+    ],
+)
+def test_a_patch_between_two_calls_is_seen(f, owner, name, patch, monkeypatch):
+    compiled = source(f)
+    before = compiled(X)
+    monkeypatch.setattr(owner, name, patch, raising=False)
+    assert compiled(X).equal(f(X)) and not f(X).equal(before)
+
+
+def test_a_cached_function_sees_earlier_writes():
+    def scenario(build):
+        options = {"gain": 1.0}
+        gain = functools.cache(lambda: options["gain"])
+
+        def f(x):
+            options["gain"] = 5.0
+            return x * gain()
+
+        g = build(f)
+        return [g(X), g(X)]
+
+    assert_same(scenario, lenient)
+
+
+def test_functional_call_follows_weights_that_are_tied_later():
+    def scenario(build):
+        net = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        g = build(lambda x: torch.func.functional_call(net, {"0.weight": torch.eye(2)}, x))
+        yield g(X)
+        net[1].weight = net[0].weight
+        yield g(X)
 
     assert_same(scenario)
 

@@ -33,7 +33,6 @@ from torch_anf._frontends.source import (
     tensors,
 )
 from torch_anf._frontends.source.heap import CONTAINERS
-from torch_anf._frontends.source.outside import is_library
 from torch_anf._frontends.source.patterns import Joiner, Same
 from torch_anf._frontends.source.scopes import Closure
 from torch_anf._frontends.source.state import Activation
@@ -68,9 +67,17 @@ def _run_pure(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
         given = m.fixed(args), m.fixed(kwargs)
     except purity.NotPlain as refusal:
         raise Unsupported(f"a call of {purity.name_of(function)} on a {refusal.kind}") from None
+    if purity.package_of(function) == "inspect" and args:
+        _pin_signature(m, getattr(args[0], "__func__", args[0]))
     result = m.arrays.compute(function, *given)
     _note_births(m, result)
     return result
+
+
+def _pin_signature(m: "Machine", function: Any) -> None:
+    if isinstance(function, types.FunctionType) and m.outside.owns(function):
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            m.outside.pin_attribute(function, name)
 
 
 def _note_births(m: "Machine", made: Any) -> None:
@@ -97,7 +104,9 @@ def call(m: "Machine", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return numbers.apply(m, function, *args)
     if isinstance(function, torch.ScriptFunction | torch.ScriptMethod):
         return graphs.call(m, function, args, kwargs)
-    if isinstance(function, nn.Module) and is_library(type(function).__call__.__module__):
+    if isinstance(function, nn.Module) and not purity.is_users(
+        objects.inherited(m, type(function), "__call__")
+    ):
         return modules.call_module(m, function, args, kwargs)
     if isinstance(function, types.FunctionType):
         return _call_function(m, function, args, kwargs)

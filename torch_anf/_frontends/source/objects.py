@@ -87,10 +87,7 @@ def _find(classes: tuple[type, ...], name: str) -> tuple[type, Any]:
 
 def inherited(m: "Machine", kind: type, name: str) -> Any:
     """What a class or its bases define, before any binding."""
-    found = _find(kind.__mro__, name)[1]
-    if is_library(kind.__module__ or ""):
-        return m.outside.adopt(found)
-    return m.outside.inherited(kind, name, found)
+    return m.outside.inherited(kind, name, _find(kind.__mro__, name)[1])
 
 
 def special(m: "Machine", thing: Any, name: str) -> Any:
@@ -100,6 +97,8 @@ def special(m: "Machine", thing: Any, name: str) -> Any:
     if isinstance(thing, _compat.Symbolic | Address | Number):  # A plain number has none.
         return None
     if isinstance(_find(type(thing).__mro__, name)[1], _NATIVE):
+        if not is_library(type(thing).__module__):
+            inherited(m, type(thing), name)  # The class may gain one later.
         return None
     return bound(m, inherited(m, type(thing), name), thing, type(thing))
 
@@ -148,7 +147,7 @@ def fields(m: "Machine", thing: Any) -> Any:
         return {}
     if isinstance(thing, types.FunctionType) and not m.outside.owns(thing):
         return m.outside.adopt(vars(thing))  # A library's, which a recording must not change.
-    if isinstance(thing, enum.Enum):
+    if isinstance(thing, enum.Enum | int | float | str) and not m.heap.birth(thing):
         return m.outside.adopt(vars(thing))
     if isinstance(thing, Tensor) or m.is_stand_in(thing):
         raise Unsupported(f"the __dict__ of a {class_of(m, thing).__name__}")
@@ -262,10 +261,14 @@ def attribute(m: "Machine", thing: Any, name: str, default: Any = _REQUIRED) -> 
     except Raised as raised:
         if default is _REQUIRED or not isinstance(raised.error, AttributeError):
             raise
-        return default
-    if found is MISSING and default is _REQUIRED:
+        found = MISSING
+    if found is not MISSING:
+        return found
+    if default is _REQUIRED:
         raise no_attribute(m, thing, name)
-    return default if found is MISSING else found
+    if m.outside.owns(thing):
+        m.outside.pin_absence(type(thing), name)
+    return default
 
 
 def no_attribute(m: "Machine", thing: Any, name: str) -> Raised:

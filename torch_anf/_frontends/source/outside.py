@@ -26,7 +26,15 @@ from torch_anf._capture.trace import Value
 from torch_anf._frontends.source.guards import Guards, Input
 from torch_anf._frontends.source.heap import refill, snapshot
 from torch_anf._frontends.source.state import State
-from torch_anf._frontends.source.values import MISSING, Address, Number, Run, items_of, with_items
+from torch_anf._frontends.source.values import (
+    MISSING,
+    Address,
+    Number,
+    Run,
+    is_mutable_class,
+    items_of,
+    with_items,
+)
 
 MAX_ITEMS = 100_000  # Of a container that is read whole.
 
@@ -170,16 +178,37 @@ class Outside:
         slot = 0 if thing is MISSING else self.slot_of(thing)
         self._check("equals", self._fetch("call", slot, function, None), function(self.reals[slot]))
 
+    def pin_attribute(self, thing: Any, name: str) -> None:
+        """The program depends on which object this attribute is."""
+        real = getattr(thing, name)
+        self._check("is", self._fetch("attribute", self.slot_of(thing), name, real), real)
+
+    def pin_absence(self, owner: type, name: str) -> None:
+        """The program has gone on without an attribute, which this class may gain."""
+        if is_mutable_class(owner) and not any(name in vars(base) for base in owner.__mro__):
+            self.read(self._fetch("inherited", self.slot_of(owner), name, MISSING))
+
     def library_global(self, names: dict[str, Any], name: str) -> Any:
-        """A library's functions, classes and constants stay, but its switches may be set."""
+        """A library's numbers are constants, where the user's may become run-time values."""
         value = names.get(name, MISSING)
-        is_switch = type(value) in (bool, int, str, types.NoneType) and not name.isupper()
-        if is_switch and not name.startswith("__"):
-            self._check("equals", self._fetch("item", self.slot_of(names), name, value), value)
-        return self.adopt(value)
+        if str(names.get("__name__")).startswith("torch_anf."):
+            return self.adopt(value)
+        return self._constant(self._fetch("item", self.slot_of(names), name, value))
+
+    def _constant(self, slot: int) -> Any:
+        if type(real := self.reals[slot]) not in (int, float):
+            return self.read(slot)
+        self._check("equals", slot, real)
+        return real
 
     def inherited(self, owner: type, name: str, real: Any) -> Any:
-        return self.read(self._fetch("inherited", self.slot_of(owner), name, real))
+        home = owner.__module__ or ""
+        if not is_mutable_class(owner) or home.startswith("torch_anf."):
+            return self.adopt(real)
+        if real is MISSING and is_library(home):
+            return real  # Each attribute of an instance would cost a check. See `pin_absence`.
+        slot = self._fetch("inherited", self.slot_of(owner), name, real)
+        return self._constant(slot) if is_library(home) else self.read(slot)
 
     def attribute(self, thing: Any, name: str) -> Any:
         """One that is stored in the object itself, and not in its dict."""
@@ -237,10 +266,10 @@ class Outside:
             self._check("is", slot, real)
             return real
         numpy = sys.modules.get("numpy")
-        if issubclass(kind, (*_BY_VALUE, int, float)) or (
-            numpy and issubclass(kind, numpy.generic)
-        ):
-            self._check("equals", slot, real)
+        # A record of NumPy's is a view of its array.
+        is_scalar = numpy and issubclass(kind, numpy.generic) and not issubclass(kind, numpy.void)
+        if issubclass(kind, (*_BY_VALUE, int, float)) or is_scalar:
+            self._check("is" if getattr(real, "__dict__", None) else "equals", slot, real)
             return real
         self._check("type", slot, kind)
         if issubclass(kind, tuple):
@@ -350,6 +379,11 @@ class Outside:
         for key in written:
             self._m.heap.touch(mirror)[key] = self._cells.pop((id(real), key))[2][0]
         return mirror
+
+    def has_writes(self) -> bool:
+        """Whether the program has changed an outside object so far."""
+        mirrors = (mirror for _, mirror in self._mirrors.values())
+        return bool(self._cells or self._appended) or any(map(self._m.heap.has_changed, mirrors))
 
     def is_unread(self, container: Any) -> bool:
         return self.owns(container) and id(container) not in self._mirrors
@@ -505,7 +539,7 @@ def _is_by_identity(key: Any) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def is_library(module: str) -> bool:
-    """Whether a module's globals and functions are taken never to change."""
+    """Whether a module is Python's, torch's or NumPy's. Their functions' code never changes."""
     package = module.partition(".")[0]
     if package not in sys.stdlib_module_names:
         return package in ("torch", "torch_anf", "numpy")

@@ -131,7 +131,8 @@ def is_plain(value: Any, is_outside: bool) -> bool:
     kind = type(value)
     if isinstance(value, _PLAIN) or kind.__module__.partition(".")[0] in _PLAIN_PACKAGES:
         return True
-    return _is_numpy(kind, "generic", "dtype", "finfo", "iinfo", "ufunc")
+    is_record = is_outside and _is_numpy(kind, "void")
+    return _is_numpy(kind, "generic", "dtype", "finfo", "iinfo", "ufunc") and not is_record
 
 
 def has_own_text(value: Any) -> bool:

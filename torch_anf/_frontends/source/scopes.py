@@ -68,6 +68,12 @@ def _cell(m: "Machine", scope: Scope, name: str) -> Any:
     return m.outside.attribute(scope.function, "__closure__")[names.index(name)]
 
 
+def _builtin(m: "Machine", scope: Scope, name: str) -> Any:
+    if scope.is_library:
+        return getattr(builtins, name, MISSING)
+    return m.outside.library_global(vars(builtins), name)
+
+
 def truth_of(scope: Scope, name: str) -> Number | None:
     """Of a variable that has kept nothing else."""
     value = owner.variables.get(name) if (owner := _owner(scope, name)) else None
@@ -95,7 +101,7 @@ def load(m: "Machine", scope: Scope, name: str) -> Any:
         value = m.outside.library_global(function.__globals__, name)
     else:
         value = m.outside.entry(m.outside.attribute(function, "__globals__"), name)
-    if value is MISSING and (value := getattr(builtins, name, MISSING)) is MISSING:
+    if value is MISSING and (value := _builtin(m, scope, name)) is MISSING:
         raise Raised(NameError(f"name {name!r} is not defined"))
     return value
 

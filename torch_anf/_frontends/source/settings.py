@@ -3,6 +3,8 @@
 The reader makes that call again before each run.
 """
 
+import inspect
+import types
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +13,7 @@ from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.operators import operator_named
 from torch_anf._capture.trace import is_own
-from torch_anf._frontends.source import objects
+from torch_anf._frontends.source import objects, purity
 
 if TYPE_CHECKING:
     from torch_anf._frontends.source.machine import Machine
@@ -43,6 +45,12 @@ def call_cached(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(leaf, torch.Tensor) or m.heap.birth(leaf):
             raise Unsupported(f"the cache of {name}, whose key is a tensor or a new object")
     m.outside.pin(function)
+    # Python runs it now if the cache lacks this key, and it sees nothing of the program so far.
+    is_blind = m.outside.has_writes() and _may_read_objects(function, given)
+    if is_blind and not function.cache_info().currsize:
+        m.outside.pin_result(_is_filled, function)
+        raise Unsupported(f"the first call of {name}, which is cached, after a write to an object")
+    misses = function.cache_info().misses
     ask = m.attempt(_asking, m, function, *given)
     with _compat.without_modes():
         before = torch.get_rng_state()
@@ -51,4 +59,19 @@ def call_cached(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
     calls = (call for trace in (m.recorder.root, m.recorder.trace) for call in trace.calls)
     if has_drawn and any(not is_own(x.op) and operator_named(x.op).is_random for x in calls):
         raise Unsupported(f"the first call of {name}, which draws and is cached, after other draws")
+    if is_blind and function.cache_info().misses > misses:
+        raise Unsupported(f"a new key for {name}, which is cached, after a write to an object")
     return m.outside.read(slot)
+
+
+def _is_filled(function: Any) -> bool:
+    return bool(function.cache_info().currsize)
+
+
+def _may_read_objects(function: Any, arguments: Any) -> bool:
+    """Going by its arguments, its closure and the globals that it names."""
+    inner = inspect.unwrap(function)
+    if not isinstance(inner, types.FunctionType) or inner.__closure__:
+        return True
+    named = [inner.__globals__.get(name) for name in inner.__code__.co_names]
+    return not all(purity.is_plain(x, True) for x in _compat.tree_leaves(arguments) + named)

@@ -18,6 +18,7 @@ Site = Hashable
 MISSING: Any = type("Missing", (), {})()
 
 _HEAP_TYPE = 1 << 9  # The flag of a class that was made as Python ran.
+_IMMUTABLE_TYPE = 1 << 8
 
 
 @dataclass(eq=False)
@@ -203,6 +204,10 @@ def builtin_base(kind: type) -> Any:
         if not base.__flags__ & _HEAP_TYPE
         or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType)
     )
+
+
+def is_mutable_class(kind: type) -> bool:
+    return not kind.__flags__ & _IMMUTABLE_TYPE
 
 
 def inherits(kind: type, name: str) -> bool:

@@ -86,6 +86,9 @@ def _isinstance(m: "Machine", thing: Any, classes: Any) -> Any:
     if isinstance(classes, tuple | types.UnionType):
         choices = classes if isinstance(classes, tuple) else classes.__args__
         return any(m.static(_isinstance(m, thing, kind)) for kind in choices)
+    is_protocol = getattr(classes, "_is_protocol", False) and classes.__annotations__
+    if is_protocol and classes not in type(thing).__mro__:
+        raise Unsupported("isinstance of a protocol that has attributes")
     check = getattr(type(classes), "__instancecheck__", None)
     if isinstance(check, types.FunctionType) and purity.is_users(check):
         is_exact = objects.class_of(m, thing) is classes

@@ -1,6 +1,7 @@
 """Gradients and other transforms inside a program."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -108,15 +109,21 @@ def _functional_call(
         for name, x in members
         if name in replaced and options.get("tie_weights", True)
     }
-    places = {}
+    places, swapped, kept = {}, [], []
     for name, member in members:
+        *path, last = name.split(".")
+        fields = objects.fields(m, functools.reduce(m.attribute, path, module))
+        table = objects.entry(
+            m, fields, "_parameters" if isinstance(member, torch.nn.Parameter) else "_buffers"
+        )
         if name in replaced or id(member) in tied:
-            *path, last = name.split(".")
-            fields = objects.fields(m, functools.reduce(m.attribute, path, module))
-            table = objects.entry(
-                m, fields, "_parameters" if isinstance(member, torch.nn.Parameter) else "_buffers"
-            )
             places[id(table), last] = table, last, replaced.get(name, tied.get(id(member)))
+            swapped.append((table, last, member.shape))
+        else:
+            kept.append((table, last, member.shape))
+    for a, b in itertools.product(swapped, kept):
+        if a[2] == b[2]:  # They may be tied later.
+            m.outside.keep_apart(objects.entry(m, *a[:2]), objects.entry(m, *b[:2]))
     with m.outside.overlaid(list(places.values())):
         given_args = args if isinstance(args, tuple) else (args,)
         return m.call(module, *given_args, **dict(objects.pairs(m, kwargs or {})))
