@@ -34,7 +34,7 @@ _SAME = "the first argument itself"
 _known: dict[Hashable, _Result | str] = {}
 
 
-def _key(item: Any) -> Hashable:
+def _key(item: Any) -> tuple[Any, ...]:
     if isinstance(item, list | tuple):
         return tuple(map(_key, item))
     if type(item) in _CONSTANTS or type(item) is torch.memory_format:
@@ -56,7 +56,7 @@ def result_of(op: Operator, args: Sequence[Any]) -> Any:
     """`op(*args)`, on fakes."""
     first = args[0] if args else None
     first = first[0] if isinstance(first, list | tuple) and first else first
-    if op.is_custom or op.changes_metadata or not isinstance(first, Tensor):
+    if op.is_custom or op.changes_metadata or op.sizes_from_data or not isinstance(first, Tensor):
         return op(*args)
     try:
         key = op, torch.get_default_dtype(), _key(args)

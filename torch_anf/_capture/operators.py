@@ -45,6 +45,7 @@ class Operator:
         self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
         self.is_pointwise = torch.Tag.pointwise in overload.tags
         self.reads_data = torch.Tag.data_dependent_output in overload.tags
+        self.sizes_from_data = torch.Tag.dynamic_output_shape in overload.tags
         self.changes_metadata = torch.Tag.inplace_view in overload.tags
 
     def positional(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
