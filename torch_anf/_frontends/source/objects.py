@@ -87,7 +87,8 @@ def _find(classes: tuple[type, ...], name: str) -> tuple[type, Any]:
 
 def inherited(m: "Machine", kind: type, name: str) -> Any:
     """What a class or its bases define, before any binding."""
-    return m.outside.inherited(kind, name, _find(kind.__mro__, name)[1])
+    read = m.outside.library_member if is_library(kind.__module__ or "") else m.outside.inherited
+    return read(kind, name, _find(kind.__mro__, name)[1])
 
 
 def special(m: "Machine", thing: Any, name: str) -> Any:

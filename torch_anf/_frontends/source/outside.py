@@ -201,14 +201,15 @@ class Outside:
         self._check("equals", slot, real)
         return real
 
-    def inherited(self, owner: type, name: str, real: Any) -> Any:
-        home = owner.__module__ or ""
-        if not is_mutable_class(owner) or home.startswith("torch_anf."):
+    def library_member(self, owner: type, name: str, real: Any) -> Any:
+        """Were a missing one checked too, each attribute of an instance would cost a step more."""
+        is_ours = owner.__module__.startswith("torch_anf.")
+        if real is MISSING or is_ours or not is_mutable_class(owner):
             return self.adopt(real)
-        if real is MISSING and is_library(home):
-            return real  # Each attribute of an instance would cost a check. See `pin_absence`.
-        slot = self._fetch("inherited", self.slot_of(owner), name, real)
-        return self._constant(slot) if is_library(home) else self.read(slot)
+        return self._constant(self._fetch("inherited", self.slot_of(owner), name, real))
+
+    def inherited(self, owner: type, name: str, real: Any) -> Any:
+        return self.read(self._fetch("inherited", self.slot_of(owner), name, real))
 
     def attribute(self, thing: Any, name: str) -> Any:
         """One that is stored in the object itself, and not in its dict."""
