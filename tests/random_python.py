@@ -57,6 +57,13 @@ class Both(torch.autograd.Function):
         return g * result + h * b, h.flip(0)
 
 
+def gradient(y, x):
+    if not (y.requires_grad and x.requires_grad):
+        return 0
+    (found,) = torch.autograd.grad(y.sum(), x, create_graph=True, allow_unused=True)
+    return 0 if found is None else found
+
+
 @contextlib.contextmanager
 def noted(log, mark):
     log.append(mark)
@@ -114,7 +121,7 @@ class PythonWriter(Writer):
         )
 
     def simple_statements(self, scope):
-        options = [self.new_number, self.new_object, self.hook, self.note]
+        options = [self.new_number, self.new_object, self.hook, self.note, self.inner_gradient]
         options += [self.change_number] * 2 * bool(scope.numbers)
         options += [self.change_object] * 3 * bool(scope.objects)
         options += [self.only_python, self.reject] if self.random.random() < 0.4 else []
@@ -181,6 +188,13 @@ class PythonWriter(Writer):
         ]
         scope.values.append(name)
         return lines
+
+    def inner_gradient(self, scope):
+        """For any earlier tensor, which the other may be, or may depend on."""
+        target = self.pick(*scope.assignable)
+        items = (f"{items}[{self.pick(0, -1)}]" for items in scope.lists)
+        earlier = self.pick(*scope.values, *scope.buffers, *scope.places, *items)
+        return [f"{target} = ({target} + gradient({self.atom(scope)} * {target}, {earlier})).sin()"]
 
     def only_python(self, scope):
         target = self.pick(*scope.assignable)

@@ -12,8 +12,8 @@ from torch import nn
 from torch_anf import _compat
 from torch_anf._capture.fallback import Reporter, describe
 from torch_anf._frontends.source.function import Variants, make_wrapper
+from torch_anf._frontends.source.lasting import is_library
 from torch_anf._frontends.source.outlining.outliner import forward_of
-from torch_anf._frontends.source.outside import is_library
 from torch_anf._frontends.source.registry import intrinsic
 from torch_anf._frontends.source.values import MISSING
 

@@ -87,6 +87,57 @@ def results_need_a_gradient_on_some_paths(x, n):
 
 
 @program
+def inner_gradient_for_a_buffer_that_is_written(x, n):
+    state = x * 1
+    total = state.sum() * 3
+    for _ in range(n):
+        state += x
+        total = total + state.square().sum()
+    return torch.autograd.grad(total, state, create_graph=True)[0]
+
+
+@program
+def chosen_tensor_is_transposed_in_place(x, n):
+    first = x * 1
+    (first if x.sum() * 0 + n > 1 else x * 2).t_()
+    return first * 1
+
+
+@program
+def result_is_a_view_of_the_input(x, n):
+    for _ in range(n):
+        x = x.t()
+    return x
+
+
+@program
+def view_needs_eagers_strides(x, n):
+    x = x.t()
+    for _ in range(n):
+        x = x.sin()
+    return x.t().view(-1) * 2
+
+
+@program
+def lazy_conjugates(x, n):
+    z = torch.complex(x, x)
+    for _ in range(n):
+        z = z.conj()
+    return z.imag * 1
+
+
+WEIGHT = torch.nn.Parameter(torch.ones(3))
+
+
+@program
+def class_of_a_loops_result(x, n):
+    y = WEIGHT
+    for _ in range(n):
+        y = y * 2
+    return x * isinstance(y, torch.nn.Parameter)
+
+
+@program
 def contiguous_copies_after_a_transpose(x, n):
     h = x * 1
     for _ in range(n):

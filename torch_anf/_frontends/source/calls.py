@@ -33,7 +33,8 @@ from torch_anf._frontends.source import (
     tensors,
 )
 from torch_anf._frontends.source.heap import CONTAINERS
-from torch_anf._frontends.source.patterns import Joiner, Same
+from torch_anf._frontends.source.joiner import Joiner
+from torch_anf._frontends.source.patterns import Same
 from torch_anf._frontends.source.scopes import Closure
 from torch_anf._frontends.source.state import Activation
 from torch_anf._frontends.source.statements import Executor, drain

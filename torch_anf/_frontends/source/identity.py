@@ -131,14 +131,28 @@ class JoiningRecorder(Recorder):
         self.gradients: list[_Gradient] = []
         self._memory: dict[int, _Memory] = {}
         self._has_joins = False
+        self._changed: list[tuple[Tensor, int, list[int]]] = []  # Like writes, to metadata.
+        self._rewritten: Site | None = None  # To blame for an inner gradient.
         self.draw: Callable[[Operator, Sequence[Any]], Any] | None = None  # From a generator.
 
     def call(self, op: Operator, args: Sequence[Any]) -> Any:
         if op.is_random and self._has_joins:
             self.drawn_like += tensors_in(args)
+        if op.changes_metadata and isinstance(args[0], Tensor):
+            self._note_change(args[0])
         if self.draw and op.is_random and any(isinstance(x, torch.Generator) for x in args):
             return self.draw(op, args)
         return super().call(op, args)
+
+    def follow_requires_grad(self, tensor: Tensor) -> None:
+        if tensor.grad_fn is None:
+            self._note_change(tensor)
+        super().follow_requires_grad(tensor)
+
+    def _note_change(self, tensor: Tensor) -> None:
+        """To a tensor itself, as by `t_` or `requires_grad_`. Its views do not see it."""
+        if self._has_joins:
+            self._changed.append((tensor, next(self.clock), list(self.loop_starts)))
 
     def memory(self, tensor: Tensor) -> _Memory:
         key = _compat.storage_id(tensor)
@@ -231,6 +245,8 @@ class JoiningRecorder(Recorder):
         """Says whether a branch or loop lies behind `ys`."""
         enclosing = [join for join in self.joins.values() if join.is_open]
         self.gradients.append(_Gradient(ys, xs, enclosing))
+        for x in xs if self.written else ():
+            self._rewritten = self._rewritten or self.blame_for_rewrites(x, ys)
         return bool(self.joins) and any(node in self.joins for node, _ in _edges(ys))
 
     # Writes
@@ -260,12 +276,33 @@ class JoiningRecorder(Recorder):
         join = first.join or second.join
         return join[0].site if join and self._roots(first) & self._roots(second) else None
 
+    def objects_behind(self, tensor: Tensor) -> list[Tensor]:
+        """Itself and, if it is the output of a join, all the tensors that it is in eager."""
+        found, seen = [tensor], {id(tensor)}
+        for item in found:
+            join, i = self.memory(item).join or (None, 0)
+            for path in join.paths if join and join.outputs[i] is item else ():
+                if (source := path[i]) is not None and id(source) not in seen:
+                    seen.add(id(source))
+                    found.append(source)
+        return found
+
+    def blame_for_changes(self) -> Site | None:
+        if not self._changed:
+            return None
+        outputs = [x.join[0].outputs[x.join[1]] for x in self._memory.values() if x.join]
+        joined = {id(x) for output in outputs for x in self.objects_behind(output)}
+        return self._blame([change for change in self._changed if id(change[0]) in joined])
+
     def blame_for_writes(self) -> Site | None:
+        return self._blame(self.written)
+
+    def _blame(self, writes: Sequence[tuple[Any, ...]]) -> Site | None:
         joined = [memory for memory in self._memory.values() if memory.join]
-        if not joined or not self.written:
+        if not joined or not writes:
             return None
         roots = {id(memory): self._roots(memory) for memory in self._memory.values()}
-        for tensor, time, loops, *_ in self.written:
+        for tensor, time, loops, *_ in writes:
             target = self.memory(tensor)
             for other in self._memory.values() if target.join else joined:
                 if other is target or other.birth > time:
@@ -291,6 +328,11 @@ class JoiningRecorder(Recorder):
                         return join.site
                     todo.append(self.memory(source))
         return None
+
+    def may_share_memory(self, tensor: Tensor, others: Sequence[Tensor]) -> bool:
+        """With an input, or with one of the others."""
+        held = {id(x) for other in others for x, _ in self._sources(self.memory(other))}
+        return any(x.birth == 0 or id(x) in held for x, _ in self._sources(self.memory(tensor)))
 
     # Lists that the caller gets. Their items are made as copies of the rows of one tensor.
 
@@ -380,7 +422,7 @@ class JoiningRecorder(Recorder):
                     is_inner = self.memory(x).birth > join.start or edge_of(x) in outputs
                     if is_behind and not is_inner and outputs & _edges(gradient.ys):
                         return join.site
-        return None
+        return self._rewritten
 
     def blame_for_results(self, results: Sequence[Tensor], skips_first: bool) -> Site | None:
         """The caller may take the gradient of one result with respect to another.
@@ -401,9 +443,8 @@ class JoiningRecorder(Recorder):
         """
         memory = self.memory(x)
         writes = [write for write in self.written if self.memory(write.tensor) is memory]
-        around = (
-            [site for site, start in writes[-1].regions if start > memory.birth] if writes else []
-        )
+        regions = [x for x in writes[-1].regions if x not in self.regions] if writes else []
+        around = [site for site, start in regions if start > memory.birth]
         if not around or not x.requires_grad:
             return None
         others = [y for y in ys if self.memory(y) is not memory]

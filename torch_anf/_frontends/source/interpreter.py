@@ -133,6 +133,8 @@ class Interpreter(Machine):
             raise Restart
         if site := recorder.blame_for_writes():
             raise lessons.unstage(site)
+        if site := recorder.blame_for_changes():
+            raise lessons.peel_first(site)
         self.layouts.check()
         if site := recorder.blame_for_gradients() or recorder.blame_for_results(results, True):
             raise lessons.peel_last(site)

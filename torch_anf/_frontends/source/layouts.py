@@ -41,6 +41,8 @@ class Layouts:
     def call(self, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
         """Calls a torch function, and notes what it makes of its first argument's strides."""
         name = getattr(function, "__name__", "")
+        if name == "view" and args and isinstance(args[0], Tensor):
+            return self._view(function, args, kwargs)
         may_copy = name in _MAY_COPY or (name == "to" and "memory_format" in kwargs)
         if not (may_copy or name in _READ_STRIDES) or not args or not isinstance(args[0], Tensor):
             return function(*args, **kwargs)
@@ -53,6 +55,14 @@ class Layouts:
         else:
             self._read.append(tensor)
         return result
+
+    def _view(self, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except (RuntimeError, ValueError):
+            if site := self._recorder.blame_for_layout(args[0]):  # Eager's strides may allow it.
+                raise self._lessons.peel_first(site) from None
+            raise
 
     def _decide_small_sizes(self, tensor: Tensor) -> None:
         if _compat.is_surely_contiguous(tensor):
@@ -77,6 +87,10 @@ class Layouts:
             if may_be_small and location not in lessons.decided:
                 lessons.decided.add(location)
                 raise Restart
+        for result in self.results:  # A run would give a contiguous copy, in the place of a view.
+            if recorder.memory(result).join and recorder.blame_for_layout(result):
+                others = [x for x in self.results if x is not result]
+                shown += [result] * recorder.may_share_memory(result, others)
         for tensor in shown:
             if site := recorder.blame_for_layout(tensor):
                 raise lessons.peel_first(site)

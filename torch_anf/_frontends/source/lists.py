@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torch_anf._capture.operators import type_of
 from torch_anf._frontends.source import numbers
-from torch_anf._frontends.source.patterns import Joiner, TensorLeaf, bind_opaque, bundle, make_join
+from torch_anf._frontends.source.joiner import Joiner
+from torch_anf._frontends.source.patterns import TensorLeaf, bind_opaque, bundle, make_join
 from torch_anf._frontends.source.values import Number, Run
 
 if TYPE_CHECKING:

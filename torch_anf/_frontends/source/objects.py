@@ -25,7 +25,7 @@ from torch_anf._frontends.source import (
     tensors,
 )
 from torch_anf._frontends.source.heap import CONTAINERS, snapshot
-from torch_anf._frontends.source.outside import is_library
+from torch_anf._frontends.source.lasting import is_library
 from torch_anf._frontends.source.scopes import Closure
 from torch_anf._frontends.source.values import (
     MISSING,
@@ -66,6 +66,11 @@ def class_of(m: "Machine", thing: Any) -> Any:
     if isinstance(thing, Tensor):
         if given := m.outside.input_for(thing):
             return m.outside.result_of_slot(type, given.slot)
+        if (join := m.recorder.memory(thing).join) and any(
+            _compat.is_new_parameter(x) or isinstance(m.outside.real_of(x), torch.nn.Parameter)
+            for x in m.recorder.objects_behind(thing)[1:]
+        ):
+            raise m.lessons.peel_first(join[0].site)
         return torch.nn.Parameter if _compat.is_new_parameter(thing) else Tensor
     stand_ins = {
         Closure: types.FunctionType,

@@ -6,11 +6,8 @@ carried out after each run.
 """
 
 import contextlib
-import enum
-import functools
 import itertools
 import operator
-import os
 import sys
 import types
 from collections import OrderedDict, defaultdict, deque
@@ -25,6 +22,7 @@ from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.trace import Value
 from torch_anf._frontends.source.guards import Guards, Input
 from torch_anf._frontends.source.heap import refill, snapshot
+from torch_anf._frontends.source.lasting import BY_IDENTITY, BY_VALUE, is_library_function
 from torch_anf._frontends.source.state import State
 from torch_anf._frontends.source.values import (
     MISSING,
@@ -39,31 +37,6 @@ from torch_anf._frontends.source.values import (
 MAX_ITEMS = 100_000  # Of a container that is read whole.
 
 _LOWEST_ADDRESS = 2**22  # No object lies below this.
-
-_STANDARD_FOLDER = os.path.dirname(os.__file__)
-
-_BY_VALUE = (bool, str, bytes, complex, range, frozenset, torch.Size, torch.device)
-_BY_IDENTITY = (
-    type,
-    enum.Enum,
-    types.NoneType,
-    types.EllipsisType,
-    types.NotImplementedType,
-    types.ModuleType,
-    types.MethodDescriptorType,
-    types.WrapperDescriptorType,
-    types.ClassMethodDescriptorType,
-    types.MemberDescriptorType,
-    types.GetSetDescriptorType,
-    types.UnionType,
-    torch.dtype,
-    torch.layout,
-    torch.memory_format,
-    _compat.OpOverload,
-    _compat.OpOverloadPacket,
-    _compat.HigherOrderOperator,
-    type(MISSING),
-)
 
 
 class Outside:
@@ -133,9 +106,7 @@ class Outside:
 
     def adopt(self, thing: Any) -> Any:
         """Reads an object that is the same on every call."""
-        if isinstance(thing, (*_BY_IDENTITY, *_BY_VALUE, int, float)) or _is_library_function(
-            thing
-        ):
+        if isinstance(thing, (*BY_IDENTITY, *BY_VALUE, int, float)) or is_library_function(thing):
             return thing
         return self.read(self._fetch("object", 0, thing, thing))
 
@@ -263,13 +234,13 @@ class Outside:
         if kind is float or (kind is int and abs(real) < 2**63):
             self._check("type", slot, kind)
             return self._number(slot, real)
-        if issubclass(kind, _BY_IDENTITY) or _is_library_function(real):
+        if issubclass(kind, BY_IDENTITY) or is_library_function(real):
             self._check("is", slot, real)
             return real
         numpy = sys.modules.get("numpy")
         # A record of NumPy's is a view of its array.
         is_scalar = numpy and issubclass(kind, numpy.generic) and not issubclass(kind, numpy.void)
-        if issubclass(kind, (*_BY_VALUE, int, float)) or is_scalar:
+        if issubclass(kind, (*BY_VALUE, int, float)) or is_scalar:
             self._check("is" if getattr(real, "__dict__", None) else "equals", slot, real)
             return real
         self._check("type", slot, kind)
@@ -536,23 +507,3 @@ def _pairs(table: dict[Any, Any]) -> tuple[Any, ...]:
 def _is_by_identity(key: Any) -> bool:
     compare: Any = type(key).__eq__
     return compare is object.__eq__
-
-
-@functools.lru_cache(maxsize=1024)
-def is_library(module: str) -> bool:
-    """Whether a module is Python's, torch's or NumPy's. Their functions' code never changes."""
-    package = module.partition(".")[0]
-    if package not in sys.stdlib_module_names:
-        return package in ("torch", "torch_anf", "numpy")
-    file = getattr(sys.modules.get(package), "__file__", None)  # The user's may be a `wave.py`.
-    return not file or not file.endswith(".py") or file.startswith(_STANDARD_FOLDER)
-
-
-def _is_library_function(real: Any) -> bool:
-    if isinstance(real, types.BuiltinFunctionType):
-        owner = real.__self__
-        is_free = owner is None or type(owner).__name__.startswith(("pybind11", "PyCapsule"))
-        return is_free or isinstance(owner, types.ModuleType | type)
-    if isinstance(real, types.FunctionType):
-        return not real.__closure__ and is_library(real.__globals__.get("__name__", ""))
-    return False

@@ -15,7 +15,7 @@ import torch
 
 from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
-from torch_anf._frontends.source.outside import is_library
+from torch_anf._frontends.source.lasting import is_library
 
 # By package. A class stands for its constructor and its methods.
 _PURE_NAMES = {

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source.heap import Variables
-from torch_anf._frontends.source.outside import is_library
+from torch_anf._frontends.source.lasting import is_library
 from torch_anf._frontends.source.syntax import Definition
 from torch_anf._frontends.source.values import MISSING, Condition, Lost, Maybe, Number, Raised
 

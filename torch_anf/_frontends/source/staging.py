@@ -19,7 +19,8 @@ from torch_anf._capture.trace import Trace, Value
 from torch_anf._frontends.source import blame, numbers
 from torch_anf._frontends.source.heap import refill, snapshot
 from torch_anf._frontends.source.identity import Join
-from torch_anf._frontends.source.patterns import Changes, Joiner, Leaves, Pattern, Same
+from torch_anf._frontends.source.joiner import Joiner
+from torch_anf._frontends.source.patterns import Changes, Leaves, Pattern, Same
 from torch_anf._frontends.source.values import MISSING, Conflict, Diverges, Number, Raised, Site
 
 if TYPE_CHECKING:

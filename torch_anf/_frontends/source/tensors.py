@@ -51,6 +51,8 @@ def attribute(m: "Machine", tensor: Tensor, name: str) -> Any:
         return types.MethodType(found, tensor)
     if name == "requires_grad" and (site := m.recorder.join_behind(tensor)):
         raise m.lessons.unstage(site)  # It may depend on the path taken.
+    if name == "requires_grad":
+        m.recorder.use(tensor)  # It may have been set under another name.
     if name in _ATTRIBUTES:
         return getattr(tensor, name)
     return (
