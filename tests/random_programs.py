@@ -257,7 +257,7 @@ class Writer:
             [f"{target}[{self.pick(*scope.counters)} % 3 :] = {value}[0]"],
             [f"{target}[{target}[:, 0] > {self.number()}] = {value}[0]"],
             [f"{target}.index_add_(0, torch.arange(SIZE) // 2, {value})"],
-            ["with torch.no_grad():", f"    {target}[{i}].add_({value}[2])"],
+            [f"added = {value}", "with torch.no_grad():", f"    {target}[{i}].add_(added[2])"],
             *([f"{row}.sub_({value}[2], alpha=0.5)"] for row in scope.rows * 2),
         )
 

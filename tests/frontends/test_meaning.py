@@ -21,6 +21,7 @@ from support import may_fall_back
 
 import torch_anf
 from torch_anf._frontends.source import switches
+from torch_anf._frontends.source.intrinsics import standard
 
 COMPILED, LEFT_TO_PYTHON = [], []
 compiled, left_to_python = (lambda f, to=to: to.append(f) or f for to in (COMPILED, LEFT_TO_PYTHON))
@@ -621,6 +622,16 @@ def test_compiles_with_pythons_meaning(f):
 @pytest.mark.parametrize("f", LEFT_TO_PYTHON)
 def test_is_left_to_python(f):
     assert outcomes(torch_anf.compile(f)) == outcomes(f)
+
+
+def test_sum_of_floats_as_python_3_12_takes_it(monkeypatch):
+    def f(x):
+        tenths, terms = [x[0].item() / 10] * 10, [x * i for i in range(12)]
+        return sum(tenths), sum([1, 1e100, x[0].item(), -1e100]), sum(terms).tolist(), sum([1, 2])
+
+    monkeypatch.setattr(standard, "_SUM", standard.polyfill_compensated_sum)
+    found = torch_anf.compile(f, strict=True)(torch.ones(1, dtype=torch.float64))
+    assert described(found) == described((1.0, 1.0, [66.0], 3))
 
 
 def test_switches_stage_every_loop_or_none():

@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import operator
+import sys
 import types
 import warnings
 from collections.abc import Callable, Iterator
@@ -227,6 +228,24 @@ def polyfill_sum(items: Any, start: Any = 0) -> Any:
     return start
 
 
+def polyfill_compensated_sum(items: Any, start: Any = 0) -> Any:
+    """From Python 3.12, `sum` keeps what rounding loses, for as long as it meets only numbers."""
+    lost, is_plain = 0.0, True
+    for item in items:
+        if is_plain and type(item) not in (bool, int, float):
+            start, is_plain = _with_lost(start, lost), False
+        total = start + item
+        if is_plain and type(item) is float and type(start) is float:
+            is_larger = abs(start) >= abs(item)
+            lost += (start - total) + item if is_larger else (item - total) + start
+        start = total
+    return _with_lost(start, lost) if is_plain else start
+
+
+def _with_lost(total: Any, lost: float) -> Any:
+    return total + lost if lost and math.isfinite(lost) else total
+
+
 def polyfill_any(items: Any, wanted: bool) -> bool:
     for item in items:  # noqa: SIM110
         if bool(item) == wanted:
@@ -236,7 +255,8 @@ def polyfill_any(items: Any, wanted: bool) -> bool:
 
 intrinsic(min)(_extreme(min, ast.Lt))
 intrinsic(max)(_extreme(max, ast.Gt))
-intrinsic(sum)(lambda m, *args, **kwargs: m.call(polyfill_sum, *args, **kwargs))
+_SUM = polyfill_compensated_sum if sys.version_info >= (3, 12) else polyfill_sum
+intrinsic(sum)(lambda m, *args, **kwargs: m.call(_SUM, *args, **kwargs))
 intrinsic(any)(lambda m, items: m.call(polyfill_any, items, True))
 intrinsic(all)(lambda m, items: numbers.apply(m, operator.not_, m.call(polyfill_any, items, False)))
 intrinsic(math.prod)(lambda m, items, start=1: m.call(functools.reduce, operator.mul, items, start))
