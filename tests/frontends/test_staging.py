@@ -160,6 +160,12 @@ def layout_is_read_after_a_branch(x, n):
 
 
 @program
+def scatters_give_contiguous_results(x, n):
+    added = x.t().sin().index_add(0, torch.arange(3), x)
+    return F.dropout(added, 0.5), F.dropout(2 ** x.t(), 0.5)
+
+
+@program
 def contiguous_of_few_rows(x, n):
     picked = (x * 1)[torch.arange(3) < n].t()
     picked.contiguous().add_(1)

@@ -287,7 +287,7 @@ class Recorder(_compat.TorchDispatchMode):
         needs_grad = has_grad and any(tensor.requires_grad for tensor in tensors_in(args))
         if needs_grad and not _C.has_rule(op.name):
             return self._call_without_rule(op, args)
-        return self.call_as_is(op, args, has_grad)
+        return self.call_as_is(op, rewrites.with_eagers_layout(self, op, args), has_grad)
 
     def call_as_is(self, op: Operator, args: Sequence[Any], has_grad: bool) -> Any:
         if op.name == "detach" and self._is_from_factory(args[0]):

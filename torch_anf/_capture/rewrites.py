@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.operators import Operator, operator_named, tensors_in
 from torch_anf._capture.trace import Value
-from torch_anf._compat import FakeTensor, autograd_dispatch, is_view
+from torch_anf._compat import FakeTensor, autograd_dispatch, is_surely_contiguous, is_view
 
 
 class Recorder(Protocol):
@@ -155,6 +155,23 @@ def one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     if input.dtype != torch.int64 or not num_classes > 0:
         return F.one_hot(input, num_classes)
     return input.new_zeros(*input.shape, num_classes).scatter(-1, input.unsqueeze(-1), 1)
+
+
+# Eager's results are contiguous. Ours would be laid out as the operand at this position is.
+_CONTIGUOUS_FROM = {
+    **dict.fromkeys(("index_add", "index_copy", "index_reduce", "scatter_add"), 0),
+    **dict.fromkeys(("scatter.src", "scatter.value", "scatter_reduce.two"), 0),
+    "pow.Scalar": 1,
+}
+
+
+def with_eagers_layout(recorder: Recorder, op: Operator, args: Sequence[Any]) -> Sequence[Any]:
+    """A layout decides the order of later draws, and which later calls are views."""
+    position = _CONTIGUOUS_FROM.get(op.name)
+    if position is None or is_surely_contiguous(args[position]):
+        return args
+    copy = recorder.call(operator_named("clone"), [args[position], torch.contiguous_format])
+    return [*args[:position], copy, *args[position + 1 :]]
 
 
 _BY_NAME: dict[str, Rewrite] = {
