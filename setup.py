@@ -22,5 +22,8 @@ setup(
     ext_modules=[Extension("torch_anf._C", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
     # Any build of this release will do, so a suffix such as +cpu is left out.
-    install_requires=[f"torch=={importlib.metadata.version('torch').partition('+')[0]}"],
+    install_requires=[
+        f"torch=={importlib.metadata.version('torch').partition('+')[0]}",
+        "llvmlite>=0.45",  # Numba pins it, so any release will do that has opaque pointers.
+    ],
 )

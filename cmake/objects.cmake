@@ -41,16 +41,19 @@ endfunction()
 function(anf_add_core core)
   set(sanitizer ${ARGN})
   set(targets)
-  foreach(folder IN ITEMS runtime lower autograd kernels pipeline ops ir opt transforms composite)
+  foreach(folder IN ITEMS runtime lower autograd kernels pipeline ops ir opt transforms composite
+                          lower/loop kernels/ir)
     if(sanitizer)
       set(options -O0 ${sanitizer})
-    elseif(folder MATCHES "transforms|composite")
-      set(options -O1) # Rules are long, and little time is spent in them.
+    elseif(folder MATCHES "transforms|composite|/")
+      set(options -O1) # These are long, and little time is spent in them.
     else()
       set(options -O2)
     endif()
-    anf_add_objects(${core}_${folder} csrc/${folder} EXCLUDE "/cpu/isa/" OPTIONS ${options})
-    list(APPEND targets ${core}_${folder})
+    string(MAKE_C_IDENTIFIER ${core}_${folder} target)
+    anf_add_objects(${target} csrc/${folder} EXCLUDE "csrc/${folder}/(cpu/isa|loop|ir)/"
+                    OPTIONS ${options})
+    list(APPEND targets ${target})
   endforeach()
 
   foreach(isa IN LISTS INSTRUCTION_SETS)

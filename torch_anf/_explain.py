@@ -10,7 +10,7 @@ from torch import nn
 
 from torch_anf._capture.fallback import Location, Reporter, describe
 
-_STAGES = ("imported", "gradient", "optimized", "bytecode")
+_STAGES = ("imported", "gradient", "optimized", "kernels", "bytecode")
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,10 @@ class Report:
                 return f"{count[key]:,} {noun}{'s' * (count[key] != 1)}"
 
             tapes = f", and {some('tapes', 'growing tape')}" * bool(count["tapes"])
+            native = f" ({count['machine_loops']} as machine code)" * bool(count["loops"])
             lines += [
                 f"  forward and backward: {some('kernels', 'fused kernel')}, "
-                f"{some('operators', 'ATen call')}, {some('loops', 'loop')}",
+                f"{some('operators', 'ATen call')}, {some('loops', 'loop')}{native}",
                 f"  autograd: {some('nodes', 'node')}, saving {some('saved_bytes', 'byte')}{tapes}",
             ]
         times = ", ".join(

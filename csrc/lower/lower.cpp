@@ -9,6 +9,7 @@
 #include "kernels/cuda/library.h"
 #include "lower/banding.h"
 #include "lower/fuse.h"
+#include "lower/loop/loop.h"
 #include "lower/memory_plan.h"
 #include "lower/raw_work.h"
 #include "lower/slow_path.h"
@@ -466,8 +467,13 @@ Bytecode lower_program(Graph* root, Tier tier) {
       }
     }
   }
-  for (const Graph* graph : program.manager.graphs()) {
+  for (Graph* graph : program.manager.graphs()) {
     Code code = Lowering(program, graph).run();
+    if (code.carries >= 0 && tier == Tier::Raw) {
+      CompiledLoop loop = compile_loop(graph, program.manager, *program.bytecode.layouts);
+      code.native = std::move(loop.native);
+      code.obstacle = std::move(loop.obstacle);
+    }
     join_in_bands(code);
     finish_kernels(code, program.bytecode);
     program.bytecode.workspace_bytes =

@@ -21,6 +21,13 @@ class Callback : public Object {
   virtual std::shared_ptr<const Callback> vjp(const std::vector<bool>& needs) const = 0;
 };
 
+// A function that the host has compiled. It lasts as long as this does.
+class MachineCode {
+ public:
+  virtual ~MachineCode() = default;
+  virtual uintptr_t address() const = 0;
+};
+
 // Its virtual methods may take the GIL, so they are never called under a lock of ours.
 class Host {
  public:
@@ -32,6 +39,13 @@ class Host {
   // An operator as a callback that PyTorch differentiates, or null if that can't be had.
   virtual std::shared_ptr<const Callback> native(const Primitive& primitive,
                                                  const Origin& origin) = 0;
+
+  // The width of the vectors that `compile` can make code for, or 0 if it can make none.
+  virtual int vector_bytes() { return 0; }
+  // The function `kernel` of a module of LLVM IR, or null if that can't be had.
+  virtual std::shared_ptr<const MachineCode> compile(const std::string& /*llvm_ir*/) {
+    return nullptr;
+  }
 
   // Called now and then by a long run. Throws to stop it.
   virtual void poll() = 0;

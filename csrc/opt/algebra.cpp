@@ -73,11 +73,36 @@ Node* constant_fill(const Builder& builder, const Node* call) {
                                builder.constant(None{}), builder.constant(type->device)});
 }
 
+// new_zeros(f(g, x), sizes, dtype, ...)  =>  new_zeros(g, sizes, dtype, ...), if only g may be
+// absent. Such zeros ask only whether a gradient is there. Were f kept, it would read x just where
+// g may be absent, and forward has saved only what backward reads where g is present.
+Node* zeros_of_presence(const Builder& builder, const Node* call) {
+  const auto is_given = [&](const char* name) {
+    return !call->operand(call->primitive()->position(name))->type.is(Kind::None);
+  };
+  if (!call->calls("new_zeros") || !is_given("dtype") || !is_given("device")) return nullptr;
+  const auto zeros_with = [&](Node* gradient) {
+    Nodes operands(call->operands().begin(), call->operands().end());
+    operands[0] = gradient;
+    return builder.call("new_zeros", operands);
+  };
+  const Node* source = call->operand(0);
+  if (!source->type.maybe_zero()) return nullptr;
+  if (source->calls(Op::Accumulate)) {
+    return builder.call(Op::Materialize,
+                        {zeros_with(source->operand(0)), zeros_with(source->operand(1))});
+  }
+  if (!source->calls(Op::Aten)) return nullptr;
+  Nodes gradients(source->operands().begin(), source->operands().end());
+  std::erase_if(gradients, [](const Node* operand) { return !operand->type.maybe_zero(); });
+  return gradients.size() == 1 && gradients[0]->type.tensor() ? zeros_with(gradients[0]) : nullptr;
+}
+
 }  // namespace
 
 Node* simplify_algebra(const Builder& builder, Node* call) {
   if (!call->calls(Op::Aten) || call->operands().empty()) return nullptr;
-  for (const auto rule : {identity_view, identity_copy, constant_fill}) {
+  for (const auto rule : {identity_view, identity_copy, constant_fill, zeros_of_presence}) {
     if (Node* replacement = rule(builder, call)) return replacement;
   }
   return nullptr;

@@ -21,9 +21,8 @@ struct Rewrites {
 }  // namespace
 
 void optimize(Graph* root) {
-  const Rewrites rewrites = {
-      .required = {inline_calls, fold_branches, remove_tuples, remove_zeros},
-      .optional = {remove_envs, simplify_algebra}};
+  const Rewrites rewrites = {.required = {inline_calls, fold_branches, remove_tuples, remove_zeros},
+                             .optional = {remove_envs, simplify_algebra}};
   const std::vector<Rewrite> rules = rewrites.chosen();
   bool types_are_fresh = false;
   while (true) {

@@ -3,6 +3,7 @@
 #include "ir/dot.h"
 #include "ir/print.h"
 #include "ops/aliasing.h"
+#include "runtime/native_loop.h"
 
 namespace anf {
 
@@ -12,6 +13,7 @@ Explanation::Explanation(Graph* source, const Compiled& compiled) {
   add("optimized", plan.graph);
   add(compiled.forward.bytecode());
   texts["gradient"];
+  texts["kernels"];
   drawings["gradient"];
   for (const Segment& segment : plan.segments) {
     Module module(plan.module.host());
@@ -40,6 +42,8 @@ void Explanation::add(const std::string& stage, Graph* graph) {
 void Explanation::add(const vm::Bytecode& bytecode) {
   texts["bytecode"] += bytecode.str();
   for (const vm::Code& code : bytecode.codes) {
+    if (code.native) texts["kernels"] += code.native->text;
+    counts["machine_loops"] += code.native ? 1 : 0;
     for (const vm::Instruction& instruction : code.instructions) {
       counts["kernels"] += instruction.opcode == vm::Opcode::Raw ? 1 : 0;
       counts["operators"] += instruction.opcode == vm::Opcode::Aten ? 1 : 0;

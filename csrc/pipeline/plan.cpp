@@ -138,7 +138,8 @@ Plan::Plan(Graph* source, const Signature& signature, std::shared_ptr<Host> host
   Module scratch(std::move(host));
   Graph* typed = specialize(source, signature.types, scratch);
   if (is_verifying) verify_after("specialize", typed);
-  std::vector<WrittenInput> written = run_pass("functionalize", functionalize, typed, signature.placements);
+  std::vector<WrittenInput> written =
+      run_pass("functionalize", functionalize, typed, signature.placements);
   run_pass("pin_observed", pin_observed, typed);
   differentiate(typed);
   graph = clone(typed, module);
@@ -162,7 +163,16 @@ Plan::Plan(Graph* source, const Signature& signature, std::shared_ptr<Host> host
 vm::Bytecode compile_bytecode(Graph* graph, vm::Tier tier) {
   Module scratch(graph->module->host());
   Graph* copy = clone(graph, scratch);
+  // Finalizing unpins every call, but lowering must still know which results the user will hold.
+  const auto results = [&] {
+    const Node* output = copy->output->calls(Op::After) ? copy->output->operand(0) : copy->output;
+    return output->calls(Op::Tuple) ? output->operands() : NodeSpan();
+  };
+  std::vector<bool> is_held;
+  for (const Node* result : results()) is_held.push_back(result->pinned);
   finalize(copy);
+  is_held.resize(results().size());
+  for (size_t i = 0; i < is_held.size(); ++i) results()[i]->pinned |= is_held[i];
   return vm::lower(copy, tier);
 }
 

@@ -3,6 +3,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "autograd/call.h"
+#include "kernels/ir/llvm.h"
 #include "ops/number.h"
 #include "opt/passes.h"
 #include "pipeline/explanation.h"
@@ -128,6 +129,10 @@ PYBIND11_MODULE(_C, module) {
   bind_sizes(module);
   bind_tape(module);
   module.def("free_spare_memory", anf::vm::free_spare_memory);
+  module.def("kernel_text",
+             [](const std::string& text) { return print(anf::kernels::ir::parse(text)); });
+  module.def("kernel_to_llvm",
+             [](const std::string& text) { return to_llvm(anf::kernels::ir::parse(text)); });
   module.def("set_verifying", [](bool is_on) { anf::is_verifying = is_on; });
   module.def("set_optimizing", [](bool is_on) { anf::is_optimizing = is_on; });
   py::class_<PythonFunction>(module, "Function", py::dynamic_attr())

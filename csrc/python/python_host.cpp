@@ -54,6 +54,18 @@ class PythonCallback : public Callback {
   std::string name_;
 };
 
+class PythonMachineCode : public MachineCode {
+ public:
+  explicit PythonMachineCode(const py::object& code)
+      : code_(code), address_(code.attr("address").cast<uintptr_t>()) {}
+
+  uintptr_t address() const override { return address_; }
+
+ private:
+  Held code_;
+  uintptr_t address_;
+};
+
 }  // namespace
 
 Held::~Held() {
@@ -70,6 +82,17 @@ std::shared_ptr<const Callback> PythonHost::native(const Primitive& primitive,
   return std::make_shared<PythonCallback>(
       object().attr("native")(primitive.name, origin.file ? *origin.file : "", origin.line),
       primitive.name);
+}
+
+int PythonHost::vector_bytes() {
+  const py::gil_scoped_acquire gil;
+  return object().attr("vector_bytes")().cast<int>();
+}
+
+std::shared_ptr<const MachineCode> PythonHost::compile(const std::string& llvm_ir) {
+  const py::gil_scoped_acquire gil;
+  const py::object code = object().attr("compile")(llvm_ir);
+  return code.is_none() ? nullptr : std::make_shared<PythonMachineCode>(code);
 }
 
 void PythonHost::poll() {

@@ -15,6 +15,7 @@ class Bindings {
   void restart();
   void bind(int symbol, int64_t value);
 
+  SymbolValues values() const { return values_; }
   int64_t value_of(const Size& size) const { return size.at(values_); }
   const Layout& layout_of(const Layout& symbolic);
   const Launch& launch_of(const Instruction& raw) {

@@ -70,7 +70,10 @@ std::string Bytecode::str() const {
   std::string text;
   for (size_t i = 0; i < codes.size(); ++i) {
     text += "code " + std::to_string(i) + " " + codes[i].name + "/" +
-            std::to_string(codes[i].parameters) + ":\n";
+            std::to_string(codes[i].parameters) + ":";
+    if (codes[i].native) text += "  # runs as machine code";
+    if (!codes[i].obstacle.empty()) text += "  # no machine code for " + codes[i].obstacle;
+    text += "\n";
     for (const Instruction& instruction : codes[i].instructions) {
       text += "  " + instruction_text(instruction, *this) + "\n";
     }

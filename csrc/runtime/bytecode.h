@@ -10,6 +10,8 @@
 
 namespace anf::vm {
 
+struct NativeLoop;
+
 enum class Opcode : uint8_t {
   Aten,         // result = primitive(operands...), through PyTorch's dispatcher
   Builtin,      // result = primitive(operands...), for the IR's own primitives
@@ -129,6 +131,10 @@ struct Code {
   int registers = 0;
   int carries = -1;  // Of a loop's body. Its other parameters stay in place from trip to trip.
   std::vector<Instruction> instructions;
+  // A loop's body may have the whole loop as machine code. If not, `obstacle` says what prevents
+  // it.
+  std::shared_ptr<const NativeLoop> native;
+  std::string obstacle;
 };
 
 struct Bytecode {

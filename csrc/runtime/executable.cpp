@@ -8,11 +8,13 @@
 #include <ctime>
 
 #include "ops/host.h"
+#include "ops/number.h"
 #include "ops/updates.h"
 #include "runtime/aten_call.h"
 #include "runtime/bindings.h"
 #include "runtime/builtins.h"
 #include "runtime/draws.h"
+#include "runtime/native_run.h"
 #include "runtime/raw_call.h"
 #include "runtime/sums.h"
 #include "runtime/update.h"
@@ -138,8 +140,7 @@ class Executable::Machine {
         bind(instruction);
         break;
       case Opcode::Length:
-        at(instruction.result) =
-            Slot::integer(std::ssize(entries_of(peek(instruction.operands[0]))));
+        at(instruction.result) = Slot::integer(length_of(peek(instruction.operands[0])));
         finish_with(instruction.operands[0]);
         break;
       case Opcode::Append:
@@ -305,7 +306,7 @@ class Executable::Machine {
       return;
     }
     Slot list = given.is_zero() ? Slot(c10::make_intrusive<Holder>()) : load(operands[0]);
-    Holder::Values& values = list.holder()->values;
+    Holder::Values& values = list.holder()->entries_to_change();
     values.reserve(values.size() + operands.size() - 2);
     for (const Source& source : std::span(operands).subspan(2)) {
       (new (values.end()) Slot(load(source)))->settle();
@@ -391,17 +392,30 @@ class Executable::Machine {
     return bodies[choice.to_int()];
   }
 
+  // One that has no trips to run, or has machine code.
+  [[gnu::noinline]] void enter_loop(const Instruction& instruction) {
+    const Code& body = bytecode_.codes[instruction.bodies[0]];
+    load_operands(instruction);
+    const NativeContext context{bindings_.get(), callers_.empty(), [this] { poll_if_due(); }};
+    if (stack_[0].is_true() && !run_native(*body.native, stack_, context)) {
+      Slot* const frame = add_registers(body);
+      std::ranges::move(stack_, frame);
+      push_frame(instruction, frame, &body);
+      next_ = body.instructions.data();
+    } else {
+      for (size_t i = 0; i < instruction.results.size(); ++i) {
+        if (instruction.results[i] >= 0) at(instruction.results[i]) = std::move(stack_[i]);
+      }
+    }
+    stack_.clear();
+  }
+
   void enter(const Instruction& instruction) {
     poll();
     const bool is_loop = instruction.opcode == Opcode::Loop;
     const Slot& choice = peek(instruction.operands[0]);
-    if (is_loop && !choice.is_true()) {
-      load_operands(instruction);
-      for (size_t i = 0; i < instruction.results.size(); ++i) {
-        if (instruction.results[i] >= 0) at(instruction.results[i]) = std::move(stack_[i]);
-      }
-      stack_.clear();
-      return;
+    if (is_loop && (!choice.is_true() || bytecode_.codes[instruction.bodies[0]].native)) {
+      return enter_loop(instruction);
     }
     const Code& code = bytecode_.codes[chosen_body(instruction, choice)];
     Slot* const frame = add_registers(code);

@@ -8,6 +8,7 @@
 
 namespace anf::vm {
 
+struct Columns;
 struct Holder;
 
 // The elements of a tensor on the CPU, in whichever form a slot has them.
@@ -184,7 +185,22 @@ struct Holder : torch::CustomClassHolder {
 
   ~Holder() override;
 
+  // These fill in `values` first, if the list is in columns.
+  std::span<const Slot> entries() {
+    if (columns) list_columns();
+    return {values.data(), values.size()};
+  }
+  Values& entries_to_change() {
+    if (columns) list_columns();
+    columns = nullptr;
+    return values;
+  }
+
   Values values;
+  std::shared_ptr<const Columns> columns;
+
+ private:
+  void list_columns();
 };
 
 inline Holder* Slot::holder() const {
@@ -193,8 +209,9 @@ inline Holder* Slot::holder() const {
 
 // None, for the empty list.
 inline std::span<const Slot> entries_of(const Slot& list) {
-  const Holder* holder = list.holder();
-  return holder ? std::span(holder->values.data(), holder->values.size()) : std::span<const Slot>();
+  return list.holder() ? list.holder()->entries() : std::span<const Slot>();
 }
+
+int64_t length_of(const Slot& list);
 
 }  // namespace anf::vm

@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "kernels/cpu/walk.h"
+#include "runtime/columns.h"
 
 namespace anf::vm {
 namespace {
@@ -55,7 +56,7 @@ Holder::Values& own_entries(Slot& list) {
     copy->values.assign(entries_of(list).begin(), entries_of(list).end());
     list = Slot(std::move(copy));
   }
-  return list.holder()->values;
+  return list.holder()->entries_to_change();
 }
 
 void add_to_entry(Slot& entry, Slot value) {
@@ -107,6 +108,17 @@ std::optional<Slot> stack_raw(std::span<const Slot> entries, const Slot& model, 
   return Slot(whole);
 }
 
+// A list that machine code has made is stacked already.
+std::optional<Slot> stack_column(const Slot& list, int64_t dim, int64_t count) {
+  const Columns* stacked = list.holder() ? list.holder()->columns.get() : nullptr;
+  if (!stacked || stacked->columns.size() != 1 || stacked->records != count) return std::nullopt;
+  const Column& column = stacked->columns[0];
+  if (column.kind != Kind::Tensor || column.present.defined() || dim >= column.rows.dim())
+    return std::nullopt;
+  const at::Tensor rows = column.rows.narrow(0, 0, count).movedim(0, dim);
+  return Slot(allocate(rows.scalar_type(), rows.sizes()).copy_(rows));
+}
+
 }  // namespace
 
 Ints integers_in(const Slot& tuple) {
@@ -145,8 +157,9 @@ Slot list_add(Slot list, int64_t index, std::span<Slot> values) {
 }
 
 Slot list_stack(const Slot& list, int64_t dim, const Slot& sizes) {
-  const std::span<const Slot> all = entries_of(list);
   const int64_t count = integers_in(sizes).at(dim);
+  if (auto whole = stack_column(list, dim, count)) return std::move(*whole);
+  const std::span<const Slot> all = entries_of(list);
   const std::span<const Slot> entries = all.first(std::min(count, std::ssize(all)));
   const auto present = std::ranges::find_if_not(entries, &Slot::is_zero);
   if (present == entries.end()) return Slot::zero();
@@ -167,6 +180,8 @@ Slot list_stack(const Slot& list, int64_t dim, const Slot& sizes) {
 Slot list_unbind(Slot whole, int64_t dim) {
   const bool is_simple = whole.elements().has_value();
   const at::Tensor tensor = tensor_in(std::move(whole));
+  if (is_simple && dim == 0 && tensor.is_contiguous())
+    return as_list(std::make_shared<Columns>(tensor));
   auto list = c10::make_intrusive<Holder>();
   if (is_simple && dim >= 0 && dim < tensor.dim()) {
     for (int64_t i = 0; i < tensor.size(dim); ++i)

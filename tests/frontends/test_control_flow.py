@@ -352,3 +352,10 @@ def test_map_under_the_backend():
 
     compiled = torch.compile(f, backend="anf", fullgraph=True, options={"strict": True})
     assert torch.autograd.gradgradcheck(compiled, (leaf(12, 2), leaf(2)))
+
+
+def test_second_derivative_through_a_flat_gradient_after_nested_branches():
+    def bent(a, b):
+        return (a * 2 if a <= 0 else max(a, b).sin()).abs()
+
+    assert_parity(bent, *[lambda: (leaf(), leaf())] * 4, build=source)

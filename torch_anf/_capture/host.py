@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from torch_anf import _compat
+from torch_anf import _compat, _llvm
 from torch_anf._capture.fallback import Location, Reporter
 from torch_anf._capture.inference import infer
 from torch_anf._capture.operators import is_inexact, operator_named, tensors_in
@@ -37,6 +37,14 @@ class Host:
     def native(self, op: str, file: str, line: int) -> "Cut":
         location = self._place(file, line)
         return Cut(operator_named(op), lambda: self._reporter.report(no_rule(op), location))
+
+    @_compat.untraced
+    def vector_bytes(self) -> int:
+        return _llvm.vector_bytes()
+
+    @_compat.untraced
+    def compile(self, llvm_ir: str) -> _llvm.MachineCode | None:
+        return _llvm.compile_module(llvm_ir)
 
     def fall_back(
         self, reason: str, file: str, line: int, args: tuple[Any, ...]

@@ -1,0 +1,88 @@
+// The kernel IR: one function on raw memory, in structured SSA form. docs/kernels.md has its text.
+//
+// Values are scalars, or vectors of any count of lanes. Arithmetic is IEEE's, with no reordering,
+// and ints wrap. The function takes a pointer to its arguments, and returns a status.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace anf::kernels::ir {
+
+// In memory, a Bool is a byte.
+enum class Scalar : uint8_t { Bool, I32, I64, F32, F64, Pointer };
+
+struct Type {
+  Scalar scalar = Scalar::I64;
+  int lanes = 1;
+
+  bool is_float() const { return scalar == Scalar::F32 || scalar == Scalar::F64; }
+  bool is_int() const { return scalar == Scalar::I32 || scalar == Scalar::I64; }
+  Type with(Scalar other) const { return {other, lanes}; }
+  bool operator==(const Type&) const = default;
+};
+
+int64_t bytes_of(Scalar scalar);
+
+enum class Op : uint8_t {
+  // clang-format off
+  Constant,  // `immediate` in every lane. For a float, it holds the bits of a double.
+  Iota,      // Each lane's number.
+  // Operands and result of one type. Ints are signed, and Div rounds them toward zero.
+  Neg, Abs, Sqrt, Floor, Ceil,
+  Add, Sub, Mul, Div, Pow, And, Or, Xor, ShiftLeft, ShiftRight,
+  Fma,  // a * b + c, rounded once
+  // These give Bools. Only NotEqual holds for a NaN.
+  Less, LessEqual, Equal, NotEqual,
+  // clang-format on
+  Select,   // mask, a, b
+  Convert,  // To the nearest value of another type.
+  Bitcast,  // The same bits as another type.
+  Splat,    // A scalar in every lane.
+  Extract,  // The result's count of lanes, from lane `immediate` on.
+  Insert,   // vector, scalar: puts it in lane `immediate`
+  Any,      // Whether any lane is true.
+  Offset,   // pointer, bytes
+  Load,     // pointer [, mask, otherwise]. No lane outside the mask is touched.
+  Store,    // pointer, value [, mask]
+  Gather,   // pointer, bytes for each lane, mask, otherwise
+  Scatter,  // pointer, bytes for each lane, value, mask
+  Call,     // function, pointer, pointer: calls a C function that returns an I32
+  Require,  // Returns the status `immediate` unless its operand is true.
+  If,       // condition: the results of the first block, or else of the second
+  For,      // begin, end, carries...: runs the block on (i, carries...) in steps of `immediate`
+};
+
+std::string_view name_of(Op op);
+
+using Id = int;  // Of a value.
+struct Instruction;
+
+struct Block {
+  std::vector<Id> parameters;
+  std::vector<Instruction> instructions;
+  std::vector<Id> results;
+};
+
+struct Instruction {
+  Op op = Op::Constant;
+  std::vector<Id> results;
+  std::vector<Id> operands;
+  int64_t immediate = 0;
+  std::vector<Block> blocks;
+};
+
+struct Function {
+  std::vector<Type> types;  // Of each value.
+  Block body;               // Its parameter is the pointer. If it gets to its end, the status is 0.
+};
+
+std::string print(const Function& function);
+
+// These throw std::invalid_argument, naming the fault.
+Function parse(std::string_view text);
+void verify(const Function& function);
+
+}  // namespace anf::kernels::ir

@@ -1,0 +1,167 @@
+// Checks that each value is defined once, before its uses, and that every type fits its place.
+#include <algorithm>
+#include <span>
+#include <stdexcept>
+
+#include "kernels/ir/function.h"
+
+namespace anf::kernels::ir {
+namespace {
+
+using Types = std::vector<Type>;
+
+constexpr Type kCondition{Scalar::Bool}, kIndex{Scalar::I64}, kAddress{Scalar::Pointer};
+
+class Verifier {
+ public:
+  explicit Verifier(const Function& function)
+      : types_(function.types), states_(function.types.size()) {}
+
+  void block(const Block& block, const Types& parameters, const Types& results) {
+    const size_t outer = visible_.size();
+    require(define(block.parameters) == parameters, "a block has the wrong parameters");
+    for (const Instruction& instruction : block.instructions) check(instruction);
+    require(use(block.results) == results, "a block yields the wrong types");
+    for (; visible_.size() > outer; visible_.pop_back()) states_[visible_.back()] = State::Ended;
+  }
+
+ private:
+  enum class State : uint8_t { New, Visible, Ended };
+
+  static void require(bool holds, const std::string& fault) {
+    if (!holds) throw std::invalid_argument(fault);
+  }
+
+  Types types_of(const std::vector<Id>& ids, State wanted, const char* fault) const {
+    Types found;
+    for (const Id id : ids) {
+      if (id < 0 || id >= std::ssize(types_) || states_[id] != wanted) {
+        require(false, "%" + std::to_string(id) + fault);
+      }
+      constexpr int kMaxLanes = 64;
+      const Type& type = found.emplace_back(types_[id]);
+      require(type.lanes >= 1 && type.lanes <= (type.scalar == Scalar::Pointer ? 1 : kMaxLanes),
+              "a vector has the wrong count of lanes");
+    }
+    return found;
+  }
+
+  Types use(const std::vector<Id>& ids) const {
+    return types_of(ids, State::Visible, " is not defined where it is used");
+  }
+
+  Types define(const std::vector<Id>& ids) {
+    Types found = types_of(ids, State::New, " is defined twice");
+    for (const Id id : ids) states_[visible_.emplace_back(id)] = State::Visible;
+    return found;
+  }
+
+  void check(const Instruction& instruction) {
+    const Types operands = use(instruction.operands);
+    const Types results = types_of(instruction.results, State::New, " is defined twice");
+    const std::vector<Block>& blocks = instruction.blocks;
+    bool fits = false;
+    if (instruction.op == Op::If) {
+      fits = operands == Types{kCondition} && blocks.size() == 2;
+      for (const Block& inner : blocks) block(inner, {}, results);
+    } else if (instruction.op == Op::For) {
+      Types parameters = results;
+      parameters.insert(parameters.begin(), kIndex);
+      for (const Block& inner : blocks) block(inner, parameters, results);
+      parameters.insert(parameters.begin(), kIndex);
+      fits = operands == parameters && blocks.size() == 1 && instruction.immediate > 0;
+    } else if (blocks.empty() && results.size() <= 1) {
+      fits = results.empty() ? effect_fits(instruction.op, operands)
+                             : value_fits(instruction, operands, results[0]);
+    }
+    if (!fits) require(false, std::string(name_of(instruction.op)) + " has the wrong types");
+    define(instruction.results);
+  }
+
+  static bool effect_fits(Op op, const Types& x) {
+    if (op == Op::Require) return x == Types{kCondition};
+    if (op == Op::Store && x.size() >= 2) {
+      return x == Types{kAddress, x[1]} || x == Types{kAddress, x[1], x[1].with(Scalar::Bool)};
+    }
+    return op == Op::Scatter && x.size() == 4 &&
+           x == Types{kAddress, x[2].with(Scalar::I64), x[2], x[2].with(Scalar::Bool)};
+  }
+
+  static bool value_fits(const Instruction& instruction, const Types& x, Type y) {
+    const Type first = x.empty() ? y : x[0];
+    const Type mask = y.with(Scalar::Bool);
+    const int64_t lane = instruction.immediate;
+    const auto are_all = [&](size_t count, Type type) { return x == Types(count, type); };
+    switch (instruction.op) {
+      case Op::Constant:
+        return x.empty() && y != kAddress;
+      case Op::Iota:
+        return x.empty() && y.is_int();
+      case Op::Neg:
+      case Op::Abs:
+      case Op::Sqrt:
+      case Op::Floor:
+      case Op::Ceil:
+        return are_all(1, y) && y.is_float();
+      case Op::Add:
+      case Op::Sub:
+      case Op::Mul:
+      case Op::Div:
+        return are_all(2, y) && (y.is_float() || y.is_int());
+      case Op::Pow:
+        return are_all(2, y) && y.is_float();
+      case Op::And:
+      case Op::Or:
+      case Op::Xor:
+        return are_all(2, y) && (y.is_int() || y == mask);
+      case Op::ShiftLeft:
+      case Op::ShiftRight:
+        return are_all(2, y) && y.is_int();
+      case Op::Fma:
+        return are_all(3, y) && y.is_float();
+      case Op::Less:
+      case Op::LessEqual:
+      case Op::Equal:
+      case Op::NotEqual:
+        return are_all(2, first) && (first.is_float() || first.is_int()) &&
+               y == first.with(Scalar::Bool);
+      case Op::Select:
+        return x == Types{mask, y, y} || x == Types{kCondition, y, y};
+      case Op::Convert:  // A float may be out of an int's range, which LLVM leaves undefined.
+        return are_all(1, y.with(first.scalar)) && first != y && first != kAddress &&
+               (y.is_float() || (y.is_int() && !first.is_float()));
+      case Op::Bitcast:
+        return are_all(1, y.with(first.scalar)) && (y.is_float() ? first : y).is_int() &&
+               y.is_float() != first.is_float() && bytes_of(y.scalar) == bytes_of(first.scalar);
+      case Op::Splat:
+        return are_all(1, {y.scalar}) && y.lanes > 1;
+      case Op::Extract:
+        return x.size() == 1 && first.scalar == y.scalar && y.lanes < first.lanes && lane >= 0 &&
+               lane <= first.lanes - y.lanes;
+      case Op::Insert:
+        return x == Types{y, {y.scalar}} && y.lanes > 1 && lane >= 0 && lane < y.lanes;
+      case Op::Any:
+        return are_all(1, first.with(Scalar::Bool)) && first.lanes > 1 && y == kCondition;
+      case Op::Offset:
+        return x == Types{kAddress, kIndex} && y == kAddress;
+      case Op::Load:
+        return x == Types{kAddress} || (x == Types{kAddress, mask, y} && y.lanes > 1);
+      case Op::Gather:
+        return x == Types{kAddress, y.with(Scalar::I64), mask, y} && y.lanes > 1;
+      case Op::Call:
+        return are_all(3, kAddress) && y == Type{Scalar::I32};
+      default:
+        return false;
+    }
+  }
+
+  const Types& types_;
+  std::vector<State> states_;
+  std::vector<Id> visible_;
+};
+
+}  // namespace
+
+void verify(const Function& function) { Verifier(function).block(function.body, {kAddress}, {}); }
+
+}  // namespace anf::kernels::ir

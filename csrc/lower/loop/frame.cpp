@@ -1,0 +1,57 @@
+#include "lower/loop/frame.h"
+
+#include <algorithm>
+
+#include "kernels/ir/elementary.h"
+
+namespace anf::vm::loop {
+
+ir::Scalar scalar_of(DType dtype) {
+  if (dtype == DType::Float) return ir::Scalar::F32;
+  if (dtype == DType::Double) return ir::Scalar::F64;
+  if (dtype == DType::Long) return ir::Scalar::I64;
+  if (dtype == DType::Int) return ir::Scalar::I32;
+  if (dtype == DType::Bool) return ir::Scalar::Bool;
+  throw NoCode{"a tensor of " + dtype_name(dtype)};
+}
+
+ir::Value Frame::value_of(const Size& size) {
+  if (const auto known = size.constant()) return builder.integer(*known);
+  if (size.is_unknown()) throw NoCode{"a size that nothing names"};
+  auto found = std::ranges::find(plan.sizes, size, &NativeLoop::Evaluated::size);
+  if (found == plan.sizes.end()) found = plan.sizes.insert(found, {add_word(), size});
+  return read(found->word, ir::Scalar::I64);
+}
+
+ir::Value Frame::scratch(const Size& bytes) {
+  constexpr int64_t kLine = 64;
+  if (const auto known = bytes.constant()) {
+    const int64_t start = plan.scratch_bytes;
+    plan.scratch_bytes += (*known + kLine - 1) / kLine * kLine;
+    return ir::offset(read(NativeLoop::kScratch, ir::Scalar::Pointer), start);
+  }
+  if (bytes.is_unknown()) throw NoCode{"a size that nothing names"};
+  plan.buffers.push_back({add_word(), bytes});
+  return read(plan.buffers.back().word, ir::Scalar::Pointer);
+}
+
+void Frame::call(std::shared_ptr<const kernels::Kernel> kernel, const ir::Values& pointers) {
+  if (plan.run_kernel < 0) plan.run_kernel = add_word();
+  const int word = plan.kernels.emplace_back(add_word(), std::move(kernel)).first;
+  const int first = plan.words;
+  for (const ir::Value& pointer : pointers) ir::store({address(add_word())}, pointer);
+  const ir::Values operands = {read(plan.run_kernel, ir::Scalar::Pointer),
+                               read(word, ir::Scalar::Pointer), address(first)};
+  const ir::Value status = builder.add(ir::Op::Call, {ir::Scalar::I32}, operands);
+  builder.require(equal(status, status.like(0)), ir::kGivesUp);
+}
+
+void Frame::count_work(const Size& elements) {
+  constexpr size_t kMaxValues = 12'000;  // LLVM takes about half a second over these.
+  if (builder.size() > kMaxValues) throw NoCode{"a long body"};
+  if (elements.is_unknown()) throw NoCode{"a size that nothing names"};
+  if (elements.constant() > NativeLoop::kMaxElements) throw NoCode{"a large tensor"};
+  if (std::ranges::count(plan.extents, elements) == 0) plan.extents.push_back(elements);
+}
+
+}  // namespace anf::vm::loop

@@ -1,0 +1,25 @@
+// The operators that a loop's machine code can hold.
+#pragma once
+
+#include "lower/loop/values.h"
+
+namespace anf::vm::loop {
+
+// Each says whether the call is of its kind, and has then given it a value.
+bool emit_elementwise(Values& values, const Node* call);  // Reductions too.
+bool emit_product(Values& values, const Manager& manager, const Node* call);
+bool emit_matrices(Values& values, const Node* call);
+bool emit_view(Values& values, const Node* call);  // Pads and joins too.
+bool emit_indexing(Values& values, const Node* call);
+bool emit_rows(Values& values, const Node* call);
+bool emit_update(Values& values, const Node* call);
+
+// The operand in whose memory a call would like to compute its result, or null.
+const Node* updated_operand(const Node* call);
+
+// The node's elements, in memory that `user` may overwrite.
+Array writable(Values& values, const Node* node, const Node* user);
+// Makes the memory of an absent gradient hold zeros, so that it can be added to.
+void fill_if_absent(Frame& frame, const Array& sum);
+
+}  // namespace anf::vm::loop

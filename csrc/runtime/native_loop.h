@@ -1,0 +1,77 @@
+// A loop as one function in machine code, and how the VM hands it its operands.
+//
+// The function takes an array of 64-bit words, which holds all of its state. Each call runs at most
+// `words[kFuel]` trips, so that between calls the VM can make room in lists and look for Ctrl-C.
+#pragma once
+
+#include <atomic>
+
+#include "kernels/region.h"
+#include "ops/host.h"
+#include "runtime/layout.h"
+
+namespace anf::vm {
+
+struct NativeLoop {
+  static constexpr int kFuel = 0, kScratch = 1;  // Words.
+  static constexpr int kFinished = 2;            // A status. With 0 it has run out of fuel.
+  // Past this many elements, the VM's own kernels pay, since they use threads.
+  static constexpr int64_t kMaxElements = 1 << 16;
+
+  // One entry of each of a list's records. Its words point to columns: see columns.h.
+  struct Field {
+    Type type;  // Zero if nothing reads or writes it.
+    int data = -1;
+    int present = -1;  // If the type may be zero.
+    // For a branch's residuals, the fields of each of its bodies. `data` then says which one ran.
+    std::vector<std::vector<Field>> cases;
+  };
+
+  struct Parameter {
+    enum class Sort : uint8_t {
+      Unused,
+      Number,     // `word` holds it.
+      Invariant,  // `word` points to a tensor of this type.
+      Carry,      // The same, for memory that is the function's own. It may swap that with others'.
+      ReadList,   // `word` counts its records.
+      GrownList,  // The same, for a list that gains one record on each trip.
+    };
+
+    Sort sort = Sort::Unused;
+    Type type;
+    const Layout* layout = nullptr;  // Of a tensor. It belongs to the bytecode.
+    int word = -1;
+    int present = -1;  // If the type may be zero.
+    int spare = -1;    // Points to memory for a carry's next value, if it needs any.
+    std::vector<Field> fields;
+  };
+
+  struct Evaluated {
+    int word;
+    Size size;
+  };
+
+  // In eager, this carry's last value might be that parameter's first value, or its last. If their
+  // elements are equal the VM runs the loop instead, since it keeps aliases.
+  struct Twins {
+    size_t carry, other;
+    bool is_last;
+  };
+
+  std::shared_ptr<const MachineCode> code;
+  std::string text;  // Of its kernel IR.
+  int words = 2;
+  size_t carries = 0;
+  std::vector<Parameter> parameters;
+  std::vector<Twins> twins;
+  std::vector<Evaluated> sizes;    // Those with symbols.
+  std::vector<Evaluated> buffers;  // Scratch memory whose count of bytes has symbols.
+  int64_t scratch_bytes = 0;       // The rest of it.
+  Shape extents;                   // The count of elements in each loop nest.
+  // Kernels that it calls, and the words for their addresses and for that of `run_kernel`.
+  std::vector<std::pair<int, std::shared_ptr<const kernels::Kernel>>> kernels;
+  int run_kernel = -1;
+  mutable std::atomic<int64_t> last_trips = 0;  // A guess at how much room lists will need.
+};
+
+}  // namespace anf::vm

@@ -1,0 +1,243 @@
+"""Whole loops as machine code. Users must see no sign of that but speed."""
+
+import logging
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import random_loops
+import torch
+import torch.nn.functional as F
+from support import assert_parity, bytecode, data, leaf, source
+
+from torch_anf import _llvm
+
+pytestmark = pytest.mark.skipif(_llvm.vector_bytes() == 0, reason="this processor has no FMA")
+
+
+def recurrence(x, rate, trips):
+    for _ in range(trips):
+        x = rate.sin() * x * (1 - x) if x > 0.3 else x + 0.2 * (rate * x).cos()
+    return x
+
+
+def gravity(q, mass, trips):
+    v = torch.zeros_like(q)
+    for _ in range(trips):
+        d = q[None] - q[:, None]
+        v = v + 0.01 * (mass[:, None] * d / (d.square().sum(-1, keepdim=True) + 1) ** 1.5).sum(1)
+        q = q + 0.1 * v
+    return q
+
+
+def waves(now, speed, trips):
+    before, traces = now * 0.9, []
+    for t in range(trips):
+        p = F.pad(now, (1, 1, 1, 1))
+        curvature = p[2:, 1:-1] + p[:-2, 1:-1] + now.roll(1, 1) + now.roll(-1, 1) - 4 * now
+        now, before = 2 * now - before + 0.1 * speed.sigmoid() * curvature, now
+        now[2, 3] += 0.1 * t
+        traces.append(now[1])
+    return torch.stack(traces)
+
+
+def filtering(root, ys, trips):
+    cov, total = root @ root.T + torch.eye(3), 0
+    for t in range(trips):
+        factor = torch.linalg.cholesky(cov + torch.eye(3))
+        gain = torch.cholesky_solve(cov, factor)
+        white = torch.linalg.solve_triangular(factor, ys[t][:, None], upper=False)
+        total = total + white.square().sum() + factor.diagonal().log().sum()
+        cov = cov - 0.25 * (cov @ gain + gain.T @ cov) + root @ root.T
+    return total
+
+
+def pivoting(a, x, trips):
+    for _ in range(trips):
+        x = torch.linalg.solve(a + x.diag(), x).tanh() + 0.1 * torch.linalg.inv(a)[0].sin()
+        x = x + 0.01 * torch.linalg.slogdet(a * x).logabsdet.sin()
+    return x
+
+
+def rotating(frames, axis, trips):
+    for _ in range(trips):
+        turn = torch.linalg.cross(frames, axis.expand_as(frames))
+        frames = (frames + 0.1 * turn @ frames).tanh()
+    return frames
+
+
+def wide_cell(h, w, trips):
+    for _ in range(trips):
+        keep, new, _ = (h @ w / 8).chunk(3, 1)
+        h = keep.sigmoid() * h + new.tanh()
+    return h
+
+
+SIMULATORS = {
+    recurrence: [(), ()],
+    gravity: [(19, 3), (19,)],
+    waves: [(7, 21), (7, 21)],
+    filtering: [(3, 3), (12, 3)],
+    pivoting: [(4, 4), (4,)],
+    rotating: [(10, 3, 3), (3,)],
+    wide_cell: [(9, 40), (40, 120)],
+}
+
+
+@pytest.mark.parametrize("function", SIMULATORS)
+def test_simulator_matches_eager_as_machine_code(function):
+    makers = [lambda n=n: (*(leaf(*x) for x in SIMULATORS[function]), n) for n in (10, 1, 12)]
+    assert_parity(function, *makers, build=source, tolerance=1e-6)
+    text = bytecode(function, *makers[0]())
+    assert text.count("# runs as machine code") == 2, text
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_loop(seed, tmp_path):
+    random_loops.check(seed, tmp_path)
+
+
+def test_with_avx2_forced():
+    if _llvm.vector_bytes() != 64:
+        pytest.skip("the other tests have used this processor's only instruction set")
+    paths = os.pathsep.join(map(str, sys.path))
+    subprocess.run(
+        [sys.executable, Path(random_loops.__file__), "12", "18"],
+        env=os.environ | {"ATEN_CPU_CAPABILITY": "avx2", "PYTHONPATH": paths},
+        check=True,
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(
+    "name", ["exp", "expm1", "log", "log1p", "tanh", "sigmoid", "sin", "cos", "rsqrt", "sign"]
+)
+def test_elementary_function(name, dtype):
+    function = getattr(torch, name)
+
+    def each_row(rows):
+        results = []
+        for row in rows:
+            results.append(function(row))
+        return torch.stack(results)
+
+    rows = data(12, 37, dtype=dtype) * torch.logspace(-8, 3, 12, dtype=dtype)[:, None]
+    rows[0, :6] = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, 1e-40])
+    # An angle too large to reduce makes the code give up, so the second call has none.
+    for x in (rows, rows.nan_to_num(0, 0, 0), rows * 1e20):
+        limits = torch.finfo(dtype)
+        got, want = source(each_row)(x), function(x)
+        torch.testing.assert_close(got, want, rtol=6 * limits.eps, atol=limits.tiny, equal_nan=True)
+    assert "# runs as machine code" in bytecode(each_row, rows)
+
+
+def test_a_long_loop_outgrows_its_lists():
+    for trips in (10, 40_000, 11):
+        x, rate = leaf(), leaf()
+        results = [f(x, rate, trips) for f in (source(recurrence), recurrence)]
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*(torch.autograd.grad(y, rate) for y in results))
+
+
+def test_a_new_size_makes_no_new_code(caplog):
+    compiled = source(gravity)
+    with caplog.at_level(logging.DEBUG, "torch_anf"):
+        for count in (9, 10, 33, 64, 3):
+            if count == 33:
+                caplog.clear()
+            q, mass = leaf(count, 3), leaf(count)
+            results = [f(q, mass, 10).sum() for f in (compiled, gravity)]
+            torch.testing.assert_close(*(torch.autograd.grad(y, (q, mass)) for y in results))
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("wrong", [4, -5, 2**40])
+def test_an_index_out_of_range_raises_as_in_eager(wrong):
+    def walk(x, picks):
+        for _ in range(10):
+            x = x[picks].sin()
+        return x
+
+    compiled, x = source(walk), data(4, 3)
+    with pytest.raises(IndexError, match=r"(?s)out of bounds.*test_machine_code.py"):
+        compiled(x, torch.tensor([0, 1, wrong, 2]))
+    picks = torch.tensor([3, -4, 1, 1])
+    torch.testing.assert_close(compiled(x, picks), walk(x, picks))
+
+
+def test_a_matrix_that_stops_being_positive_definite_raises_as_in_eager():
+    def shrink(a, trips):
+        for _ in range(trips):
+            a = a - 0.05 * torch.eye(2) + 0 * torch.linalg.cholesky(a)
+        return a
+
+    compiled = source(shrink)
+    with pytest.raises(torch.linalg.LinAlgError, match=r"(?s)positive-definite.*test_machine_code"):
+        compiled(torch.eye(2), 30)
+    torch.testing.assert_close(compiled(torch.eye(2), 10), shrink(torch.eye(2), 10))
+
+
+def swapped(a, b, trips):
+    for _ in range(trips):
+        a, b = b, a
+    return a, b
+
+
+def lagging(a, b, trips):
+    for _ in range(trips):
+        a, b = (a + b).sin(), a
+    return a, b
+
+
+def seldom_changed(a, b, trips):
+    for _ in range(trips):
+        b = b.cos()
+        if b.sum() > 100:
+            a = a * b
+    return a, b
+
+
+def same_twice(a, b, trips):
+    for _ in range(trips):
+        a = b = (a + b).sin()
+    return a, b
+
+
+def last_row(a, b, trips):
+    row = b[0]
+    for t in range(trips):
+        row = a[t % 3]
+    return row
+
+
+@pytest.mark.parametrize("function", [swapped, lagging, seldom_changed, same_twice, last_row])
+@pytest.mark.parametrize("make", [leaf, data])
+def test_results_share_memory_as_in_eager(function, make):
+    makers = [lambda n=n: (make(3, 2), make(3, 2), n) for n in (10, 11, 1)]
+    assert_parity(function, *makers, build=source)
+
+
+def test_a_loop_that_has_no_machine_code_says_why():
+    def sorting(x):
+        for _ in range(10):
+            x = x.sort().values.sin()
+        return x
+
+    assert "# no machine code for sort" in bytecode(sorting, data(4))
+
+
+def test_without_llvm_the_vm_runs_the_loop_after_one_warning(monkeypatch):
+    def forget():
+        _llvm._binding.cache_clear()
+        _llvm.compile_module.cache_clear()
+
+    monkeypatch.setitem(sys.modules, "llvmlite", None)
+    forget()
+    try:
+        with pytest.warns(RuntimeWarning, match="without machine code") as caught:
+            assert_parity(lagging, lambda: (leaf(5), leaf(5), 10), build=source)
+    finally:
+        forget()
+    assert len(caught) == 1
