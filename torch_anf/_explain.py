@@ -48,7 +48,7 @@ class Report:
             def some(key: str, noun: str) -> str:
                 return f"{count[key]:,} {noun}{'s' * (count[key] != 1)}"
 
-            tapes = f", and {some('tapes', 'growing tape')}" * bool(count["tapes"])
+            tapes = f", and {some('tapes', 'growing list')} of residuals" * bool(count["tapes"])
             native = f" ({count['machine_loops']} as machine code)" * bool(count["loops"])
             lines += [
                 f"  forward and backward: {some('kernels', 'fused kernel')}, "

@@ -30,13 +30,13 @@ class Call {
     for (size_t i = 0; i < plan_.steps.size(); ++i) {
       const Plan::Step& step = plan_.steps[i];
       switch (step.sort) {
-        case WiringStep::Sort::Segment:
+        case AutogradStep::Sort::Segment:
           nodes[step.segment] = add_node(step);
           break;
-        case WiringStep::Sort::View:
+        case AutogradStep::Sort::View:
           take_view(step, compiled_->views[i]);
           break;
-        case WiringStep::Sort::Write:
+        case AutogradStep::Sort::Write:
           write(step);
           break;
       }
@@ -67,7 +67,7 @@ class Call {
   std::vector<IValue> run_program(std::list<vm::Loan>& loans) const {
     try {
       std::vector<IValue> arguments = slots_;
-      for (const Plan::Lent& lent : plan_.lent) {
+      for (const Plan::Borrowed& lent : plan_.lent) {
         arguments[lent.position] = loans.emplace_back(slots_[lent.position].toTensor()).stand_in();
       }
       return vm::unpack_tuple(compiled_->forward.run(std::move(arguments)));
@@ -79,7 +79,7 @@ class Call {
 
   // A final value that is already in its argument's memory becomes a view of that argument. The
   // copy that commits it then has nothing to move, and what backward saves of it has its version.
-  void end_loan(vm::Loan& loan, const Plan::Lent& lent) {
+  void end_loan(vm::Loan& loan, const Plan::Borrowed& lent) {
     const at::Tensor& argument = slots_[lent.position].toTensor();
     for (size_t slot : lent.slots) {
       if (!holds_tensor(slot) || !loan.is_shown_by(slots_[slot].toTensor())) continue;
@@ -105,7 +105,7 @@ class Call {
       value = IValue();
     }
     for (auto lent = plan_.lent.begin(); vm::Loan& loan : loans) end_loan(loan, *lent++);
-    for (size_t slot : plan_.opaque) settle(slot, arguments);
+    for (size_t slot : plan_.opaque) resolve_sharing(slot, arguments);
     for (auto [slot, owner] : plan_.aliases) {
       if (!holds_tensor(slot) || !holds_tensor(owner)) continue;
       const at::Tensor& view = slots_[slot].toTensor();
@@ -116,8 +116,8 @@ class Call {
   }
 
   // A tensor from a branch or loop shares the version of an argument or a result whose memory it
-  // turns out to have. Memory that a tape holds is copied, since a tape checks no versions.
-  void settle(size_t slot, size_t arguments) {
+  // turns out to have. Memory that residuals hold is copied, since their versions are not checked.
+  void resolve_sharing(size_t slot, size_t arguments) {
     if (!holds_tensor(slot)) return;
     const at::Tensor& tensor = slots_[slot].toTensor();
     if (tensor.is_inference() || !tensor.has_storage() || tensor.storage().use_count() == 1) return;

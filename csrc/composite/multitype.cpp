@@ -59,9 +59,9 @@ bool TypeClasses::within(const Signature& narrow, const Signature& wide) {
 }
 
 std::string TypeClasses::name(TypeClass type) {
-  static constexpr std::array kNames = {
-      "any",    "none",        "zero",           "number", "int",      "bool", "float",
-      "tensor", "real tensor", "complex tensor", "tuple"};
+  static constexpr std::array kNames = {"any",         "none",           "zero",  "number",
+                                        "int",         "bool",           "float", "tensor",
+                                        "real tensor", "complex tensor", "tuple"};
   return kNames[static_cast<size_t>(type)];
 }
 

@@ -118,7 +118,8 @@ class Polynomial {
     const bool has_constant = terms.contains({});  // It comes first.
     Size result(has_constant ? terms.begin()->second : 0);
     const Size::Terms::List list(std::next(terms.begin(), has_constant ? 1 : 0), terms.end());
-    if (!list.empty()) result.terms_ = interned<Size::Terms>(list, [&] { return Size::Terms{list}; });
+    if (!list.empty())
+      result.terms_ = interned<Size::Terms>(list, [&] { return Size::Terms{list}; });
     return result;
   }
 
@@ -129,7 +130,8 @@ class Polynomial {
     const std::string text = name + a.str() + ", " + b.str() + ")";
     if (a.is_unknown() || b.is_unknown() || text.size() > kLongestText) return kUnknown;
     const auto key = std::tuple(kind, a.constant_, a.terms_, b.constant_, b.terms_);
-    return Polynomial(interned<Atom>(key, [&] { return Atom{kind, {}, a, b, least, text}; })).size();
+    return Polynomial(interned<Atom>(key, [&] { return Atom{kind, {}, a, b, least, text}; }))
+        .size();
   }
 
   // The value of a size, given the value of each symbol.

@@ -23,7 +23,7 @@ enum class Family : uint8_t {
   Product,  // Of matrices.
   Gather,   // Reads the elements that an index chooses.
   Scatter,  // A copy of the first operand, with part of it changed.
-  Join,     // Puts the tensors of a list side by side.
+  Concat,   // Puts the tensors of a list side by side.
   Embed,    // Puts the first operand among zeros. The second lists the result's sizes.
 };
 

@@ -256,16 +256,16 @@ Type Type::join(const Type& other) const {
 bool Type::operator==(const Type& other) const {
   const Data& mine = *data_;
   const Data& theirs = *other.data_;
-  return &mine == &theirs || (mine.hash == theirs.hash && mine.kind == theirs.kind &&
-                              mine.maybe_zero == theirs.maybe_zero &&
-                              mine.constant == theirs.constant && mine.tensor == theirs.tensor &&
-                              mine.elements == theirs.elements);
+  return &mine == &theirs ||
+         (mine.hash == theirs.hash && mine.kind == theirs.kind &&
+          mine.maybe_zero == theirs.maybe_zero && mine.constant == theirs.constant &&
+          mine.tensor == theirs.tensor && mine.elements == theirs.elements);
 }
 
 std::string Type::str() const {
-  static constexpr std::array kNames = {"never", "none",  "zero",    "token",     "bool",
-                                        "int",   "float", "complex", "",          "",
-                                        "fn",    "list",    "attribute", "any"};
+  static constexpr std::array kNames = {"never", "none",  "zero",      "token", "bool",
+                                        "int",   "float", "complex",   "",      "",
+                                        "fn",    "list",  "attribute", "any"};
   const auto dims = [](const Shape& shape) {
     return comma_separated(shape, std::mem_fn(&Size::str));
   };

@@ -52,7 +52,7 @@ struct Product {
   bool has_addend = false;
 };
 
-// What can be run a band of rows at a time.
+// What can be run a block of rows at a time.
 using Work = std::variant<Region, Product>;
 
 // As a count of rows in a description: each run is told how many there are.
@@ -98,7 +98,7 @@ struct Attention {
 };
 
 // Copies each input into its own part of `count` elements. What no part covers is zero.
-struct Join {
+struct Concat {
   struct Part {
     std::vector<int64_t> sizes, to, from;  // The last two are strides.
     int64_t offset = 0;

@@ -6,7 +6,7 @@
 #include <map>
 #include <numeric>
 
-#include "lower/raw_work.h"
+#include "lower/kernel_call.h"
 #include "ops/control.h"
 
 namespace anf::vm {
@@ -191,8 +191,8 @@ class Fuser {
   }
 
   // A call with several results has a kernel only if each is read once, by a known index.
-  bool runs_own_kernel(const Node* call) const {
-    if (!has_own_kernel(call)) return false;
+  bool runs_library_kernel(const Node* call) const {
+    if (!has_library_kernel(call)) return false;
     if (!call->type.is(Kind::Tuple)) return true;
     std::unordered_set<int64_t> indices;
     return std::ranges::all_of(manager_.uses(call), [&](const Use& use) {
@@ -203,7 +203,7 @@ class Fuser {
     });
   }
 
-  std::vector<Unit> make_units(bool raw) {
+  std::vector<Unit> make_units(bool fuses) {
     std::vector<Unit> units;
     std::vector<size_t> open(calls_.size(), SIZE_MAX);  // The unit that each group is filling.
     std::vector<NodeSet> read;                          // By each unit, from outside it.
@@ -223,10 +223,10 @@ class Fuser {
         Unit& added = units.emplace_back();
         if (const auto& space = spaces_[i]) {
           added = {Unit::Sort::Region, {}, space->compute.value()};
-        } else if (raw && runs_own_kernel(call)) {
+        } else if (fuses && runs_library_kernel(call)) {
           added.sort = Unit::Sort::Own;
-        } else if (raw && is_join(call)) {
-          added.sort = Unit::Sort::Join;
+        } else if (fuses && is_concat(call)) {
+          added.sort = Unit::Sort::Concat;
         }
       }
       units[unit].members.push_back(call);

@@ -12,7 +12,7 @@ struct Unit {
     Plain,   // One call, which the dispatcher or the VM runs.
     Region,  // Element-wise calls and sums over one iteration space.
     Own,     // One call with a kernel of its own, then the reads or the sum of its results.
-    Join,    // One call that puts its operands side by side.
+    Concat,  // One call that puts its operands side by side.
   };
 
   Sort sort = Sort::Plain;

@@ -7,11 +7,11 @@
 #include <numeric>
 
 #include "kernels/cuda/library.h"
-#include "lower/banding.h"
 #include "lower/fuse.h"
+#include "lower/kernel_call.h"
 #include "lower/loop/loop.h"
 #include "lower/memory_plan.h"
-#include "lower/raw_work.h"
+#include "lower/row_blocking.h"
 #include "lower/slow_path.h"
 #include "ops/infer.h"
 #include "ops/number.h"
@@ -38,7 +38,8 @@ class Lowering {
   Lowering(Program& program, const Graph* graph)
       : program_(program),
         graph_(graph),
-        locations_(graph, program.tier == Tier::Raw ? program.manager.calls(graph) : NodeSpan()) {}
+        locations_(graph, program.tier == Tier::Fused ? program.manager.calls(graph) : NodeSpan()) {
+  }
 
   Code run() {
     code_.name = graph_->name;
@@ -46,16 +47,16 @@ class Lowering {
     for (const Node* parameter : graph_->parameters) define(parameter);
 
     const std::vector<Unit> units =
-        fuse(graph_, program_.manager, program_.tier == Tier::Raw ? &locations_ : nullptr);
+        fuse(graph_, program_.manager, program_.tier == Tier::Fused ? &locations_ : nullptr);
     // Backwards, since what a unit must store depends on its readers.
-    std::vector<std::optional<RawWork>> works(units.size());
+    std::vector<std::optional<KernelCall>> works(units.size());
     for (Node* result : results()) need(result);
     for (size_t i = units.size(); i-- > 0;) works[i] = plan(units[i]);
     if (graph_ == program_.manager.graphs()[0]) bind_parameters(units);
     emit_symbolic_constants();
     for (size_t i = 0; i < units.size(); ++i) {
       if (const auto& work = works[i]) {
-        emit_raw(units[i], *work);
+        emit_kernel(units[i], *work);
       } else if (units[i].sort == Unit::Sort::Plain && needed_.contains(units[i].members[0])) {
         emit_plain(units[i].members[0]);
       }
@@ -92,7 +93,7 @@ class Lowering {
     }
   }
 
-  std::optional<RawWork> plan(const Unit& unit) {
+  std::optional<KernelCall> plan(const Unit& unit) {
     Node* first = unit.members[0];
     if (unit.sort == Unit::Sort::Plain) {
       if (has_registers(first) && needed_.contains(first)) whole_.insert(first);
@@ -117,11 +118,11 @@ class Lowering {
     Nodes outputs = unit.members;
     std::erase_if(outputs, [&](const Node* member) { return !needed_.contains(member); });
     if (outputs.empty()) return std::nullopt;
-    RawWork work = unit.sort == Unit::Sort::Region
-                       ? region_work(unit.members, outputs, unit.compute, locations_)
-                   : unit.sort == Unit::Sort::Join ? join_work(first)
-                                                   : own_work(first, outputs);
-    for (const RawWork::Input& input : work.inputs) {
+    KernelCall work = unit.sort == Unit::Sort::Region
+                          ? region_call(unit.members, outputs, unit.compute, locations_)
+                      : unit.sort == Unit::Sort::Concat ? concat_call(first)
+                                                        : library_call(first, outputs);
+    for (const KernelCall::Input& input : work.inputs) {
       if (input.node) need(locate(input.node).base);
     }
     for (Node* base : slow_inputs(unit, work, locations_)) need(base);
@@ -169,7 +170,8 @@ class Lowering {
     return std::ranges::find_first_of(symbols, unbound_) == symbols.end();
   }
 
-  // As soon as their symbols are bound, since between two kernels they would end a run of bands.
+  // As soon as their symbols are bound, since between two kernels they would end a run of row
+  // blocks.
   void emit_symbolic_constants() {
     std::erase_if(symbolic_constants_, [&](Node* constant) {
       if (!is_bound(constant->type)) return false;
@@ -189,42 +191,42 @@ class Lowering {
     emit_plain(node);
   }
 
-  void add_slow_path(const Unit& unit, const RawWork& work, Instruction& raw) {
+  void add_slow_path(const Unit& unit, const KernelCall& work, Instruction& fused) {
     std::unordered_map<const Node*, int> known;
     Nodes optional;
     for (Node* base : slow_inputs(unit, work, locations_)) {
-      const int index = raw.kept.emplace_back(known[base] = registers_.at(base));
+      const int index = fused.kept.emplace_back(known[base] = registers_.at(base));
       if (!base->type.maybe_zero()) continue;
       if (!can_read_as_zeros(base, unit, optional, locations_)) {
-        raw.guards.push_back(index);
+        fused.guards.push_back(index);
         continue;
       }
       optional.push_back(base);
-      for (Buffer& input : raw.inputs) input.may_be_absent |= input.index == index;
+      for (Buffer& input : fused.inputs) input.may_be_absent |= input.index == index;
     }
-    if (raw.guards.empty()) {
+    if (fused.guards.empty()) {
       // Something must still end the life of what only the slow path would have read.
       const auto is_input = [&](int index) {
-        return std::ranges::count(raw.inputs, index, &Buffer::index) > 0;
+        return std::ranges::count(fused.inputs, index, &Buffer::index) > 0;
       };
-      std::erase_if(raw.kept, is_input);
+      std::erase_if(fused.kept, is_input);
       return;
     }
     const int first_temporary = code_.registers;
     std::swap(registers_, known);
-    std::swap(code_.instructions, raw.slow);
+    std::swap(code_.instructions, fused.slow);
     for (Node* member : unit.members) emit_if_missing(member);
     std::vector<int> temporaries(code_.registers - first_temporary);
     std::iota(temporaries.begin(), temporaries.end(), first_temporary);
     for (size_t i = 0; i < work.outputs.size(); ++i) {
       if (!work.outputs[i].node) continue;
-      Instruction& conform = add(Opcode::Conform, raw.origin);
+      Instruction& conform = add(Opcode::Conform, fused.origin);
       conform.operands = {{registers_.at(work.outputs[i].node)}};
-      conform.result = raw.outputs[i].index;
-      conform.layout = raw.outputs[i].layout;
+      conform.result = fused.outputs[i].index;
+      conform.layout = fused.outputs[i].layout;
     }
     code_.instructions.back().releases = std::move(temporaries);
-    std::swap(code_.instructions, raw.slow);
+    std::swap(code_.instructions, fused.slow);
     std::swap(registers_, known);
   }
 
@@ -333,7 +335,7 @@ class Lowering {
     if (call->calls(Op::ListSize)) instruction.opcode = Opcode::Length;
     if (call->calls(Op::ListAdd)) instruction.opcode = Opcode::Append;
     if (call->calls(Op::WriteAt) || call->calls(Op::AddAt)) instruction.opcode = Opcode::Update;
-    if (program_.tier != Tier::Raw) return;
+    if (program_.tier != Tier::Fused) return;
     if (call->calls("_local_scalar_dense")) instruction.opcode = Opcode::Item;
     // A slice whose length is read from its own result has no layout until ATen has taken it.
     if (takes_part(call) && is_addressable(call->type) && is_bound(call->type) &&
@@ -349,11 +351,11 @@ class Lowering {
   }
 
   // An offset with symbols goes into the recipe.
-  void add_input(Node* node, Instruction& raw, Recipe& recipe) {
-    Buffer& buffer = raw.inputs.emplace_back();
+  void add_input(Node* node, Instruction& fused, Recipe& recipe) {
+    Buffer& buffer = fused.inputs.emplace_back();
     if (!node) return;
     if (!node->type.tensor()) {
-      buffer = {Buffer::Place::Number, source(node, raw.origin).index};
+      buffer = {Buffer::Place::Number, source(node, fused.origin).index};
       return;
     }
     const Location location = locate(node);
@@ -361,21 +363,22 @@ class Lowering {
     const Size offset = location.offset * layout->item_bytes;
     buffer = {Buffer::Place::Tensor, registers_.at(location.base), offset.constant().value_or(0),
               layout};
-    if (offset.is_symbolic()) recipe.offsets.emplace_back(raw.inputs.size() - 1, offset);
+    if (offset.is_symbolic()) recipe.offsets.emplace_back(fused.inputs.size() - 1, offset);
   }
 
-  void emit_raw(const Unit& unit, const RawWork& work) {
+  void emit_kernel(const Unit& unit, const KernelCall& work) {
     const auto recipe = std::make_shared<Recipe>(work.recipe);
-    Instruction raw{.opcode = Opcode::Raw, .recipe = recipe, .origin = unit.members[0]->origin};
+    Instruction fused{
+        .opcode = Opcode::Kernel, .recipe = recipe, .origin = unit.members[0]->origin};
     for (const Node* member : unit.members) {
       if (member->calls(Op::Aten))
-        raw.label += (raw.label.empty() ? "" : " ") + member->primitive()->label;
+        fused.label += (fused.label.empty() ? "" : " ") + member->primitive()->label;
     }
     TORCH_INTERNAL_ASSERT(work.inputs.size() + work.outputs.size() <= kMaxBuffers);
-    for (const RawWork::Input& input : work.inputs) add_input(input.node, raw, *recipe);
+    for (const KernelCall::Input& input : work.inputs) add_input(input.node, fused, *recipe);
     std::vector<bool> is_taken(work.inputs.size());
-    for (const RawWork::Output& output : work.outputs) {
-      Buffer& buffer = raw.outputs.emplace_back();
+    for (const KernelCall::Output& output : work.outputs) {
+      Buffer& buffer = fused.outputs.emplace_back();
       if (!output.type) continue;
       buffer = {Buffer::Place::Tensor, output.node ? define(output.node) : code_.registers++, 0,
                 program_.bytecode.layouts->of(*output.type)};
@@ -386,16 +389,16 @@ class Lowering {
         const TensorType& read = *work.inputs[i].node->type.tensor();
         const TensorType& base = *locate(work.inputs[i].node).base->type.tensor();
         const auto is_same = [&](const Buffer& input) {
-          return input.index == raw.inputs[i].index;
+          return input.index == fused.inputs[i].index;
         };
-        is_taken[i] = std::ranges::count_if(raw.inputs, is_same) == 1 &&
+        is_taken[i] = std::ranges::count_if(fused.inputs, is_same) == 1 &&
                       read.same_layout(*output.type) && base.is_dense() &&
                       base.numel() == read.numel();
-        if (is_taken[i]) buffer.reusable = raw.inputs[i].index;
+        if (is_taken[i]) buffer.reusable = fused.inputs[i].index;
       }
     }
-    add_slow_path(unit, work, raw);
-    code_.instructions.push_back(std::move(raw));
+    add_slow_path(unit, work, fused);
+    code_.instructions.push_back(std::move(fused));
   }
 
   void emit_return() {
@@ -426,18 +429,18 @@ class Lowering {
   std::unordered_map<const Node*, int> registers_;
 };
 
-// Prepares the kernels that have no symbols, now that bands have taken the place of some.
+// Prepares the kernels that have no symbols, now that row blocks have taken the place of some.
 void finish_kernels(Code& code, Bytecode& bytecode) {
   const auto is_symbolic = [](const Buffer& x) { return x.layout && x.layout->symbolic; };
-  for (Instruction& raw : code.instructions) {
-    if (!raw.recipe) continue;
-    if (!raw.kernel && !raw.recipe->is_symbolic) raw.kernel = raw.recipe->make({});
-    if (raw.kernel && raw.recipe->offsets.empty() &&
-        std::ranges::none_of(raw.inputs, is_symbolic) &&
-        std::ranges::none_of(raw.outputs, is_symbolic)) {
-      raw.recipe = nullptr;
+  for (Instruction& fused : code.instructions) {
+    if (!fused.recipe) continue;
+    if (!fused.kernel && !fused.recipe->is_symbolic) fused.kernel = fused.recipe->make({});
+    if (fused.kernel && fused.recipe->offsets.empty() &&
+        std::ranges::none_of(fused.inputs, is_symbolic) &&
+        std::ranges::none_of(fused.outputs, is_symbolic)) {
+      fused.recipe = nullptr;
     } else {
-      raw.target = bytecode.symbolic_kernels++;
+      fused.target = bytecode.symbolic_kernels++;
     }
   }
 }
@@ -469,12 +472,12 @@ Bytecode lower_program(Graph* root, Tier tier) {
   }
   for (Graph* graph : program.manager.graphs()) {
     Code code = Lowering(program, graph).run();
-    if (code.carries >= 0 && tier == Tier::Raw) {
+    if (code.carries >= 0 && tier == Tier::Fused) {
       CompiledLoop loop = compile_loop(graph, program.manager, *program.bytecode.layouts);
       code.native = std::move(loop.native);
       code.obstacle = std::move(loop.obstacle);
     }
-    join_in_bands(code);
+    group_in_row_blocks(code);
     finish_kernels(code, program.bytecode);
     program.bytecode.workspace_bytes =
         std::max(program.bytecode.workspace_bytes, plan_memory(code));

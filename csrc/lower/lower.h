@@ -5,8 +5,8 @@
 namespace anf::vm {
 
 enum class Tier : uint8_t {
-  Aten,  // Every operator goes through the dispatcher, as subclasses and dispatch modes need.
-  Raw,   // Kernels on raw memory take over wherever the types allow.
+  Aten,   // Every operator goes through the dispatcher, as subclasses and dispatch modes need.
+  Fused,  // Kernels on raw memory take over wherever the types allow.
 };
 
 // `root` must be typed and finalized, and capture nothing.

@@ -10,7 +10,7 @@ namespace {
 // What a slow path computes for itself, so that the kernel's path need not.
 bool is_left_to_slow_path(const Node* node, const Unit& unit) {
   if (node->calls("full")) return std::ranges::all_of(node->operands(), &Node::is_constant);
-  return node->graph == unit.members[0]->graph && unit.sort == Unit::Sort::Join &&
+  return node->graph == unit.members[0]->graph && unit.sort == Unit::Sort::Concat &&
          (node->calls(Op::Tuple) || node->calls(Op::Materialize) || node->calls("new_zeros"));
 }
 
@@ -18,10 +18,10 @@ bool is_among(const Nodes& nodes, const Node* node) { return std::ranges::count(
 
 }  // namespace
 
-Nodes slow_inputs(const Unit& unit, const RawWork& work, const Locations& locations) {
+Nodes slow_inputs(const Unit& unit, const KernelCall& work, const Locations& locations) {
   Nodes bases;
   Nodes calls = unit.members;
-  for (const RawWork::Input& input : work.inputs) {
+  for (const KernelCall::Input& input : work.inputs) {
     Node* base = input.node ? locations.stored(input.node).base : nullptr;
     if (base && base->type.maybe_zero() && !is_among(bases, base)) bases.push_back(base);
   }
@@ -38,7 +38,7 @@ Nodes slow_inputs(const Unit& unit, const RawWork& work, const Locations& locati
 
 bool can_read_as_zeros(const Node* base, const Unit& unit, const Nodes& others,
                        const Locations& locations) {
-  if (unit.sort == Unit::Sort::Join || !is_addressable(base->type) ||
+  if (unit.sort == Unit::Sort::Concat || !is_addressable(base->type) ||
       !base->type.tensor()->device.is_cpu() || !base->type.tensor()->is_static() ||
       Layout(*base->type.tensor()).bytes > kMaxBlockBytes) {
     return false;

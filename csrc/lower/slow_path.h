@@ -3,12 +3,12 @@
 #pragma once
 
 #include "lower/fuse.h"
-#include "lower/raw_work.h"
+#include "lower/kernel_call.h"
 
 namespace anf::vm {
 
 // What a unit's calls read from outside it, if any of that may be absent. Otherwise nothing.
-Nodes slow_inputs(const Unit& unit, const RawWork& work, const Locations& locations);
+Nodes slow_inputs(const Unit& unit, const KernelCall& work, const Locations& locations);
 
 // Whether zeros can stand for an absent input: each reader adds it to a term that is present.
 // `others` are the inputs that zeros already stand for.

@@ -110,7 +110,7 @@ KernelMaker with_rows(std::shared_ptr<const kernels::KernelOfRows> kernel, const
 }
 
 void make_region_kernel(kernels::Region region, RegionGeometry geometry, Device device,
-                        RawWork& work) {
+                        KernelCall& work) {
   while (merge_two_dimensions(geometry)) {
   }
   const auto has_symbols = [](const Shape& x) {

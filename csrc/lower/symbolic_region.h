@@ -1,7 +1,7 @@
 // Kernels for regions whose sizes or strides have symbols.
 #pragma once
 
-#include "lower/raw_work.h"
+#include "lower/kernel_call.h"
 
 namespace anf::vm {
 
@@ -13,7 +13,7 @@ struct RegionGeometry {
 
 // Gives `work` its kernel. `region` has everything but its geometry.
 void make_region_kernel(kernels::Region region, RegionGeometry geometry, Device device,
-                        RawWork& work);
+                        KernelCall& work);
 
 // Gives the kernel the value of `rows` at each run.
 KernelMaker with_rows(std::shared_ptr<const kernels::KernelOfRows> kernel, const Size& rows);

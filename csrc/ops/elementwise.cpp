@@ -274,8 +274,10 @@ class Table {
         {"logical_or", "bitwise_or.Tensor"},
         [](const Call& x) { return apply(Maximum, nonzero(x.tensor(0)), nonzero(x.tensor(1))); },
         kLogic);
-    add({"where.self"}, [](const Call& x) { return where(x[0], x[1], x[2]); }, {Promoted, true, false});
-    add({"masked_fill.Scalar", "masked_fill.Tensor"},
+    add({"where.self"}, [](const Call& x) { return where(x[0], x[1], x[2]); },
+        {Promoted, true, false});
+    add(
+        {"masked_fill.Scalar", "masked_fill.Tensor"},
         [](const Call& x) { return where(x[1], x[2], x[0]); }, kOddCheap);
     // Loading converts the dtype, and storing gives the layout. A sum's work is in its store too.
     add({"_to_copy"}, [](const Call& x) { return x[0]; }, kMove);
@@ -287,12 +289,19 @@ class Table {
 
   void add_networks() {
     add({"relu"}, [](const Call& x) { return apply(Maximum, x[0], 0.0); });
-    add({"threshold_backward"}, [](const Call& x) { return where(x[1] <= x[2], 0.0, x[0]); }, kOddCheap);
-    add({"leaky_relu"}, [](const Call& x) { return where(0.0 < x[0], x[0], x[0] * x[1]); }, kOddCheap);
-    add({"leaky_relu_backward"},
-        [](const Call& x) { return where(0.0 < x[1], x[0], x[0] * x[2]); }, kOddCheap);
-    add({"hardtanh_backward"},
-        [](const Call& x) { return where(x[1] <= x[2], 0.0, where(x[3] <= x[1], 0.0, x[0])); }, kOddCheap);
+    add(
+        {"threshold_backward"}, [](const Call& x) { return where(x[1] <= x[2], 0.0, x[0]); },
+        kOddCheap);
+    add(
+        {"leaky_relu"}, [](const Call& x) { return where(0.0 < x[0], x[0], x[0] * x[1]); },
+        kOddCheap);
+    add(
+        {"leaky_relu_backward"}, [](const Call& x) { return where(0.0 < x[1], x[0], x[0] * x[2]); },
+        kOddCheap);
+    add(
+        {"hardtanh_backward"},
+        [](const Call& x) { return where(x[1] <= x[2], 0.0, where(x[3] <= x[1], 0.0, x[0])); },
+        kOddCheap);
     add({"tanh_backward"}, [](const Call& x) { return x[0] * (1.0 - x[1] * x[1]); });
     add({"sigmoid_backward"}, [](const Call& x) { return x[0] * (1.0 - x[1]) * x[1]; });
     add({"mse_loss_backward"}, mse_loss_backward, kOddCheap);
@@ -331,8 +340,8 @@ bool is_fusible(const Node* call) {
   }
   const auto suits = [](const Node* node) {
     const TensorType* type = node->type.tensor();
-    return !type || (type->has_sizes() &&
-                     (is_float_or_double(type->dtype) || type->dtype == DType::Bool));
+    return !type ||
+           (type->has_sizes() && (is_float_or_double(type->dtype) || type->dtype == DType::Bool));
   };
   return suits(call) && std::ranges::all_of(call->operands(), suits);
 }

@@ -27,9 +27,9 @@ struct Formula {
 
   Emit emit;
   std::optional<Traits::Gives> gives;  // Nothing if the operator is of another family.
-  bool gives_bool = false;    // It is right where the result is a Bool.
-  bool is_expensive = false;  // It costs more than the memory traffic of its operands.
-  bool reads_count = false;   // The count of elements is one of its constants.
+  bool gives_bool = false;             // It is right where the result is a Bool.
+  bool is_expensive = false;           // It costs more than the memory traffic of its operands.
+  bool reads_count = false;            // The count of elements is one of its constants.
 };
 
 const Formula* find_formula(const Primitive& primitive);

@@ -36,7 +36,7 @@ std::optional<std::vector<bool>> named_dims(const TensorType& self, const Type* 
 }
 
 // Of parts with one dtype and up to three dimensions, past which ATen may choose another layout.
-Result joined(const Primitive& primitive, Types x) {
+Result concatenated(const Primitive& primitive, Types x) {
   const bool is_stack = primitive.name == "stack";
   std::optional<TensorType> whole;
   for (const Type& element : x[0].elements()) {
@@ -234,8 +234,8 @@ std::optional<Type> infer_shape(const Primitive& primitive, Types x) {
       return primitive.position("size") >= 0 ? factory(primitive, x) : alike(primitive, x);
     case Family::Product:
       return primitive.position("beta") >= 0 ? addmm(x) : product(primitive, x);
-    case Family::Join:
-      return joined(primitive, x);
+    case Family::Concat:
+      return concatenated(primitive, x);
     case Family::Embed:
       return resized(x);
     case Family::Scatter:

@@ -42,7 +42,7 @@ std::optional<std::vector<bool>> summed_dims(const Primitive& primitive, Types o
 // The same for amax, amin, and the max or min of a whole tensor.
 std::optional<std::vector<bool>> searched_dims(const Primitive& primitive, Types operands);
 
-// Reductions, joins, matrix products and factories.
+// Reductions, cats, matrix products and factories.
 std::optional<Type> infer_shape(const Primitive& primitive, Types operands);
 
 // For symbolic sizes, where the operator's family says how they follow from its operands'.

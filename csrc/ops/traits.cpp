@@ -60,7 +60,7 @@ TraitTable make_trait_table() {
   rows({Product}, {"mm", "bmm", "mv", "addmm"});
   rows({Gather}, {"index.Tensor", "index_select", "gather", "embedding"});
   rows({Scatter}, {"copy", "slice_scatter", "select_scatter", "diagonal_scatter"});
-  rows({Join}, {"cat", "stack"});
+  rows({Concat}, {"cat", "stack"});
   rows({Embed}, {"select_backward", "slice_backward", "diagonal_backward"});
   rows({.reads_storage = true}, {"as_strided", "as_strided_copy", "as_strided_scatter"});
   // clang-format on

@@ -53,8 +53,7 @@ class Sweep {
       const Value* known = input->is_parameter() ? input->type.value() : nullptr;
       if (known) input = builder.constant(*known);
     }
-    if (const Primitive* primitive = call->primitive();
-        primitive && !is_control(call)) {
+    if (const Primitive* primitive = call->primitive(); primitive && !is_control(call)) {
       call->type = infer(call);
       if (is_foldable(*primitive, call->type)) return builder.constant(*call->type.value());
     }

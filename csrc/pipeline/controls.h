@@ -1,7 +1,8 @@
 // A forward graph's branches, loops and recursions, under autograd.
 //
-// Each that a gradient passes through returns a tape. A tape has no history, so under create_graph
-// backward makes it again from the call's arguments, and from the results of the call's draws.
+// Each that a gradient passes through returns a list of residuals. That has no history, so under
+// create_graph backward makes it again from the call's arguments, and from the results of the
+// call's draws.
 #pragma once
 
 #include "transforms/k/k_transform.h"
@@ -27,8 +28,8 @@ class Controls {
   Nodes replayed_inputs(const Node* call, Module& module) const;
 
   KTransform k_;
-  NodeMap draws_;  // The list of their results, for each taped call that has any.
-  // For each taped call, the positions among its inputs of those that no list depends on.
+  NodeMap draws_;  // The list of their results, for each call with residuals that has any.
+  // For each call with residuals, the positions among its inputs of those that no list depends on.
   std::unordered_map<const Node*, std::vector<size_t>> unread_;
 };
 

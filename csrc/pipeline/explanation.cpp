@@ -45,7 +45,7 @@ void Explanation::add(const vm::Bytecode& bytecode) {
     if (code.native) texts["kernels"] += code.native->text;
     counts["machine_loops"] += code.native ? 1 : 0;
     for (const vm::Instruction& instruction : code.instructions) {
-      counts["kernels"] += instruction.opcode == vm::Opcode::Raw ? 1 : 0;
+      counts["kernels"] += instruction.opcode == vm::Opcode::Kernel ? 1 : 0;
       counts["operators"] += instruction.opcode == vm::Opcode::Aten ? 1 : 0;
       counts["loops"] += instruction.opcode == vm::Opcode::Loop ? 1 : 0;
     }

@@ -52,7 +52,7 @@ Forward::Forward(Graph* graph, const std::vector<bool>& requires_grad,
     if (requires_grad[i]) sources.push_back(graph->parameters[i]);
   }
   // A dispatch mode must see the argument itself, and a callback could free its memory.
-  const bool can_lend = tier == vm::Tier::Raw && !this->written.empty() && !calls_back(graph);
+  const bool can_lend = tier == vm::Tier::Fused && !this->written.empty() && !calls_back(graph);
   NodeSet unlent;
   for (WrittenInput& input : this->written) {
     overwritten.insert(graph->parameters[input.position]);

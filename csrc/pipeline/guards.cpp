@@ -88,7 +88,7 @@ Size symbolic_int(int64_t value, int& next_symbol) {
 
 vm::Tier current_tier() {
   const bool is_watched = c10::impl::TorchDispatchModeTLS::any_modes_set();
-  return is_watched || !is_optimizing ? vm::Tier::Aten : vm::Tier::Raw;
+  return is_watched || !is_optimizing ? vm::Tier::Aten : vm::Tier::Fused;
 }
 
 bool is_ordinary(const at::Tensor& tensor) {

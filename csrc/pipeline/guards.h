@@ -10,7 +10,7 @@ namespace anf {
 using vm::IValue;
 using Arguments = c10::ArrayRef<IValue>;
 
-// Raw kernels would hide work from a dispatch mode, such as a FLOP counter.
+// Fused kernels would hide work from a dispatch mode, such as a FLOP counter.
 vm::Tier current_tier();
 
 // Not a subclass, or a wrapper such as vmap's. It may still be lazily conjugated or zero.

@@ -14,7 +14,7 @@
 namespace anf {
 namespace {
 
-using Sort = WiringStep::Sort;
+using Sort = AutogradStep::Sort;
 
 // The operator that takes a view again, above autograd.
 const Primitive* native_view(const Node* view) {
@@ -28,16 +28,17 @@ const Primitive* native_view(const Node* view) {
   return primitive(is_sure ? "view" : "reshape");
 }
 
-// Gives every tensor that wiring touches a slot.
+// Gives every tensor that the autograd layout touches a slot.
 class Slots {
  public:
-  Slots(Plan& plan, const Forward& forward, const Wiring& wiring) : plan_(plan), forward_(forward) {
+  Slots(Plan& plan, const Forward& forward, const AutogradLayout& layout)
+      : plan_(plan), forward_(forward) {
     for (const Node* parameter : forward.graph->parameters) computed_[parameter] = plan.slots++;
     // What the steps make is numbered first, since the count of forward's values isn't known yet.
-    for (const WiringStep& step : wiring.steps) {
+    for (const AutogradStep& step : layout.steps) {
       if (step.sort != Sort::Segment) wired_[step.node] = plan.slots++;
     }
-    for (const WiringStep& step : wiring.steps) plan.steps.push_back(translate(step));
+    for (const AutogradStep& step : layout.steps) plan.steps.push_back(translate(step));
     for (const Segment& segment : plan.segments) {
       std::vector<size_t>& saved = plan.saved.emplace_back();
       for (const Segment::Saved& entry : segment.saved()) saved.push_back(computed(entry.value));
@@ -71,7 +72,7 @@ class Slots {
     return found == wired_.end() ? computed(node) : found->second;
   }
 
-  Plan::Step translate(const WiringStep& from) {
+  Plan::Step translate(const AutogradStep& from) {
     Plan::Step step{from.sort};
     if (from.sort == Sort::Segment) {
       const Segment& segment = plan_.segments[step.segment = from.index];
@@ -106,7 +107,7 @@ class Slots {
   }
 
   void lend(size_t position, Node* final) {
-    Plan::Lent& lent = plan_.lent.emplace_back(Plan::Lent{position});
+    Plan::Borrowed& lent = plan_.lent.emplace_back(Plan::Borrowed{position});
     const auto shows_final = [&](Node* value) {
       return value->type.tensor() && memory_owner(value) == memory_owner(final);
     };
@@ -146,8 +147,8 @@ Plan::Plan(Graph* source, const Signature& signature, std::shared_ptr<Host> host
 
   const Forward facts(graph, signature.requires_grad, std::move(written), tier);
   symbols = facts.symbols;
-  Wiring wiring(facts);
-  for (SegmentCalls& calls : wiring.segments) segments.emplace_back(facts, std::move(calls));
+  AutogradLayout layout(facts);
+  for (SegmentCalls& calls : layout.segments) segments.emplace_back(facts, std::move(calls));
   is_covered = std::ranges::all_of(segments, &Segment::is_covered) &&
                std::ranges::none_of(facts.calls, [](const Node* call) {
                  return call->calls(Op::Callback) || call->calls(Op::Fail);
@@ -155,7 +156,7 @@ Plan::Plan(Graph* source, const Signature& signature, std::shared_ptr<Host> host
 
   const Builder last(graph, {.order = INT64_MAX});
   graph->output =
-      last.call(Op::After, {last.tuple(Slots(*this, facts, wiring).values), facts.token});
+      last.call(Op::After, {last.tuple(Slots(*this, facts, layout).values), facts.token});
   if (is_verifying) verify_after("the K-transform", graph);
   forward = compile_bytecode(graph, tier);
 }

@@ -9,27 +9,27 @@ struct Signature {
   std::vector<Type> types;
   std::vector<bool> requires_grad;
   std::vector<Placement> placements;
-  vm::Tier tier = vm::Tier::Raw;
+  vm::Tier tier = vm::Tier::Fused;
 };
 
 // A call works on a list of slots: the arguments, what the steps make, and what forward returns.
 struct Plan {
   Plan(Graph* source, const Signature& signature, std::shared_ptr<Host> host);
 
-  // Slot `slot` shows the memory of slot `owner`, so they must share a version counter.
+  // Register `slot` shows the memory of slot `owner`, so they must share a version counter.
   struct Alias {
     size_t slot;
     size_t owner;
   };
 
   // An argument that forward writes in place, with the slots that show its final value.
-  struct Lent {
+  struct Borrowed {
     size_t position;
     std::vector<size_t> slots;
   };
 
   struct Step {
-    WiringStep::Sort sort;
+    AutogradStep::Sort sort;
     std::vector<size_t> inputs;
     std::vector<size_t> outputs;
     size_t segment = 0;
@@ -46,9 +46,9 @@ struct Plan {
   std::vector<Segment> segments;
   std::vector<std::vector<size_t>> saved;  // Slots, for each segment.
   std::vector<Alias> aliases;
-  std::vector<Lent> lent;
+  std::vector<Borrowed> lent;
   std::vector<size_t>
-      opaque;  // Slots whose memory may, on some path, be an argument's or a tape's.
+      opaque;  // Slots whose memory may, on some path, be an argument's or a residual's.
   std::vector<Step> steps;
   std::vector<size_t> results;
   // Nothing for an argument or a view, where PyTorch decides.

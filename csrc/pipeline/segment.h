@@ -7,7 +7,7 @@
 
 #include <map>
 
-#include "pipeline/wiring.h"
+#include "pipeline/autograd_layout.h"
 
 namespace anf {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "lower/banding.h"
-#include "lower/raw_work.h"
+#include "lower/kernel_call.h"
+#include "lower/row_blocking.h"
 #include "ops/aliasing.h"
 #include "ops/elementwise.h"
 #include "transforms/saving.h"
@@ -14,7 +14,7 @@ namespace {
 // What computing a value again costs, as a share of what saving it does.
 constexpr int64_t kCheapShare = 32;
 constexpr int64_t kExpensiveShare = 6;
-constexpr int64_t kBandedShare = 4;
+constexpr int64_t kRowBlockShare = 4;
 
 class SegmentCosts : public SavingCosts {
  public:
@@ -48,13 +48,13 @@ class SegmentCosts : public SavingCosts {
 
  private:
   bool fuses(const Node* call) const {
-    const auto space = forward_.tier == vm::Tier::Raw ? vm::region_space(call) : std::nullopt;
+    const auto space = forward_.tier == vm::Tier::Fused ? vm::region_space(call) : std::nullopt;
     return space && space->is_elementwise;
   }
 
   // A value can be computed again inside its reader's kernel only if that is a region, which reads
-  // it directly, or a product that runs in bands. A test for equality, as amax's gradient makes,
-  // must see forward's very bits.
+  // it directly, or a product that runs in row blocks. A test for equality, as amax's gradient
+  // makes, must see forward's very bits.
   void note_read(Node* node) {
     const bool is_list = node->calls(Op::Tuple);
     for (Node* read : is_list ? flat_operands(node) : Nodes{node}) {
@@ -62,8 +62,8 @@ class SegmentCosts : public SavingCosts {
       if (is_list || aliased(read)) stored_.insert(memory_owner(read));
       for (const Use& use : manager_.uses(read)) {
         if (is_in_region(use.user)) continue;
-        const bool is_banded = vm::suits_bands(read->type) && is_in_product(use.user);
-        (is_banded ? multiplied_ : stored_).insert(memory_owner(read));
+        const bool is_in_row_blocks = vm::suits_row_blocks(read->type) && is_in_product(use.user);
+        (is_in_row_blocks ? multiplied_ : stored_).insert(memory_owner(read));
       }
     }
   }
@@ -91,7 +91,8 @@ class SegmentCosts : public SavingCosts {
     if (node->type.is(Kind::Tuple)) return kProhibitive;
     const bool is_free = forward_.shared.contains(owner) && !needs_copy(node);
     // The 1 prefers a base to its view, and a value as it is to a copy.
-    const int64_t cost = (is_free ? 0 : bytes_of(owner)) + (owner != node || needs_copy(node) ? 1 : 0);
+    const int64_t cost =
+        (is_free ? 0 : bytes_of(owner)) + (owner != node || needs_copy(node) ? 1 : 0);
     return forward_.transient.contains(node) ? cost * kReluctance : cost;
   }
 
@@ -110,7 +111,7 @@ class SegmentCosts : public SavingCosts {
     if (!multiplied_.contains(node)) {
       return 1 + bytes_of(node) / (is_expensive ? kExpensiveShare : kCheapShare);
     }
-    return is_expensive ? std::nullopt : std::optional(1 + bytes_of(node) / kBandedShare);
+    return is_expensive ? std::nullopt : std::optional(1 + bytes_of(node) / kRowBlockShare);
   }
 
   const Forward& forward_;
@@ -119,13 +120,13 @@ class SegmentCosts : public SavingCosts {
   NodeSet own_;
   NodeSet eager_saves_;  // As the owners of their memory.
   NodeSet stored_;       // Backward needs these in memory.
-  NodeSet multiplied_;   // And these only a band at a time.
+  NodeSet multiplied_;   // And these only a row block at a time.
 };
 
 }  // namespace
 
 std::vector<Saving> saved_by_segment(const Forward& forward, const SegmentCalls& segment,
-                                 Graph* backward) {
+                                     Graph* backward) {
   return SegmentCosts(forward, segment, backward).run();
 }
 

@@ -1,7 +1,7 @@
 // What a segment's autograd node saves, by the minimum cut of transforms/saving.h.
 #pragma once
 
-#include "pipeline/wiring.h"
+#include "pipeline/autograd_layout.h"
 
 namespace anf {
 
@@ -14,6 +14,6 @@ struct Saving {
 // `backward` is optimised, and reads forward's nodes as free variables. What the lists among those
 // are made from is saved too, since residuals may hold it and a replay will read it.
 std::vector<Saving> saved_by_segment(const Forward& forward, const SegmentCalls& segment,
-                                 Graph* backward);
+                                     Graph* backward);
 
 }  // namespace anf

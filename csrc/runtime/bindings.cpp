@@ -31,27 +31,27 @@ const Layout& Bindings::layout_of(const Layout& symbolic) {
   return *entry.layout;
 }
 
-void Bindings::update(Cached<Launch>& entry, const Instruction& raw) {
+void Bindings::update(Cached<Launch>& entry, const Instruction& fused) {
   Launch& launch = entry.value;
-  launch.inputs = raw.inputs;
-  launch.outputs = raw.outputs;
+  launch.inputs = fused.inputs;
+  launch.outputs = fused.outputs;
   for (auto* buffers : {&launch.inputs, &launch.outputs}) {
     for (Buffer& buffer : *buffers) {
       if (buffer.layout && buffer.layout->symbolic) buffer.layout = &layout_of(*buffer.layout);
     }
   }
-  for (const auto& [input, offset] : raw.recipe->offsets) {
+  for (const auto& [input, offset] : fused.recipe->offsets) {
     launch.inputs[input].offset += value_of(offset);
   }
-  launch.kernel = raw.kernel ? raw.kernel : raw.recipe->make(values_);
+  launch.kernel = fused.kernel ? fused.kernel : fused.recipe->make(values_);
   entry.version = version_;
 }
 
-const Slot& Bindings::constant(int index, const Value& symbolic) {
-  auto& [slot, version] = constants_[index];
-  if (version != version_) slot = Slot(to_runtime(symbolic, values_));
+const Register& Bindings::constant(int index, const Value& symbolic) {
+  auto& [reg, version] = constants_[index];
+  if (version != version_) reg = Register(to_runtime(symbolic, values_));
   version = version_;
-  return slot;
+  return reg;
 }
 
 }  // namespace anf::vm

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "runtime/bytecode.h"
-#include "runtime/slot.h"
+#include "runtime/register.h"
 
 namespace anf::vm {
 
@@ -18,12 +18,12 @@ class Bindings {
   SymbolValues values() const { return values_; }
   int64_t value_of(const Size& size) const { return size.at(values_); }
   const Layout& layout_of(const Layout& symbolic);
-  const Launch& launch_of(const Instruction& raw) {
-    Cached<Launch>& entry = launches_[raw.target];
-    if (entry.version != version_) update(entry, raw);
+  const Launch& launch_of(const Instruction& fused) {
+    Cached<Launch>& entry = launches_[fused.target];
+    if (entry.version != version_) update(entry, fused);
     return entry.value;
   }
-  const Slot& constant(int index, const Value& symbolic);
+  const Register& constant(int index, const Value& symbolic);
 
  private:
   template <typename T>
@@ -37,14 +37,14 @@ class Bindings {
     const Layout* layout = nullptr;  // That one, or a lasting copy.
   };
 
-  void update(Cached<Launch>& entry, const Instruction& raw);
+  void update(Cached<Launch>& entry, const Instruction& fused);
 
   bool has_lists_;
   uint64_t version_ = 1;
   Ints values_, last_values_;
   std::vector<Cached<Evaluated>> layouts_;
   std::vector<Cached<Launch>> launches_;
-  std::vector<Cached<Slot>> constants_;
+  std::vector<Cached<Register>> constants_;
 };
 
 }  // namespace anf::vm

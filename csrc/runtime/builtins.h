@@ -7,10 +7,10 @@
 namespace anf::vm {
 
 // The operands may be moved from.
-Slot run_builtin(const Instruction& instruction, const Bytecode& bytecode, std::span<Slot> operands,
-                 Draws& draws);
+Register run_builtin(const Instruction& instruction, const Bytecode& bytecode,
+                     std::span<Register> operands, Draws& draws);
 
 // A zero, or a tuple with one among its items.
-bool has_zero(const Slot& operand);
+bool has_zero(const Register& operand);
 
 }  // namespace anf::vm

@@ -50,8 +50,8 @@ std::string instruction_text(const Instruction& instruction, const Bytecode& byt
     case Opcode::Check:
     case Opcode::Builtin:
       return result + instruction.primitive->label + "(" + operands + ")";
-    case Opcode::Raw:
-      return comma_separated(instruction.outputs, buffer_text) + " = raw {" + instruction.label +
+    case Opcode::Kernel:
+      return comma_separated(instruction.outputs, buffer_text) + " = fused {" + instruction.label +
              "}(" + comma_separated(instruction.inputs, buffer_text) + ")";
     case Opcode::Conform:
       return result + "conform " + operands + " to " + instruction.layout->str();

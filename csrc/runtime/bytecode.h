@@ -15,7 +15,7 @@ struct NativeLoop;
 enum class Opcode : uint8_t {
   Aten,         // result = primitive(operands...), through PyTorch's dispatcher
   Builtin,      // result = primitive(operands...), for the IR's own primitives
-  Raw,          // kernel(inputs..., outputs...), on raw memory
+  Kernel,       // kernel(inputs..., outputs...), on raw memory
   Conform,      // result = operands[0] in `layout`, copied only if it has another
   View,         // result = operands[0]'s memory from `offset` on, seen in `layout`
   Select,       // as Aten, for a select that is expected to have `layout`
@@ -89,7 +89,8 @@ struct Recipe {
   bool is_symbolic = false;  // Whether `make` reads the values.
   std::vector<std::pair<size_t, Size>>
       offsets;  // Of the inputs that have a symbolic one, in bytes.
-  // Of a kernel that could be run in bands. If `rows` has symbols, the work has kAnyRows for it.
+  // Of a kernel that could be run in row blocks. If `rows` has symbols, the work has kAnyRows for
+  // it.
   std::shared_ptr<const kernels::Work> work;
   Size rows = 1;
 };

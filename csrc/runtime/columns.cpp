@@ -47,9 +47,9 @@ void grow(Column& column, int64_t records, int64_t capacity) {
 }
 
 bool write_record(const std::vector<Column>& columns, int64_t record,
-                  std::span<const Slot> entries);
+                  std::span<const Register> entries);
 
-bool write_tensor(const at::Tensor& rows, int64_t record, const Slot& entry) {
+bool write_tensor(const at::Tensor& rows, int64_t record, const Register& entry) {
   const std::optional<Elements> from = entry.elements();
   if (!from || from->dtype != rows.scalar_type() || from->sizes != rows.sizes().slice(1))
     return false;
@@ -59,7 +59,7 @@ bool write_tensor(const at::Tensor& rows, int64_t record, const Slot& entry) {
   return true;
 }
 
-bool write_entry(const Column& column, int64_t record, const Slot& entry) {
+bool write_entry(const Column& column, int64_t record, const Register& entry) {
   if (column.kind == Kind::Zero) return true;
   std::byte* const row = row_at(column.rows, record);
   if (column.present.defined()) *row_at(column.present, record) = std::byte{!entry.is_zero()};
@@ -83,9 +83,9 @@ bool write_entry(const Column& column, int64_t record, const Slot& entry) {
 
 // A list reads as zeros past its end.
 bool write_record(const std::vector<Column>& columns, int64_t record,
-                  std::span<const Slot> entries) {
+                  std::span<const Register> entries) {
   for (size_t i = 0; i < columns.size(); ++i) {
-    if (!write_entry(columns[i], record, i < entries.size() ? entries[i] : Slot::zero()))
+    if (!write_entry(columns[i], record, i < entries.size() ? entries[i] : Register::zero()))
       return false;
   }
   return true;
@@ -109,17 +109,17 @@ bool fit(const std::vector<Column>& columns, const std::vector<Field>& fields,
   return std::ranges::equal(columns, fields, fits);
 }
 
-Slot entry_at(const Column& column, int64_t record) {
+Register entry_at(const Column& column, int64_t record) {
   const bool is_absent =
       column.present.defined() && *row_at(column.present, record) == std::byte{0};
-  if (column.kind == Kind::Zero || is_absent) return Slot::zero();
-  if (column.kind == Kind::Tensor) return Slot(slice_of(column.rows, 0, record));
+  if (column.kind == Kind::Zero || is_absent) return Register::zero();
+  if (column.kind == Kind::Tensor) return Register(slice_of(column.rows, 0, record));
   int64_t word = 0;
   std::memcpy(&word, row_at(column.rows, record), sizeof word);
   if (column.kind != Kind::List) return number_in(word, column.kind);
   auto list = c10::make_intrusive<Holder>();
   for (const Column& inner : column.cases.at(word)) list->values.push_back(entry_at(inner, record));
-  return Slot(std::move(list));
+  return Register(std::move(list));
 }
 
 }  // namespace
@@ -139,7 +139,7 @@ void Columns::reserve(int64_t wanted) {
   for (Column& column : columns) grow(column, records, capacity);
 }
 
-bool Columns::append(std::span<const Slot> entries) {
+bool Columns::append(std::span<const Register> entries) {
   reserve(records + (std::ssize(entries) + std::ssize(columns) - 1) / std::ssize(columns));
   for (size_t first = 0; first < entries.size(); first += columns.size()) {
     if (!write_record(columns, records++, entries.subspan(first))) return false;
@@ -158,33 +158,35 @@ void Columns::list_entries(Holder::Values& entries) const {
   }
 }
 
-Slot as_list(std::shared_ptr<const Columns> columns) {
+Register as_list(std::shared_ptr<const Columns> columns) {
   auto list = c10::make_intrusive<Holder>();
   list->columns = std::move(columns);
-  return Slot(std::move(list));
+  return Register(std::move(list));
 }
 
 void Holder::list_columns() {
   std::call_once(columns->listed, [&] { columns->list_entries(values); });
 }
 
-int64_t length_of(const Slot& list) {
+int64_t length_of(const Register& list) {
   const Holder* holder = list.holder();
   return holder && holder->columns ? holder->columns->size() : std::ssize(entries_of(list));
 }
 
-std::optional<int64_t> word_of(const Slot& number, Kind kind) {
+std::optional<int64_t> word_of(const Register& number, Kind kind) {
   if (kind == Kind::Float) {
-    return number.is(Slot::Tag::Double) ? std::optional(std::bit_cast<int64_t>(number.to_double()))
-                                        : std::nullopt;
+    return number.is(Register::Tag::Double)
+               ? std::optional(std::bit_cast<int64_t>(number.to_double()))
+               : std::nullopt;
   }
-  const bool fits = number.is(kind == Kind::Bool ? Slot::Tag::Bool : Slot::Tag::Int);
+  const bool fits = number.is(kind == Kind::Bool ? Register::Tag::Bool : Register::Tag::Int);
   return fits ? std::optional(number.to_int()) : std::nullopt;
 }
 
-Slot number_in(int64_t word, Kind kind) {
-  if (kind == Kind::Bool) return Slot::boolean((word & 0xff) != 0);  // Only its byte is written.
-  return kind == Kind::Int ? Slot::integer(word) : Slot::real(std::bit_cast<double>(word));
+Register number_in(int64_t word, Kind kind) {
+  if (kind == Kind::Bool)
+    return Register::boolean((word & 0xff) != 0);  // Only its byte is written.
+  return kind == Kind::Int ? Register::integer(word) : Register::real(std::bit_cast<double>(word));
 }
 
 }  // namespace anf::vm

@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "runtime/native_loop.h"
-#include "runtime/slot.h"
+#include "runtime/register.h"
 
 namespace anf::vm {
 
@@ -28,7 +28,7 @@ struct Columns {
   int64_t size() const { return records * std::ssize(columns); }
   void reserve(int64_t wanted);
   // Says whether the entries were records of the right types.
-  bool append(std::span<const Slot> entries);
+  bool append(std::span<const Register> entries);
   // Whether code that expects these fields can read it as it is.
   bool has(const std::vector<NativeLoop::Field>& fields, SymbolValues symbols) const;
   void list_entries(Holder::Values& entries) const;
@@ -39,9 +39,9 @@ struct Columns {
 };
 
 // A number as machine code holds it, if it is of this kind.
-std::optional<int64_t> word_of(const Slot& number, Kind kind);
-Slot number_in(int64_t word, Kind kind);
+std::optional<int64_t> word_of(const Register& number, Kind kind);
+Register number_in(int64_t word, Kind kind);
 
-Slot as_list(std::shared_ptr<const Columns> columns);
+Register as_list(std::shared_ptr<const Columns> columns);
 
 }  // namespace anf::vm

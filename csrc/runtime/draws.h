@@ -2,35 +2,35 @@
 // generator, which other threads share. Nor does it repeat an operator that has only an effect.
 #pragma once
 
-#include "runtime/slot.h"
+#include "runtime/register.h"
 
 namespace anf::vm {
 
 class Draws {
  public:
   // Returns the list that has been kept so far.
-  Slot keep(bool is_on) {
-    return std::exchange(kept_, is_on ? Slot(c10::make_intrusive<Holder>()) : Slot());
+  Register keep(bool is_on) {
+    return std::exchange(kept_, is_on ? Register(c10::make_intrusive<Holder>()) : Register());
   }
 
   // None ends a replay.
-  void repeat(Slot list) {
+  void repeat(Register list) {
     repeated_ = std::move(list);
     position_ = 0;
   }
 
   // A replay may itself be kept, for the next order.
   template <typename Draw>
-  Slot next(const Draw& draw) {
+  Register next(const Draw& draw) {
     const Holder* given = repeated_.holder();
     TORCH_INTERNAL_ASSERT(!given || position_ < given->values.size());
-    Slot result = given ? given->values[position_++] : draw();
+    Register result = given ? given->values[position_++] : draw();
     if (Holder* list = kept_.holder()) list->values.push_back(result);
     return result;
   }
 
  private:
-  Slot kept_, repeated_;
+  Register kept_, repeated_;
   size_t position_ = 0;
 };
 

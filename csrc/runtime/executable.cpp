@@ -14,8 +14,8 @@
 #include "runtime/bindings.h"
 #include "runtime/builtins.h"
 #include "runtime/draws.h"
+#include "runtime/launch.h"
 #include "runtime/native_run.h"
-#include "runtime/raw_call.h"
 #include "runtime/sums.h"
 #include "runtime/update.h"
 
@@ -43,7 +43,7 @@ int64_t coarse_time() {
 }  // namespace
 
 struct Executable::Prepared {
-  std::vector<Slot> constants;
+  std::vector<Register> constants;
   std::vector<AtenCall> calls;  // By the `target` of each instruction that may call ATen.
   std::vector<Update> updates;  // Likewise.
   // What the last run left. A run takes it, so one that starts meanwhile makes its own.
@@ -74,8 +74,8 @@ class Executable::Machine {
     const Code& entry = bytecode_.codes[0];
     TORCH_CHECK_TYPE(std::ssize(arguments) == entry.parameters, entry.name, " takes ",
                      entry.parameters, " arguments, but was given ", arguments.size());
-    Slot* parameter = add_registers(entry);
-    for (IValue& argument : arguments) *parameter++ = Slot(std::move(argument));
+    Register* parameter = add_registers(entry);
+    for (IValue& argument : arguments) *parameter++ = Register(std::move(argument));
     next_ = entry.instructions.data();
     const Instruction* current = nullptr;
     try {
@@ -97,13 +97,13 @@ class Executable::Machine {
     const Code* loop = nullptr;  // The callee, if it is to be repeated.
   };
 
-  Slot& at(int index) { return frame_[index]; }
+  Register& at(int index) { return frame_[index]; }
 
-  const Slot& peek(const Source& source) {
+  const Register& peek(const Source& source) {
     return source.is_constant ? constants_[source.index] : at(source.index);
   }
 
-  [[gnu::always_inline]] Slot load(const Source& source) {
+  [[gnu::always_inline]] Register load(const Source& source) {
     if (source.is_last_use) return std::move(at(source.index));
     return peek(source);
   }
@@ -118,11 +118,11 @@ class Executable::Machine {
 
   [[gnu::always_inline]] void execute(const Instruction& instruction) {
     switch (instruction.opcode) {
-      case Opcode::Raw:
+      case Opcode::Kernel:
         if (std::ranges::none_of(instruction.guards, [&](int i) { return at(i).is_zero(); })) {
           const Launch& launch =
               instruction.recipe ? bindings_->launch_of(instruction) : instruction;
-          run_raw(launch, frame_, workspace_);
+          run_launch(launch, frame_, workspace_);
           if (instruction.recipe ? takes_long(launch, bytecode_) : instruction.is_long)
             poll_if_due();
         } else {
@@ -140,7 +140,7 @@ class Executable::Machine {
         bind(instruction);
         break;
       case Opcode::Length:
-        at(instruction.result) = Slot::integer(length_of(peek(instruction.operands[0])));
+        at(instruction.result) = Register::integer(length_of(peek(instruction.operands[0])));
         finish_with(instruction.operands[0]);
         break;
       case Opcode::Append:
@@ -163,9 +163,9 @@ class Executable::Machine {
     for (int index : instruction.releases) at(index).clear(workspace_.blocks());
   }
 
-  [[gnu::noinline]] void run_slowly(const Instruction& raw) {
-    for (int index : raw.kept) at(index).own();
-    for (const Instruction& step : raw.slow) execute(step);
+  [[gnu::noinline]] void run_slowly(const Instruction& fused) {
+    for (int index : fused.kept) at(index).own();
+    for (const Instruction& step : fused.slow) execute(step);
   }
 
   void check(const Instruction& exit) {
@@ -174,7 +174,7 @@ class Executable::Machine {
   }
 
   void bind(const Instruction& instruction) {
-    const Slot& given = peek(instruction.operands[0]);
+    const Register& given = peek(instruction.operands[0]);
     int64_t value = 0;
     if (instruction.operands.size() == 1) {
       value = given.to_int();
@@ -191,54 +191,56 @@ class Executable::Machine {
     return layout->symbolic ? bindings_->layout_of(*layout) : *layout;
   }
 
-  Slot evaluate(const Instruction& instruction) {
+  Register evaluate(const Instruction& instruction) {
     const std::vector<Source>& operands = instruction.operands;
     switch (instruction.opcode) {
       case Opcode::Evaluate:
         return bindings_->constant(operands[0].index, bytecode_.constants[operands[0].index]);
       case Opcode::Conform: {
-        Slot value = load(operands[0]);
+        Register value = load(operands[0]);
         value.conform(layout_of(instruction.layout));
         return value;
       }
       case Opcode::View: {
         at(operands[0].index).conform(layout_of(instruction.base_layout));
         const Size& offset = instruction.offset;
-        Slot view = take_view(load(operands[0]), layout_of(instruction.layout),
-                              bindings_ ? bindings_->value_of(offset) : offset.at({}));
-        if (instruction.need == Need::Tensor) view.settle();
+        Register view = take_view(load(operands[0]), layout_of(instruction.layout),
+                                  bindings_ ? bindings_->value_of(offset) : offset.at({}));
+        if (instruction.need == Need::Tensor) view.forget_layout();
         return view;
       }
       case Opcode::Select: {
-        const Slot& index = peek(operands[2]);
-        if (!index.is(Slot::Tag::Int)) break;
-        Slot part = take_select(at(operands[0].index), peek(operands[1]).to_int(), index.to_int(),
-                                layout_of(instruction.layout), instruction.need);
+        const Register& index = peek(operands[2]);
+        if (!index.is(Register::Tag::Int)) break;
+        Register part =
+            take_select(at(operands[0].index), peek(operands[1]).to_int(), index.to_int(),
+                        layout_of(instruction.layout), instruction.need);
         if (!part.is_tensor()) break;
         finish_with(operands[0]);
         return part;
       }
       case Opcode::Slice: {
-        const Slot& start = peek(operands[2]);
-        const Slot& end = peek(operands[3]);
-        const Slot& step = peek(operands[4]);
-        const auto is_int = [](const Slot& x) { return x.is(Slot::Tag::Int); };
+        const Register& start = peek(operands[2]);
+        const Register& end = peek(operands[3]);
+        const Register& step = peek(operands[4]);
+        const auto is_int = [](const Register& x) { return x.is(Register::Tag::Int); };
         if (!is_int(start) || !is_int(end) || !is_int(step) || step.to_int() != 1) break;
-        Slot part = take_slice(at(operands[0].index), peek(operands[1]).to_int(), start.to_int(),
-                               end.to_int(), layout_of(instruction.layout), instruction.need);
+        Register part =
+            take_slice(at(operands[0].index), peek(operands[1]).to_int(), start.to_int(),
+                       end.to_int(), layout_of(instruction.layout), instruction.need);
         if (!part.is_tensor()) break;
         finish_with(operands[0]);
         return part;
       }
       case Opcode::Update: {
         load_operands(instruction);
-        Slot result = executable_.prepared_->updates[instruction.target](stack_);
+        Register result = executable_.prepared_->updates[instruction.target](stack_);
         stack_.clear();
         return result;
       }
       case Opcode::Item: {
-        Slot item = peek(operands[0]).item();
-        if (item.is(Slot::Tag::None)) break;
+        Register item = peek(operands[0]).item();
+        if (item.is(Register::Tag::None)) break;
         finish_with(operands[0]);
         return item;
       }
@@ -246,8 +248,8 @@ class Executable::Machine {
       case Opcode::Check:
       case Opcode::Builtin: {
         load_operands(instruction);
-        if (instruction.primitive->op == Op::Callback) settle_registers();
-        Slot result = run_builtin(instruction, bytecode_, stack_, draws_);
+        if (instruction.primitive->op == Op::Callback) forget_layouts();
+        Register result = run_builtin(instruction, bytecode_, stack_, draws_);
         stack_.clear();
         return result;
       }
@@ -258,15 +260,15 @@ class Executable::Machine {
   }
 
   // The user's code is about to run, and may give a tensor other memory.
-  void settle_registers() {
-    for (size_t i = settled_; i < top_; ++i) registers_[i].settle();
-    settled_ = base_;
+  void forget_layouts() {
+    for (size_t i = forgotten_; i < top_; ++i) registers_[i].forget_layout();
+    forgotten_ = base_;
   }
 
   [[gnu::always_inline]] void compute_integer(const Instruction& instruction) {
     const int64_t a = peek(instruction.operands.front()).to_int();
     const int64_t b = peek(instruction.operands.back()).to_int();
-    Slot& result = at(instruction.result);
+    Register& result = at(instruction.result);
     int64_t exact = 0;
     bool overflows = false;
     switch (instruction.math) {
@@ -284,20 +286,20 @@ class Executable::Machine {
         break;
       case IntegerMath::Less:
       case IntegerMath::LessEqual:
-        result = Slot::boolean(instruction.math == IntegerMath::Less ? a < b : a <= b);
+        result = Register::boolean(instruction.math == IntegerMath::Less ? a < b : a <= b);
         return;
       case IntegerMath::Equal:
       case IntegerMath::NotEqual:
-        result = Slot::boolean((a == b) == (instruction.math == IntegerMath::Equal));
+        result = Register::boolean((a == b) == (instruction.math == IntegerMath::Equal));
         return;
     }
     if (overflows) throw NumberLimit("an int of over 64 bits");
-    result = Slot::integer(exact);
+    result = Register::integer(exact);
   }
 
   void append(const Instruction& instruction) {
     const std::vector<Source>& operands = instruction.operands;
-    const Slot& given = peek(operands[0]);
+    const Register& given = peek(operands[0]);
     const bool is_ours =
         given.is_zero() || (operands[0].is_last_use && given.holder() &&
                             c10::raw::intrusive_ptr::use_count(given.holder()) == 1);
@@ -305,27 +307,28 @@ class Executable::Machine {
       at(instruction.result) = evaluate(instruction);
       return;
     }
-    Slot list = given.is_zero() ? Slot(c10::make_intrusive<Holder>()) : load(operands[0]);
+    Register list = given.is_zero() ? Register(c10::make_intrusive<Holder>()) : load(operands[0]);
     Holder::Values& values = list.holder()->entries_to_change();
     values.reserve(values.size() + operands.size() - 2);
     for (const Source& source : std::span(operands).subspan(2)) {
-      (new (values.end()) Slot(load(source)))->settle();
+      (new (values.end()) Register(load(source)))->forget_layout();
       values.set_size(values.size() + 1);
     }
     at(instruction.result) = std::move(list);
   }
 
   void read_entries(const Instruction& instruction) {
-    const std::span<const Slot> entries = entries_of(peek(instruction.operands[0]));
+    const std::span<const Register> entries = entries_of(peek(instruction.operands[0]));
     auto position = static_cast<size_t>(peek(instruction.operands[1]).to_int());
     uint64_t lent = instruction.lent;
-    const size_t ahead = 2 * instruction.results.size();  // Backward reads a tape from its end.
+    const size_t ahead =
+        2 * instruction.results.size();  // Backward reads a list of residuals from its end.
     for (int index : instruction.results) {
       if (position - ahead < entries.size()) entries[position - ahead].prefetch();
       if (index >= 0 && position >= entries.size()) {
-        at(index) = Slot::zero();
+        at(index) = Register::zero();
       } else if (index >= 0) {
-        at(index) = lent % 2 == 1 ? entries[position].lend() : entries[position];
+        at(index) = lent % 2 == 1 ? entries[position].borrow() : entries[position];
       }
       ++position;
       lent /= 2;
@@ -344,12 +347,12 @@ class Executable::Machine {
     const int64_t now = coarse_time();
     if (now - polled_at_ < kMilliseconds || !executable_.host_) return;
     polled_at_ = now;
-    settle_registers();
+    forget_layouts();
     executable_.host_->poll();
   }
 
   // Empty registers, past those in use.
-  Slot* add_registers(const Code& code) {
+  Register* add_registers(const Code& code) {
     const size_t first = std::exchange(top_, top_ + code.registers);
     if (registers_.size() < top_) {
       registers_.resize(std::max(top_, 2 * registers_.size()));
@@ -359,13 +362,13 @@ class Executable::Machine {
   }
 
   void clear_frame() {
-    for (Slot& slot : std::span(registers_).subspan(base_, top_ - base_)) {
-      slot.clear(workspace_.blocks());
+    for (Register& reg : std::span(registers_).subspan(base_, top_ - base_)) {
+      reg.clear(workspace_.blocks());
     }
     top_ = base_;
   }
 
-  void push_frame(const Instruction& call, Slot* frame, const Code* loop = nullptr) {
+  void push_frame(const Instruction& call, Register* frame, const Code* loop = nullptr) {
     if (callers_.size() >= kMaxCallDepth) {
       throw RecursionError("calls nest deeper than " + std::to_string(kMaxCallDepth));
     }
@@ -380,11 +383,11 @@ class Executable::Machine {
     callers_.pop_back();
     base_ = caller.base;
     frame_ = registers_.data() + base_;
-    settled_ = std::min(settled_, base_);
+    forgotten_ = std::min(forgotten_, base_);
     next_ = caller.call + 1;
   }
 
-  static int chosen_body(const Instruction& instruction, const Slot& choice) {
+  static int chosen_body(const Instruction& instruction, const Register& choice) {
     const std::vector<int>& bodies = instruction.bodies;
     if (instruction.opcode != Opcode::SwitchLayer) return choice.is_true() ? bodies[0] : bodies[1];
     TORCH_CHECK_INDEX(choice.to_int() >= 0 && choice.to_int() < std::ssize(bodies),
@@ -398,7 +401,7 @@ class Executable::Machine {
     load_operands(instruction);
     const NativeContext context{bindings_.get(), callers_.empty(), [this] { poll_if_due(); }};
     if (stack_[0].is_true() && !run_native(*body.native, stack_, context)) {
-      Slot* const frame = add_registers(body);
+      Register* const frame = add_registers(body);
       std::ranges::move(stack_, frame);
       push_frame(instruction, frame, &body);
       next_ = body.instructions.data();
@@ -413,13 +416,13 @@ class Executable::Machine {
   void enter(const Instruction& instruction) {
     poll();
     const bool is_loop = instruction.opcode == Opcode::Loop;
-    const Slot& choice = peek(instruction.operands[0]);
+    const Register& choice = peek(instruction.operands[0]);
     if (is_loop && (!choice.is_true() || bytecode_.codes[instruction.bodies[0]].native)) {
       return enter_loop(instruction);
     }
     const Code& code = bytecode_.codes[chosen_body(instruction, choice)];
-    Slot* const frame = add_registers(code);
-    Slot* parameter = frame;
+    Register* const frame = add_registers(code);
+    Register* parameter = frame;
     for (const Source& source : std::span(instruction.operands).subspan(is_loop ? 0 : 1)) {
       *parameter++ = load(source);
     }
@@ -431,7 +434,7 @@ class Executable::Machine {
     const std::vector<Source>& operands = instruction.operands;
     const Caller& caller = callers_.back();
     if (!caller.loop || !peek(operands[0]).is_true()) {
-      Slot* outer = registers_.data() + caller.base;
+      Register* outer = registers_.data() + caller.base;
       const int* result = caller.call->results.data();
       for (const Source& source : operands) {
         if (*result >= 0) outer[*result] = load(source);
@@ -445,14 +448,14 @@ class Executable::Machine {
       std::ranges::move(stack_, frame_);
       stack_.clear();
     } else {
-      Slot* carry = frame_;
+      Register* carry = frame_;
       for (const Source& source : operands) *carry++ = load(source);
     }
     next_ = caller.loop->instructions.data();
     poll();
   }
 
-  Slot call_aten(const Instruction& instruction) {
+  Register call_aten(const Instruction& instruction) {
     const AtenCall& call = executable_.prepared_->calls[instruction.target];
     bool is_absorbed = false;
     for (size_t i = 0; i < instruction.operands.size(); ++i) {
@@ -463,17 +466,18 @@ class Executable::Machine {
         continue;
       }
       // Later readers then see the memory that ATen's views do.
-      if (Slot& slot = at(source.index); slot.is(Slot::Tag::Block)) slot = Slot(slot.value());
+      if (Register& reg = at(source.index); reg.is(Register::Tag::Block))
+        reg = Register(reg.value());
       arguments_.push_back(load(source).value());
     }
-    const auto run = [&] { return is_absorbed ? Slot::zero() : Slot(call(arguments_)); };
-    Slot result = instruction.primitive->happens_once() ? draws_.next(run) : run();
+    const auto run = [&] { return is_absorbed ? Register::zero() : Register(call(arguments_)); };
+    Register result = instruction.primitive->happens_once() ? draws_.next(run) : run();
     arguments_.clear();
     poll_if_due();
     return result;
   }
 
-  void leave(Slot result) {
+  void leave(Register result) {
     result_ = std::move(result);
     clear_frame();
     next_ = nullptr;
@@ -481,21 +485,22 @@ class Executable::Machine {
 
   const Executable& executable_;
   const Bytecode& bytecode_;
-  const Slot* constants_;
+  const Register* constants_;
   Workspace workspace_;
   std::unique_ptr<Bindings> bindings_;  // Only if there are symbols.
-  std::vector<Slot> registers_;         // Of every frame. Those from top_ on are empty.
-  std::vector<Slot> stack_;             // The operands of the current instruction.
+  std::vector<Register> registers_;     // Of every frame. Those from top_ on are empty.
+  std::vector<Register> stack_;         // The operands of the current instruction.
   std::vector<IValue> arguments_;       // The same, for ATen.
   std::vector<Caller> callers_;
-  Slot* frame_ = nullptr;
+  Register* frame_ = nullptr;
   size_t base_ = 0, top_ = 0;
-  size_t settled_ = 0;  // The registers below this haven't changed since they were settled.
+  size_t forgotten_ =
+      0;  // The registers below this haven't changed since their layouts were forgotten.
   const Instruction* next_ = nullptr;
   unsigned calls_ = 0;
   int64_t polled_at_ = coarse_time();
   Draws draws_;
-  Slot result_;
+  Register result_;
 };
 
 Executable::Executable(Bytecode bytecode, std::shared_ptr<Host> host)

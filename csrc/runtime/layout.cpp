@@ -64,7 +64,7 @@ std::string Layout::str() const {
 const Layout* lasting_layout(const Layout& layout) {
   constexpr size_t kMaxLayouts = 65'536;
   static std::mutex mutex;
-  // Never freed, since tapes may be freed at exit.
+  // Never freed, since residuals may be freed at exit.
   static auto& table = *new std::unordered_set<Layout, SameLayout, SameLayout>();
   const std::scoped_lock lock(mutex);
   if (const auto found = table.find(layout); found != table.end()) return &*found;

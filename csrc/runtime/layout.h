@@ -40,8 +40,9 @@ struct Layout {
   int number = -1;  // Among those with symbols.
 };
 
-// An equal one that lasts for ever and fits a block, for a tape that outlives the program that
-// wrote it. Null once the table is full: such values then live in tensors, which is only slower.
+// An equal one that lasts for ever and fits a block, for a list of residuals that outlives the
+// program that wrote it. Null once the table is full: such values then live in tensors, which is
+// only slower.
 const Layout* lasting_layout(const Layout& layout);
 
 // One for each type that a program reads or writes as raw memory.

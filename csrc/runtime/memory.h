@@ -41,7 +41,7 @@ struct alignas(64) Block {
 // makes or frees many holds on to them.
 class SpareBlocks {
  public:
-  // Null before the thread's first run and after its end, which a tape may outlive.
+  // Null before the thread's first run and after its end, which a list of residuals may outlive.
   static SpareBlocks* of_this_thread();
 
   Block* take(int64_t bytes, bool varies) {

@@ -34,7 +34,7 @@ std::vector<std::byte> bits_of(const Elements& from) {
   return bits;
 }
 
-bool have_same_bits(const Slot& a, const Slot& b) {
+bool have_same_bits(const Register& a, const Register& b) {
   const std::optional<Elements> x = a.elements();
   const std::optional<Elements> y = b.elements();
   return x && y && bits_of(*x) == bits_of(*y);
@@ -49,7 +49,7 @@ class NativeRun {
         words_(loop.words),
         lists_(loop.parameters.size()) {}
 
-  bool run(std::span<Slot> operands) {
+  bool run(std::span<Register> operands) {
     int64_t largest = 1;
     for (const Size& extent : loop_.extents) largest = std::max(largest, extent.at(symbols_));
     if (largest > NativeLoop::kMaxElements) return false;
@@ -59,7 +59,7 @@ class NativeRun {
     add_scratch();
     // Some milliseconds' worth.
     if (!run_trips(4 * NativeLoop::kMaxElements / std::max<int64_t>(largest, 16))) return false;
-    c10::SmallVector<Slot, 16> results(operands.begin(), operands.begin() + loop_.carries);
+    c10::SmallVector<Register, 16> results(operands.begin(), operands.begin() + loop_.carries);
     for (size_t i = 0; i < results.size(); ++i) leave(i, results[i]);
     for (const auto [carry, other, is_last] : loop_.twins) {
       if (have_same_bits(results[carry], is_last ? results[other] : operands[other])) return false;
@@ -77,10 +77,10 @@ class NativeRun {
   }
 
   std::byte* hold_new(const Layout& layout) {
-    return held_.emplace_back(Slot::empty(layout)).data();
+    return held_.emplace_back(Register::empty(layout)).data();
   }
 
-  bool enter(size_t index, Slot& given) {
+  bool enter(size_t index, Register& given) {
     const Parameter& parameter = loop_.parameters[index];
     if (parameter.sort == Sort::Unused) return true;
     if (parameter.sort == Sort::ReadList) return enter_read_list(parameter, given);
@@ -102,7 +102,7 @@ class NativeRun {
     return enter_tensor(parameter, given);
   }
 
-  bool enter_tensor(const Parameter& parameter, Slot& given) {
+  bool enter_tensor(const Parameter& parameter, Register& given) {
     const Layout& layout = layout_of(parameter);
     const bool is_absent = given.is_zero();
     if (is_absent && parameter.present < 0) return false;
@@ -113,7 +113,7 @@ class NativeRun {
       return false;
     }
     if (parameter.sort == Sort::Invariant && !is_absent) {
-      Slot& held = held_.emplace_back(given);
+      Register& held = held_.emplace_back(given);
       held.conform(layout);
       point(parameter.word, held.data());
       return true;
@@ -134,7 +134,7 @@ class NativeRun {
     return true;
   }
 
-  bool enter_read_list(const Parameter& parameter, const Slot& given) {
+  bool enter_read_list(const Parameter& parameter, const Register& given) {
     std::shared_ptr<const Columns> list = given.holder() ? given.holder()->columns : nullptr;
     if (!list || !list->has(parameter.fields, symbols_)) {
       if (length_of(given) % std::ssize(parameter.fields) != 0) return false;
@@ -207,7 +207,7 @@ class NativeRun {
     }
   }
 
-  void leave(size_t index, Slot& result) {
+  void leave(size_t index, Register& result) {
     const Parameter& parameter = loop_.parameters[index];
     if (parameter.sort == Sort::Number)
       result = number_in(words_[parameter.word], parameter.type.kind());
@@ -215,13 +215,12 @@ class NativeRun {
     if (parameter.sort != Sort::Carry) return;
     const Layout& layout = layout_of(parameter);
     if (parameter.present >= 0 && (words_[parameter.present] & 0xff) == 0) {
-      result = Slot::zero();
+      result = Register::zero();
     } else if (layout.elements == 0) {
-      result = Slot::empty(layout);
+      result = Register::empty(layout);
     } else {
-      const auto is_it = [&](const Slot& slot) {
-        return slot.is_tensor() &&
-               reinterpret_cast<intptr_t>(slot.data()) == words_[parameter.word];
+      const auto is_it = [&](const Register& reg) {
+        return reg.is_tensor() && reinterpret_cast<intptr_t>(reg.data()) == words_[parameter.word];
       };
       result = std::move(*std::ranges::find_if(held_, is_it));
     }
@@ -231,7 +230,7 @@ class NativeRun {
   const NativeContext& context_;
   SymbolValues symbols_;
   c10::SmallVector<int64_t, 128> words_;
-  c10::SmallVector<Slot, 16> held_;
+  c10::SmallVector<Register, 16> held_;
   std::vector<std::shared_ptr<Columns>> lists_;  // For each parameter, if it grows.
   std::vector<std::shared_ptr<const Columns>> read_;
   std::vector<std::vector<uint8_t>> all_present_;
@@ -240,7 +239,8 @@ class NativeRun {
 
 }  // namespace
 
-bool run_native(const NativeLoop& loop, std::span<Slot> operands, const NativeContext& context) {
+bool run_native(const NativeLoop& loop, std::span<Register> operands,
+                const NativeContext& context) {
   return NativeRun(loop, context).run(operands);
 }
 

@@ -15,6 +15,6 @@ struct NativeContext {
 // Replaces the carries among `operands` by their last values. If it returns false, it has changed
 // no value, and the VM must run the loop itself: that is how an error gets eager's words and the
 // user's line, and how a rare case gets any code at all.
-bool run_native(const NativeLoop& loop, std::span<Slot> operands, const NativeContext& context);
+bool run_native(const NativeLoop& loop, std::span<Register> operands, const NativeContext& context);
 
 }  // namespace anf::vm

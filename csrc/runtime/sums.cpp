@@ -15,18 +15,18 @@ namespace {
 
 using kernels::cpu::Walk;
 
-at::Tensor tensor_in(Slot slot) { return std::move(slot).value().toTensor(); }
+at::Tensor tensor_in(Register reg) { return std::move(reg).value().toTensor(); }
 
 // Its elements, if they are real and few enough to walk.
-std::optional<Elements> walkable(const Slot& slot) {
-  const std::optional<Elements> found = slot.elements();
+std::optional<Elements> walkable(const Register& reg) {
+  const std::optional<Elements> found = reg.elements();
   if (!found || !is_float_or_double(found->dtype)) return {};
   const int64_t count = c10::multiply_integers(found->sizes);
   return count > 0 && count <= kernels::cpu::kMaxWalk ? found : std::nullopt;
 }
 
 // Adds to memory that may be written, and says whether it could.
-bool add_raw(const Elements& sum, const Slot& addend) {
+bool add_raw(const Elements& sum, const Register& addend) {
   const std::optional<Elements> part = walkable(addend);
   if (!part || part->dtype != sum.dtype || part->sizes != sum.sizes) return false;
   const auto element = sum.dtype == DType::Float ? kernels::Element::F32 : kernels::Element::F64;
@@ -39,41 +39,41 @@ bool can_add_to(const at::Tensor& sum, const at::Tensor& part) {
          sum.dtype() == part.dtype();
 }
 
-Slot add_tensors(Slot a, Slot b) {
+Register add_tensors(Register a, Register b) {
   if (!a.prepare_to_write()) std::swap(a, b);
   if (a.prepare_to_write()) {
     if (const auto sum = a.elements(); sum && add_raw(*sum, b)) return a;
   }
   const at::Tensor sum = tensor_in(std::move(a));
   const at::Tensor part = tensor_in(std::move(b));
-  if (!can_add_to(sum, part) || sum.sizes() != part.sizes()) return Slot(at::add(sum, part));
-  return Slot(sum.add_(part));
+  if (!can_add_to(sum, part) || sum.sizes() != part.sizes()) return Register(at::add(sum, part));
+  return Register(sum.add_(part));
 }
 
-Holder::Values& own_entries(Slot& list) {
+Holder::Values& own_entries(Register& list) {
   if (!list.holder() || c10::raw::intrusive_ptr::use_count(list.holder()) > 1) {
     auto copy = c10::make_intrusive<Holder>();
     copy->values.assign(entries_of(list).begin(), entries_of(list).end());
-    list = Slot(std::move(copy));
+    list = Register(std::move(copy));
   }
   return list.holder()->entries_to_change();
 }
 
-void add_to_entry(Slot& entry, Slot value) {
+void add_to_entry(Register& entry, Register value) {
   entry = accumulate(std::move(entry), std::move(value));
-  entry.settle();
+  entry.forget_layout();
 }
 
 // Residuals nest as deep as a recursion went, so this keeps its own stack.
-Slot add_lists(Slot a, Slot b) {
-  std::vector<std::pair<Slot*, Slot>> todo;
+Register add_lists(Register a, Register b) {
+  std::vector<std::pair<Register*, Register>> todo;
   todo.emplace_back(&a, std::move(b));
   while (!todo.empty()) {
     auto [sum, part] = std::move(todo.back());
     todo.pop_back();
     Holder::Values& entries = own_entries(*sum);
-    const std::span<const Slot> added = entries_of(part);
-    if (entries.size() < added.size()) entries.resize(added.size(), Slot::zero());
+    const std::span<const Register> added = entries_of(part);
+    if (entries.size() < added.size()) entries.resize(added.size(), Register::zero());
     for (size_t i = 0; i < added.size(); ++i) {
       if (entries[i].holder() && added[i].holder()) {
         todo.emplace_back(&entries[i], added[i]);
@@ -85,19 +85,20 @@ Slot add_lists(Slot a, Slot b) {
   return a;
 }
 
-std::optional<Slot> stack_raw(std::span<const Slot> entries, const Slot& model, int64_t dim,
-                              int64_t count) {
+std::optional<Register> stack_raw(std::span<const Register> entries, const Register& model,
+                                  int64_t dim, int64_t count) {
   const std::optional<Elements> first = walkable(model);
   // From four dimensions on, ATen may choose another memory format.
   if (!first || first->sizes.size() > 2 || dim > std::ssize(first->sizes)) return std::nullopt;
   Ints sizes = first->sizes.vec();
   sizes.insert(sizes.begin() + dim, count);
-  const bool has_gaps = std::ssize(entries) < count || std::ranges::any_of(entries, &Slot::is_zero);
+  const bool has_gaps =
+      std::ssize(entries) < count || std::ranges::any_of(entries, &Register::is_zero);
   const at::Tensor whole =
       has_gaps ? zeros_on_cpu(first->dtype, sizes) : allocate(first->dtype, sizes);
   const c10::DimVector strides = without(whole.strides(), dim);
   auto* to = static_cast<std::byte*>(whole.mutable_data_ptr());
-  for (const Slot& entry : entries) {
+  for (const Register& entry : entries) {
     if (!entry.is_zero()) {
       const std::optional<Elements> from = entry.elements();
       if (!from || from->dtype != first->dtype || from->sizes != first->sizes) return std::nullopt;
@@ -105,23 +106,23 @@ std::optional<Slot> stack_raw(std::span<const Slot> entries, const Slot& model, 
     }
     to += whole.stride(dim) * whole.element_size();
   }
-  return Slot(whole);
+  return Register(whole);
 }
 
 // A list that machine code has made is stacked already.
-std::optional<Slot> stack_column(const Slot& list, int64_t dim, int64_t count) {
+std::optional<Register> stack_column(const Register& list, int64_t dim, int64_t count) {
   const Columns* stacked = list.holder() ? list.holder()->columns.get() : nullptr;
   if (!stacked || stacked->columns.size() != 1 || stacked->records != count) return std::nullopt;
   const Column& column = stacked->columns[0];
   if (column.kind != Kind::Tensor || column.present.defined() || dim >= column.rows.dim())
     return std::nullopt;
   const at::Tensor rows = column.rows.narrow(0, 0, count).movedim(0, dim);
-  return Slot(allocate(rows.scalar_type(), rows.sizes()).copy_(rows));
+  return Register(allocate(rows.scalar_type(), rows.sizes()).copy_(rows));
 }
 
 }  // namespace
 
-Ints integers_in(const Slot& tuple) {
+Ints integers_in(const Register& tuple) {
   Ints values;
   for (const IValue& element : tuple.items()) values.push_back(element.toInt());
   return values;
@@ -133,40 +134,41 @@ at::Tensor zeros_on_cpu(DType dtype, c10::IntArrayRef sizes) {
   return zeros;
 }
 
-Slot accumulate(Slot a, Slot b) {
+Register accumulate(Register a, Register b) {
   if (a.is_zero() || b.is_zero()) return std::move(a.is_zero() ? b : a);
   if (a.is_tensor()) return add_tensors(std::move(a), std::move(b));
   if (a.holder()) return add_lists(std::move(a), std::move(b));
-  std::vector<Slot> sums;
+  std::vector<Register> sums;
   for (IValue& term : unpack_tuple(std::move(a).value())) {
-    sums.push_back(accumulate(Slot(std::move(term)), Slot(b.items().at(sums.size()))));
+    sums.push_back(accumulate(Register(std::move(term)), Register(b.items().at(sums.size()))));
   }
-  return Slot::tuple(sums);
+  return Register::tuple(sums);
 }
 
-Slot list_add(Slot list, int64_t index, std::span<Slot> values) {
+Register list_add(Register list, int64_t index, std::span<Register> values) {
   TORCH_CHECK_INDEX(index >= 0, "list index out of range");
   Holder::Values& entries = own_entries(list);
   if (std::ssize(entries) == index) {
-    for (Slot& value : values) entries.emplace_back(std::move(value)).settle();
+    for (Register& value : values) entries.emplace_back(std::move(value)).forget_layout();
     return list;
   }
-  if (entries.size() < index + values.size()) entries.resize(index + values.size(), Slot::zero());
-  for (Slot& value : values) add_to_entry(entries[index++], std::move(value));
+  if (entries.size() < index + values.size())
+    entries.resize(index + values.size(), Register::zero());
+  for (Register& value : values) add_to_entry(entries[index++], std::move(value));
   return list;
 }
 
-Slot list_stack(const Slot& list, int64_t dim, const Slot& sizes) {
+Register list_stack(const Register& list, int64_t dim, const Register& sizes) {
   const int64_t count = integers_in(sizes).at(dim);
   if (auto whole = stack_column(list, dim, count)) return std::move(*whole);
-  const std::span<const Slot> all = entries_of(list);
-  const std::span<const Slot> entries = all.first(std::min(count, std::ssize(all)));
-  const auto present = std::ranges::find_if_not(entries, &Slot::is_zero);
-  if (present == entries.end()) return Slot::zero();
+  const std::span<const Register> all = entries_of(list);
+  const std::span<const Register> entries = all.first(std::min(count, std::ssize(all)));
+  const auto present = std::ranges::find_if_not(entries, &Register::is_zero);
+  if (present == entries.end()) return Register::zero();
   if (auto whole = stack_raw(entries, *present, dim, count)) return std::move(*whole);
   std::vector<at::Tensor> slices;
   slices.reserve(count);
-  for (const Slot& entry : entries) slices.push_back(tensor_in(entry));
+  for (const Register& entry : entries) slices.push_back(tensor_in(entry));
   slices.resize(count);
   at::Tensor blank;
   for (at::Tensor& slice : slices) {
@@ -174,10 +176,10 @@ Slot list_stack(const Slot& list, int64_t dim, const Slot& sizes) {
     if (!blank.defined()) blank = tensor_in(*present).new_zeros(present->sizes());
     slice = blank;
   }
-  return Slot(at::stack(slices, dim));
+  return Register(at::stack(slices, dim));
 }
 
-Slot list_unbind(Slot whole, int64_t dim) {
+Register list_unbind(Register whole, int64_t dim) {
   const bool is_simple = whole.elements().has_value();
   const at::Tensor tensor = tensor_in(std::move(whole));
   if (is_simple && dim == 0 && tensor.is_contiguous())
@@ -189,7 +191,7 @@ Slot list_unbind(Slot whole, int64_t dim) {
   } else {
     for (at::Tensor& slice : tensor.unbind(dim)) list->values.emplace_back(std::move(slice));
   }
-  return Slot(std::move(list));
+  return Register(std::move(list));
 }
 
 }  // namespace anf::vm

@@ -1,20 +1,20 @@
-// Sums of sensitivities, and the lists that tapes are made of. Each takes its first operand by
+// Sums of sensitivities, and the lists that hold residuals. Each takes its first operand by
 // value, and works in that operand's memory if nothing else holds it.
 #pragma once
 
 #include <span>
 
-#include "runtime/slot.h"
+#include "runtime/register.h"
 
 namespace anf::vm {
 
-Ints integers_in(const Slot& tuple);
+Ints integers_in(const Register& tuple);
 at::Tensor zeros_on_cpu(DType dtype, c10::IntArrayRef sizes);
 
-Slot accumulate(Slot a, Slot b);
+Register accumulate(Register a, Register b);
 
-Slot list_add(Slot list, int64_t index, std::span<Slot> values);
-Slot list_stack(const Slot& list, int64_t dim, const Slot& sizes);
-Slot list_unbind(Slot whole, int64_t dim);
+Register list_add(Register list, int64_t index, std::span<Register> values);
+Register list_stack(const Register& list, int64_t dim, const Register& sizes);
+Register list_unbind(Register whole, int64_t dim);
 
 }  // namespace anf::vm

@@ -15,12 +15,12 @@
 namespace anf::vm {
 namespace {
 
-using Steps = std::span<const Slot>;
+using Steps = std::span<const Register>;
 
-bool is_select(Steps step) { return step[3].is(Slot::Tag::None); }
+bool is_select(Steps step) { return step[3].is(Register::Tag::None); }
 
-std::optional<int64_t> bound_in(const Slot& bound) {
-  return bound.is(Slot::Tag::None) ? std::nullopt : std::optional(bound.to_int());
+std::optional<int64_t> bound_in(const Register& bound) {
+  return bound.is(Register::Tag::None) ? std::nullopt : std::optional(bound.to_int());
 }
 
 at::Tensor take_step(const at::Tensor& whole, Steps step) {
@@ -63,38 +63,39 @@ std::optional<RawPart> find_part(const Elements& whole, Steps steps) {
 }
 
 // The zeros that an absent sum stands for take after the last tensor, which holds the addends.
-Slot zeros_for(std::span<const Slot> values, const Slot& sizes) {
-  const Slot& like = *std::find_if(values.rbegin(), values.rend(), std::mem_fn(&Slot::is_tensor));
+Register zeros_for(std::span<const Register> values, const Register& sizes) {
+  const Register& like =
+      *std::find_if(values.rbegin(), values.rend(), std::mem_fn(&Register::is_tensor));
   const std::optional<Elements> elements = like.elements();
   const Ints wanted = integers_in(sizes);
   if (elements && c10::multiply_integers(wanted) <= kernels::cpu::kMaxWalk) {
-    return Slot(zeros_on_cpu(elements->dtype, wanted));
+    return Register(zeros_on_cpu(elements->dtype, wanted));
   }
-  return Slot(like.value().toTensor().new_zeros(wanted));
+  return Register(like.value().toTensor().new_zeros(wanted));
 }
 
-bool holds_only_plain(const Slot& slot) {
-  if (slot.is(Slot::Tag::Tuple)) {
+bool holds_only_plain(const Register& reg) {
+  if (reg.is(Register::Tag::Tuple)) {
     return std::ranges::all_of(
-        slot.items(), [](const IValue& x) { return !x.isTensor() || is_plain(x.toTensor()); });
+        reg.items(), [](const IValue& x) { return !x.isTensor() || is_plain(x.toTensor()); });
   }
-  return !slot.is(Slot::Tag::Tensor) || is_plain(slot.value().toTensor());
+  return !reg.is(Register::Tag::Tensor) || is_plain(reg.value().toTensor());
 }
 
 // In `x[i] = x[j]`, only the part that is read stands in the way of writing in place.
-void copy_views_of(const at::Tensor& whole, std::span<Slot> values) {
-  for (Slot& value : values) {
-    if (!value.is(Slot::Tag::Tensor) && !value.is(Slot::Tag::Piece)) continue;
+void copy_views_of(const at::Tensor& whole, std::span<Register> values) {
+  for (Register& value : values) {
+    if (!value.is(Register::Tag::Tensor) && !value.is(Register::Tag::TensorView)) continue;
     const at::Tensor tensor = value.value().toTensor();
-    if (tensor.is_alias_of(whole)) value = Slot(tensor.clone());
+    if (tensor.is_alias_of(whole)) value = Register(tensor.clone());
   }
 }
 
-std::vector<IValue> stack_of(at::Tensor self, std::span<Slot> values) {
+std::vector<IValue> stack_of(at::Tensor self, std::span<Register> values) {
   std::vector<IValue> stack;
   stack.reserve(values.size() + 1);
   stack.emplace_back(std::move(self));
-  for (Slot& value : values) stack.push_back(std::move(value).value());
+  for (Register& value : values) stack.push_back(std::move(value).value());
   return stack;
 }
 
@@ -117,7 +118,7 @@ Update::Update(Op op, const Value& how)
 }
 
 // Says whether it could be done without ATen, whose calls cost more than a small part does.
-bool Update::run_raw(const Slot& whole, std::span<const Slot> values, Steps steps) const {
+bool Update::run_raw(const Register& whole, std::span<const Register> values, Steps steps) const {
   const std::optional<Elements> memory = whole.elements();
   const auto part = memory && change_ != Change::Index ? find_part(*memory, steps) : std::nullopt;
   const int64_t count = part ? c10::multiply_integers(part->sizes) : 0;
@@ -125,7 +126,7 @@ bool Update::run_raw(const Slot& whole, std::span<const Slot> values, Steps step
   const auto bytes = static_cast<int64_t>(c10::elementSize(memory->dtype));
   if (change_ == Change::Fill) {
     // Gradients blank what was overwritten. Zero has the same bits in all of these dtypes.
-    const bool is_zero = values[0].is(Slot::Tag::Int) && values[0].to_int() == 0;
+    const bool is_zero = values[0].is(Register::Tag::Int) && values[0].to_int() == 0;
     if (!is_zero || !is_float_or_double(memory->dtype)) return false;
     static constexpr std::array<double, 4096> kZeros{};
     c10::DimVector strides(part->sizes.size(), 0);
@@ -148,7 +149,7 @@ bool Update::run_raw(const Slot& whole, std::span<const Slot> values, Steps step
   return true;
 }
 
-void Update::run_in_place(const at::Tensor& part, std::span<Slot> values, Loan* loan) const {
+void Update::run_in_place(const at::Tensor& part, std::span<Register> values, Loan* loan) const {
   if (call_) {
     std::vector<IValue> stack = stack_of(part, values);
     return call_->write(stack, loan);
@@ -166,7 +167,8 @@ void Update::run_in_place(const at::Tensor& part, std::span<Slot> values, Loan* 
   }
 }
 
-at::Tensor Update::run_on_copy(const at::Tensor& whole, std::span<Slot> values, Steps steps) const {
+at::Tensor Update::run_on_copy(const at::Tensor& whole, std::span<Register> values,
+                               Steps steps) const {
   if (!steps.empty()) {
     const at::Tensor part =
         run_on_copy(take_step(whole, steps), values, steps.subspan(kStepOperands));
@@ -184,29 +186,29 @@ at::Tensor Update::run_on_copy(const at::Tensor& whole, std::span<Slot> values, 
   return change_ == Change::Copy ? at::copy(whole, value.toTensor()) : value.toTensor();
 }
 
-Slot Update::operator()(std::span<Slot> operands) const {
-  Slot& whole = operands[0];
-  const std::span<Slot> values = operands.subspan(first_value_, value_count_);
+Register Update::operator()(std::span<Register> operands) const {
+  Register& whole = operands[0];
+  const std::span<Register> values = operands.subspan(first_value_, value_count_);
   const Steps steps = operands.subspan(first_value_ + value_count_);
   if (std::ranges::any_of(operands.subspan(1), has_zero)) {
-    return is_sum_ ? std::move(whole) : Slot::zero();
+    return is_sum_ ? std::move(whole) : Register::zero();
   }
-  if (whole.is_zero() && !is_sum_) return Slot::zero();
+  if (whole.is_zero() && !is_sum_) return Register::zero();
   if (whole.is_zero()) whole = zeros_for(values, operands[1]);
   if (whole.prepare_to_write() && run_raw(whole, values, steps)) return std::move(whole);
 
   at::Tensor tensor = std::move(whole).value().toTensor();
   if (!is_plain(tensor) || !std::ranges::all_of(values, holds_only_plain)) {
-    if (change_ != Change::Add) return Slot(run_on_copy(tensor, values, steps));
+    if (change_ != Change::Add) return Register(run_on_copy(tensor, values, steps));
     // The sum takes after the addend, which may be batched.
     tensor = values[0].value().toTensor().new_zeros(tensor.sizes()).add(tensor);
     run_in_place(take_steps(tensor, steps), values, nullptr);
-    return Slot(std::move(tensor));
+    return Register(std::move(tensor));
   }
   copy_views_of(tensor, values);
   if (call_ && steps.empty()) {
     std::vector<IValue> stack = stack_of(std::move(tensor), values);
-    return Slot((*call_)(stack));
+    return Register((*call_)(stack));
   }
   Loan* loan = Loan::held_by(tensor);
   if (!loan && !(is_sole_owner(tensor) && tensor.is_non_overlapping_and_dense())) {
@@ -215,7 +217,7 @@ Slot Update::operator()(std::span<Slot> operands) const {
   }
   const at::Tensor part = take_steps(tensor, steps);
   if (loan && !call_) loan->keep(part);
-  whole = Slot(std::move(tensor));
+  whole = Register(std::move(tensor));
   if (!loan || !run_raw(whole, values, steps)) run_in_place(part, values, loan);
   return std::move(whole);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "runtime/aten_call.h"
-#include "runtime/slot.h"
+#include "runtime/register.h"
 
 namespace anf::vm {
 
@@ -13,15 +13,16 @@ class Update {
   Update(Op op, const Value& how);
 
   // The operands are moved from. The first is overwritten, if nothing else holds it.
-  Slot operator()(std::span<Slot> operands) const;
+  Register operator()(std::span<Register> operands) const;
 
  private:
   enum class Change : uint8_t { Replace, Copy, Fill, Add, Index };
 
-  bool run_raw(const Slot& whole, std::span<const Slot> values, std::span<const Slot> steps) const;
-  void run_in_place(const at::Tensor& part, std::span<Slot> values, Loan* loan) const;
-  at::Tensor run_on_copy(const at::Tensor& whole, std::span<Slot> values,
-                         std::span<const Slot> steps) const;
+  bool run_raw(const Register& whole, std::span<const Register> values,
+               std::span<const Register> steps) const;
+  void run_in_place(const at::Tensor& part, std::span<Register> values, Loan* loan) const;
+  at::Tensor run_on_copy(const at::Tensor& whole, std::span<Register> values,
+                         std::span<const Register> steps) const;
 
   bool is_sum_;
   Change change_;

@@ -21,9 +21,9 @@ void seed(uint64_t value);
 
 // The text's first graph, specialised for these arguments, differentiated and lowered.
 vm::Executable compile(const std::string& text, const std::vector<IValue>& arguments,
-                       vm::Tier tier = vm::Tier::Raw);
+                       vm::Tier tier = vm::Tier::Fused);
 IValue run(const std::string& text, const std::vector<IValue>& arguments,
-           vm::Tier tier = vm::Tier::Raw);
+           vm::Tier tier = vm::Tier::Fused);
 
 ::testing::AssertionResult close(const IValue& got, const at::Tensor& want,
                                  double tolerance = 1e-12);

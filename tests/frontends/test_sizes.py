@@ -78,7 +78,7 @@ def rows(n):
 
 PROGRAMS = {
     "network": (network, lambda n: (leaf(n, 4), leaf(4, 5), leaf(5, 3))),
-    "bands": (network, lambda n: (leaf(73 * n, 16), leaf(16, 32), leaf(32, 16))),
+    "row blocks": (network, lambda n: (leaf(73 * n, 16), leaf(16, 32), leaf(32, 16))),
     "sums_and_products": (pairs, lambda n: (leaf(n, 2), leaf(90 - n, 2))),
     "neighbours": (neighbours, lambda n: (leaf(n + 5, 2),)),
     "from_the_data": (pooled, lambda n: (leaf(2 * n, 3), torch.arange(2 * n) % n)),
@@ -245,7 +245,7 @@ def test_a_rule_that_needs_a_length_gets_a_plan_for_each():
 
 def test_what_follows_a_mask_is_fused():
     text = bytecode(lambda x, mask, _: (x[mask].sin() * 2 + 1).tanh().sum(), *chosen(3))
-    assert "raw {sin mul add tanh sum}" in text
+    assert "fused {sin mul add tanh sum}" in text
 
 
 def test_a_new_size_asks_python_nothing(monkeypatch):

@@ -64,7 +64,7 @@ def check(case):
     # torch.tensor makes a literal on the host, and then moves it.
     assert [call for call in on_cpu if not call.startswith("clone(constant")] == []
     assert "workspace" not in bytecode and "callback" not in bytecode
-    assert sources and "raw {" in bytecode
+    assert sources and "fused {" in bytecode
 
 
 @pytest.mark.slow

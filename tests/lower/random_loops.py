@@ -35,11 +35,14 @@ ROWS = """
 V + V; V * S; V.cos(); M[0]; M[-1]; M[t % 2]; M.mean(0); (M + xs[t]).amax(0); w @ V; V @ w
 w.diagonal() * V; torch.diag(V) @ V; (M + xs[t]).logsumexp(0); M.t() @ M[:, 0]
 """
-NUMBERS = "S * S; S + 0.5; S.cos(); M.mean(); V[1]; M[1, 0]; V @ V / len(v); (V + 2).norm(); xs[t, 0, 0]"
+NUMBERS = (
+    "S * S; S + 0.5; S.cos(); M.mean(); V[1]; M[1, 0]; V @ V / len(v); (V + 2).norm(); xs[t, 0, 0]"
+)
 STATEMENTS = """
 a = (M).sin(); b = (M).sin(); v = (V).sin(); s = (S).sin(); a = a + 0.1 * (M).tanh(); a, b = b, a
 a, b = (M).tanh(), a; b = a; v = a[0]; b = xs[t]; total = total + (M).sin().mean()
-v = (V).sin()|a = a.clone()|a[0] = v; b = b * 1|b[:, 1:] += a[:, :-1].sin(); s = (S).sin()|v = v + 0|v[t % 2] = s
+v = (V).sin()|a = a.clone()|a[0] = v; b = b * 1|b[:, 1:] += a[:, :-1].sin()
+s = (S).sin()|v = v + 0|v[t % 2] = s
 a = a.clone()|a[1, 1] *= 0.5; kept.append((M).sin()); kept.append(a)
 """
 SIZES = [(2, 2), (3, 5), (17, 3), (8, 16), (2, 33), (9, 9), (40, 2)]

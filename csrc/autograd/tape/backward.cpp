@@ -42,7 +42,7 @@ class Walk {
     for (size_t i = 0; i < roots.size(); ++i) {
       const Link root = link(roots[i]);
       if (root.vertex) discover(*root.vertex);
-      if (root.cell != kNoCell) credit(cells_[root.cell], std::move(douts[i]));
+      if (root.cell != kNoCell) add_cotangent(cells_[root.cell], std::move(douts[i]));
     }
     for (Vertex& vertex : vertices_) {
       if (vertex.is_needed && vertex.waiting == 0) ready_.push(&vertex);
@@ -112,7 +112,7 @@ class Walk {
   }
 
   // Keeps the links that lead to a wanted source.
-  void settle(Vertex& vertex) {
+  void prune_links(Vertex& vertex) {
     for (Link& next : vertex.links) {
       if (next.cell == kNoCell) continue;
       if (next.vertex ? next.vertex->is_needed : uses_[next.cell] == Use::Wanted) {
@@ -131,7 +131,7 @@ class Walk {
     while (!path.empty()) {
       auto& [vertex, position] = path.back();
       if (position == vertex->links.size()) {
-        settle(*vertex);
+        prune_links(*vertex);
         path.pop_back();
       } else if (Vertex* next = vertex->links[position++].vertex; next && !next->is_seen) {
         expand(*next);
@@ -194,7 +194,7 @@ class Walk {
     for (const auto& hook : node.post_hooks()) gradients = (*hook)(gradients, douts);
     for (size_t i = 0; i < gradients.size(); ++i) {
       const int64_t cell = vertex.record ? linked_cell(vertex, i) : vertex.links[i].cell;
-      if (cell != kNoCell) credit(cells_[cell], std::move(gradients[i]));
+      if (cell != kNoCell) add_cotangent(cells_[cell], std::move(gradients[i]));
     }
   }
 

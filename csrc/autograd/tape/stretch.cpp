@@ -6,7 +6,7 @@
 
 namespace anf::tape {
 
-void credit(at::Tensor& cell, at::Tensor gradient) {
+void add_cotangent(at::Tensor& cell, at::Tensor gradient) {
   if (!gradient.defined()) return;
   // ATen adds a sparse tensor to a dense one, but not the other way round.
   if (cell.defined()) gradient = cell.is_sparse() ? gradient.add(cell) : cell.add(gradient);
@@ -100,7 +100,7 @@ void Stretch::flush() {
 
   variable_list results = program->run(std::exchange(arguments_, {}));
   for (size_t next = 0; const int64_t cell : destinations_) {
-    if (cell != kNoCell) credit(cells_[cell], std::move(results[next++]));
+    if (cell != kNoCell) add_cotangent(cells_[cell], std::move(results[next++]));
   }
   key_.words.clear();
   rules_.clear();

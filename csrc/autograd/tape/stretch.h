@@ -7,7 +7,7 @@ namespace anf::tape {
 
 // Gradients are summed in numbered cells, one for each output of a node.
 inline constexpr int64_t kNoCell = -1;
-void credit(at::Tensor& cell, at::Tensor gradient);
+void add_cotangent(at::Tensor& cell, at::Tensor gradient);
 
 class Stretch {
  public:

@@ -18,6 +18,6 @@ std::unique_ptr<const Kernel> prepare(const Attention& attention);
 
 // These two run on one thread.
 std::unique_ptr<const Kernel> prepare(const Extremes& extremes);
-std::unique_ptr<const Kernel> prepare(const Join& join);
+std::unique_ptr<const Kernel> prepare(const Concat& concat);
 
 }  // namespace anf::kernels::cpu

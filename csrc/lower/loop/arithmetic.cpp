@@ -1,10 +1,10 @@
 // Calls that compute on elements.
 #include <algorithm>
 
+#include "lower/kernel_call.h"
 #include "lower/loop/matrices.h"
 #include "lower/loop/product.h"
 #include "lower/loop/tensors.h"
-#include "lower/raw_work.h"
 #include "ops/infer.h"
 #include "ops/shapes.h"
 
@@ -124,7 +124,7 @@ bool emit_elementwise(Values& values, const Node* call) {
 
 bool emit_product(Values& values, const Manager& manager, const Node* call) {
   const bool is_dot = call->calls("dot");
-  if (!is_dot && !(call->calls(Family::Product) && has_own_kernel(call))) return false;
+  if (!is_dot && !(call->calls(Family::Product) && has_library_kernel(call))) return false;
   const bool has_addend = call->calls("addmm");
   const Array left = values.plain(call->operand(has_addend ? 1 : 0));
   const Array right = values.plain(call->operand(has_addend ? 2 : 1));

@@ -8,7 +8,7 @@ namespace anf::vm::loop {
 namespace {
 
 int64_t constant_of(const Size& size) {
-  if (!size.constant()) throw NoCode{"a pad or a join along a size that varies"};
+  if (!size.constant()) throw NoCode{"a pad or a cat along a size that varies"};
   return *size.constant();
 }
 

@@ -1,6 +1,6 @@
 // Where a tensor's elements lie while a trip runs.
 //
-// Views change only this description. So do pads, joins and the gradients of slices, whose results
+// Views change only this description. So do pads, cats and the gradients of slices, whose results
 // are pieces of other arrays: a stencil then reads its neighbours in place, and so does its
 // gradient.
 #pragma once

@@ -183,7 +183,7 @@ Array concatenate(Values& values, const Node* call) {
   const TensorType& type = sized_type(call);
   const int64_t dim = dim_in(call->operand(1), type.rank());
   const auto size = type.sizes[dim].constant();
-  if (!size || !call->operand(0)->calls(Op::Tuple)) throw NoCode{"a join along a size that varies"};
+  if (!size || !call->operand(0)->calls(Op::Tuple)) throw NoCode{"a cat along a size that varies"};
   const NodeSpan parts = call->operand(0)->operands();
   const bool is_lazy = parts.size() <= kMaxPieces && type.numel().hint() <= 16;
   Array out = is_lazy ? Array::filled(type.dtype, type.sizes, 0) : values.output_for(call);
@@ -194,7 +194,7 @@ Array concatenate(Values& values, const Node* call) {
     Shape sizes = type.sizes;
     if (part.rank() == type.rank()) sizes[dim] = part.sizes[dim];
     if (part.dtype != type.dtype || part.sizes != sizes || !sizes[dim].constant())
-      throw NoCode{"this join"};
+      throw NoCode{"this cat"};
     if (is_lazy) {
       add_pieces(out, window(values.frame(), part, dim, -start, *size));
     } else if (sizes[dim] != 0) {
@@ -241,7 +241,7 @@ std::optional<Array> rearranged(Values& values, const Node* call) {
     return on_diagonal(values, call);
   }
   if (call->calls(Family::Embed)) return embed(values, call);
-  if (call->calls(Family::Join)) return concatenate(values, call);
+  if (call->calls(Family::Concat)) return concatenate(values, call);
   if (call->calls("constant_pad_nd")) return pad(values, call);
   if (call->calls("roll")) return roll(values, call);
   if (call->calls("diagonal")) {

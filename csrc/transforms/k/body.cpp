@@ -226,7 +226,8 @@ class BodyTransform {
 
   void write_residuals() {
     const Builder last(forward_, {.order = INT64_MAX});
-    Node* residuals = carries_ > 0 ? insert_parameter(forward_, carries_, residuals_type()) : last.zero();
+    Node* residuals =
+        carries_ > 0 ? insert_parameter(forward_, carries_, residuals_type()) : last.zero();
     Nodes operands = {residuals, last.call(Op::ListSize, {residuals})};
     operands.insert(operands.end(), saved_.begin(), saved_.end());
     results_.push_back(last.call(Op::ListAdd, std::move(operands)));

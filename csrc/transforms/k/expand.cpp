@@ -61,7 +61,8 @@ bool expand_gradients(Graph* root) {
       };
       if (std::ranges::any_of(slice, is_pending)) continue;
       const GradOperation operation(std::move(slice));
-      expansions.emplace_back(call, operation.emit(Builder(call->graph, call->origin), call->operands()));
+      expansions.emplace_back(call,
+                              operation.emit(Builder(call->graph, call->origin), call->operands()));
     }
   }
   if (stuck && expansions.empty()) {

@@ -2,7 +2,7 @@
 
 #include "composite/sensitivity.h"
 #include "transforms/k/k_transform.h"
-#include "transforms/rules/fit.h"
+#include "transforms/rules/unbroadcast.h"
 
 namespace anf {
 
@@ -14,7 +14,7 @@ Node* GradOperation::emit(const Builder& builder, NodeSpan arguments) const {
   for (size_t i = 0; i < ys.size(); ++i) {
     Node* dout = douts.at(i)->type.is(Kind::None)
                      ? ones_like()->emit(builder, Nodes{ys[i]})
-                     : fit({builder, douts[i]}, {builder, ys[i]}).node();
+                     : unbroadcast_and_cast({builder, douts[i]}, {builder, ys[i]}).node();
     seeds.push_back({ys[i], dout});
   }
   KTransform k;

@@ -95,7 +95,8 @@ Nodes KTransform::pull_back(const Builder& where, NodeSpan calls, std::span<cons
   return gradients;
 }
 
-const KTransform::Callee& KTransform::transform_bodies(const Node* call, std::vector<bool> is_active) {
+const KTransform::Callee& KTransform::transform_bodies(const Node* call,
+                                                       std::vector<bool> is_active) {
   const std::vector<Graph*> bodies = bodies_of(call);
   const auto [entry, is_new] = callees_.try_emplace({bodies[0], is_active});
   Callee& callee = entry->second;
@@ -144,7 +145,7 @@ void KTransform::add_residuals(NodeSpan calls, const NodeSet& active) {
 }
 
 void KTransform::pull_back_graphs(const Builder& builder, const Node* call, Node* out, Node* dout,
-                      Adjoints& adjoints) const {
+                                  Adjoints& adjoints) const {
   const Callee& callee = *calls_.at(call);
   const size_t results = call->type.elements().size() - 1;
   const size_t carries = call->calls(Op::Loop) ? results : 0;

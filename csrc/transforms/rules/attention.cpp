@@ -48,8 +48,8 @@ Expr attention_weights(Bprop& g, const Expr& stacked_scores) {
   return reshape(scores.call("_safe_softmax", {-1}), stacked_scores.sizes());
 }
 
-// The kernel is a batch_transposed differential, so its douts are changes (dq, dk, dv, dmask) in the
-// inputs, and this is the gradient of <grad_out, the change in out>.
+// The kernel is a batch_transposed differential, so its douts are changes (dq, dk, dv, dmask) in
+// the inputs, and this is the gradient of <grad_out, the change in out>.
 std::vector<Expr> attention_rule(Bprop& g) {
   if (g["dropout_p"].real() != 0) throw NotCovered("its dropout mask isn't kept");
   const auto stacked = [&](const Expr& x, const char* like) { return as_matrices(g, x, g[like]); };
@@ -68,24 +68,31 @@ std::vector<Expr> attention_rule(Bprop& g) {
   const Expr dmask =
       has_dmask ? reshape(expand(widened(g.dout[3]), score_sizes(g)), p.sizes()) : g.absent();
   const auto centered = [&](const Expr& x) { return x - sum(x * p, {2}, true); };
-  const Expr change = centered(
-      accumulate(accumulate(batch_product(dq, batch_transposed(k)), batch_product(q, batch_transposed(dk))) * scale, dmask));
+  const Expr change = centered(accumulate(
+      accumulate(batch_product(dq, batch_transposed(k)), batch_product(q, batch_transposed(dk))) *
+          scale,
+      dmask));
   const Expr slope = centered(batch_product(dy, batch_transposed(v)));
   const Expr dp = p * change;
   const Expr first = p * slope;  // The first derivative in the scores.
-  const Expr second = p * centered(accumulate(slope * change, batch_product(dy, batch_transposed(dv))));
+  const Expr second =
+      p * centered(accumulate(slope * change, batch_product(dy, batch_transposed(dv))));
 
   const auto unstacked = [&](const Expr& x, const char* like) {
     return reshape(x, g[like].sizes());
   };
-  const Expr in_grad_out = unstacked(accumulate(batch_product(dp, v), batch_product(p, dv)), grad_out);
-  return {in_grad_out,
-          in_grad_out,
-          unstacked(accumulate(batch_product(second, k), batch_product(first, dk)) * scale, "query"),
-          unstacked(accumulate(batch_product(batch_transposed(second), q), batch_product(batch_transposed(first), dq)) * scale,
-                    "key"),
-          unstacked(batch_product(batch_transposed(dp), dy), "value"),
-          reshape(second, score_sizes(g))};
+  const Expr in_grad_out =
+      unstacked(accumulate(batch_product(dp, v), batch_product(p, dv)), grad_out);
+  return {
+      in_grad_out,
+      in_grad_out,
+      unstacked(accumulate(batch_product(second, k), batch_product(first, dk)) * scale, "query"),
+      unstacked(accumulate(batch_product(batch_transposed(second), q),
+                           batch_product(batch_transposed(first), dq)) *
+                    scale,
+                "key"),
+      unstacked(batch_product(batch_transposed(dp), dy), "value"),
+      reshape(second, score_sizes(g))};
 }
 
 // CUDA's flash kernel and cuDNN's have the same results. The seed lets backward repeat the dropout.

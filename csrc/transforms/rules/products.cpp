@@ -52,7 +52,9 @@ Rule& matrix_vector(Rule& rule, const char* matrix) {
              return scaled(g,
                            left_gradient(unsqueeze(g.dout, 1), g[matrix], unsqueeze(g["vec"], 1)));
            })
-      .wrt("vec", [=](Bprop& g) { return scaled(g, conjugate_transpose(g[matrix]).call("mv", {g.dout})); });
+      .wrt("vec", [=](Bprop& g) {
+        return scaled(g, conjugate_transpose(g[matrix]).call("mv", {g.dout}));
+      });
 }
 
 // out = Σ i1 i2 i3 over `sumdim`, once each factor has been given its `expand` dimensions. A

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "transforms/rules/cut.h"
-#include "transforms/rules/fit.h"
 #include "transforms/rules/rules.h"
+#include "transforms/rules/unbroadcast.h"
 
 namespace anf {
 namespace {
@@ -60,7 +60,7 @@ Rule& Registry::define(std::initializer_list<std::string_view> names,
     Bprop g = unpack(builder, arguments);
     Nodes gradients = rule.apply(g);
     for (size_t i = 0; i < gradients.size(); ++i) {
-      gradients[i] = fit({builder, gradients[i]}, {builder, g.inputs[i]}).node();
+      gradients[i] = unbroadcast_and_cast({builder, gradients[i]}, {builder, g.inputs[i]}).node();
     }
     return builder.tuple(std::move(gradients));
   };

@@ -3,8 +3,8 @@
 #include "ir/clone.h"
 #include "ops/infer.h"
 #include "transforms/rules/cut.h"
-#include "transforms/rules/fit.h"
 #include "transforms/rules/rules.h"
+#include "transforms/rules/unbroadcast.h"
 
 namespace anf::rules {
 namespace {

@@ -8,9 +8,8 @@ namespace {
 // Maps `mul` over the elements of the program's result, which is a pair of trees.
 Graph* multiplied(const Typed& program) {
   auto leaf = std::make_shared<MultitypeFuncGraph>("multiply");
-  leaf->add({TypeClass::Tensor}, [](const Builder& builder, NodeSpan x) {
-    return builder.call("mul", {x[0], x[1]});
-  });
+  leaf->add({TypeClass::Tensor},
+            [](const Builder& builder, NodeSpan x) { return builder.call("mul", {x[0], x[1]}); });
   const Builder builder(program.graph, program.graph->output->origin);
   program.graph->output = HyperMap(leaf).emit(builder, builder.items(program.graph->output));
   return program.graph;

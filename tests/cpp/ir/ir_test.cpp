@@ -129,7 +129,8 @@ TEST(Text, FaultsAreNamedWithTheirLine) {
   EXPECT_EQ(parse_error("fn f(x) { a = sin(a) return a }"), "a node depends on itself (at <ir>:1)");
   EXPECT_EQ(parse_error("fn f(x) { a = b b = a return a }"), "a name defines itself (at <ir>:1)");
   EXPECT_EQ(parse_error("fn f(x) { return rand((1,)) }"), "an effect needs a token (at <ir>:1)");
-  EXPECT_EQ(parse_error("fn f(x) { return 3(x) }"), "only a primitive or a graph can be called (at <ir>:1)");
+  EXPECT_EQ(parse_error("fn f(x) { return 3(x) }"),
+            "only a primitive or a graph can be called (at <ir>:1)");
   EXPECT_EQ(parse_error("fn f(x"), "expected ')', but found the end (at <ir>:1)");
   EXPECT_EQ(parse_error("fn f(x) { return " + std::string(100'000, '(')),
             "the text nests deeper than 200 (at <ir>:1)");

@@ -9,7 +9,7 @@ namespace anf::testing {
 namespace {
 
 // Every parameter requires a gradient.
-std::unique_ptr<Plan> plan(const std::string& text, vm::Tier tier = vm::Tier::Raw) {
+std::unique_ptr<Plan> plan(const std::string& text, vm::Tier tier = vm::Tier::Fused) {
   Module module;
   Graph* source = read(text, module);
   const Signature signature{
@@ -23,13 +23,13 @@ std::string saved(const Segment& segment) {
   });
 }
 
-TEST(Wiring, ResultsShareANodeOnlyForTheWorkThatTheyShare) {
+TEST(AutogradLayout, ResultsShareANodeOnlyForTheWorkThatTheyShare) {
   EXPECT_EQ(plan("fn f(x: f64[2], y: f64[2]) { return (sin(mul(x, y)),) }")->segments.size(), 1U);
   EXPECT_EQ(plan("fn f(x: f64[2], y: f64[2]) { return (sin(x), cos(y)) }")->segments.size(), 2U);
   EXPECT_EQ(plan("fn f(x: f64[2]) { h = exp(x) return (sin(h), cos(h)) }")->segments.size(), 3U);
 }
 
-TEST(Wiring, AResultThatFeedsAnotherIsAnInputOfItsNode) {
+TEST(AutogradLayout, AResultThatFeedsAnotherIsAnInputOfItsNode) {
   const auto compiled = plan("fn f(x: f64[2]) { h = exp(x) return (sin(h), h) }");
   ASSERT_EQ(compiled->segments.size(), 2U);
   EXPECT_EQ(compiled->segments[1].inputs(), compiled->segments[0].outputs());

@@ -50,7 +50,7 @@ std::vector<IValue> chain_arguments() { return {sample({5, 7}), sample({5}, 1), 
 
 TEST_F(CudaVm, AChainWithViewsNumbersAndSumsIsOneKernel) {
   const std::string code = expect_as_on_cpu(kChain, chain_arguments());
-  EXPECT_EQ(count(code, "raw {"), 1U) << code;
+  EXPECT_EQ(count(code, "fused {"), 1U) << code;
   EXPECT_EQ(count(code, "aten"), 0U) << code;
   EXPECT_GT(mock_cuda::state().launches, 0);
 }
@@ -64,7 +64,7 @@ TEST_F(CudaVm, ASecondDerivativeKeepsToTheDevice) {
     })",
                                             {sample({6, 3}), sample({3, 4}, 1), sample({4}, 2)});
   EXPECT_GT(count(code, "aten mm"), 0U) << code;
-  EXPECT_GT(count(code, "raw {"), 0U) << code;
+  EXPECT_GT(count(code, "fused {"), 0U) << code;
   EXPECT_EQ(count(code, "workspace"), 0U) << code;
 }
 
@@ -72,7 +72,7 @@ TEST_F(CudaVm, AScalarTensorOnTheHostIsComputedThereAndPassedByValue) {
   const std::string code =
       expect_as_on_cpu("fn f(x, rate) { r = exp(rate)  return (mul(x, r), mul(sum(x), r)) }",
                        {sample({4}), sample({}, 1)}, 1);
-  EXPECT_EQ(count(code, "raw {exp}"), 1U) << code;
+  EXPECT_EQ(count(code, "fused {exp}"), 1U) << code;
   EXPECT_EQ(count(code, "aten"), 0U) << code;
   for (const std::string& source : mock_cuda::state().sources) EXPECT_EQ(count(source, "exp("), 0U);
 }
@@ -114,7 +114,7 @@ TEST_F(CudaVm, ATenTakesOverWithOneWarningIfTheLibrariesFail) {
   const c10::WarningUtils::WarningHandlerGuard guard(&warnings);
   for (const char* failing : {"nvrtcCompileProgram", "cuModuleLoadData"}) {
     mock_cuda::state().failing = failing;
-    EXPECT_EQ(count(expect_as_on_cpu(kChain, chain_arguments()), "raw {"), 0U);
+    EXPECT_EQ(count(expect_as_on_cpu(kChain, chain_arguments()), "fused {"), 0U);
   }
   ASSERT_EQ(warnings.texts.size(), 1U);
   EXPECT_EQ(count(warnings.texts[0], "no luck: the log"), 1U);
@@ -122,7 +122,7 @@ TEST_F(CudaVm, ATenTakesOverWithOneWarningIfTheLibrariesFail) {
 
 TEST_F(CudaVm, FusionCanBeTurnedOff) {
   setenv("TORCH_ANF_CUDA_FUSION", "0", 1);
-  EXPECT_EQ(count(expect_as_on_cpu(kChain, chain_arguments()), "raw {"), 0U);
+  EXPECT_EQ(count(expect_as_on_cpu(kChain, chain_arguments()), "fused {"), 0U);
   unsetenv("TORCH_ANF_CUDA_FUSION");
   EXPECT_TRUE(mock_cuda::state().sources.empty());
 }

@@ -4,16 +4,16 @@
 namespace anf::testing {
 namespace {
 
-// Checks the raw tier against the ATen tier, and returns its bytecode.
+// Checks the fused tier against the ATen tier, and returns its bytecode.
 std::string expect_tiers_agree(const std::string& program, const std::vector<IValue>& arguments) {
-  const vm::Executable raw = compile(program, arguments);
-  const auto got = vm::unpack_tuple(raw.run(arguments));
+  const vm::Executable fused = compile(program, arguments);
+  const auto got = vm::unpack_tuple(fused.run(arguments));
   const auto want = vm::unpack_tuple(run(program, arguments, vm::Tier::Aten));
   for (size_t i = 0; i < want.size(); ++i) {
     const bool is_single = want[i].toTensor().scalar_type() == at::kFloat;
     EXPECT_TRUE(close(got[i], want[i].toTensor(), is_single ? 1e-5 : 1e-12)) << program;
   }
-  return raw.bytecode().str();
+  return fused.bytecode().str();
 }
 
 TEST(Fusion, AChainWithBroadcastsAndSumsIsOneKernel) {
@@ -23,24 +23,24 @@ TEST(Fusion, AChainWithBroadcastsAndSumsIsOneKernel) {
       return (sum.dim_IntList(z, (0,)), mean(mul(z, z)), where.self(gt.Scalar(z, 0.8), z, neg(z)))
     })",
                                               {sample({5, 7}), sample({5}, 1), 1.25});
-  EXPECT_EQ(count(code, "raw {"), 1U) << code;
+  EXPECT_EQ(count(code, "fused {"), 1U) << code;
   EXPECT_EQ(count(code, "aten"), 0U) << code;
 }
 
 TEST(Fusion, ASumEndsARegionForItsReaders) {
   const std::string code = expect_tiers_agree(
       "fn f(x) { e = exp(x) return (div(e, sum.dim_IntList(e, (1,), true)),) }", {sample({4, 9})});
-  EXPECT_EQ(count(code, "raw {"), 2U) << code;
+  EXPECT_EQ(count(code, "fused {"), 2U) << code;
 }
 
 TEST(Fusion, SmallRegionsThatReadOneTensorAreOneKernel) {
   const std::string program =
       "fn f(x) { return (sin(x), exp(select.int(stack((x, x)), 0, 1)), cos(x)) }";
-  EXPECT_EQ(count(expect_tiers_agree(program, {sample({8})}), "raw {sin cos}"), 1U);
-  EXPECT_EQ(count(expect_tiers_agree(program, {sample({2000})}), "raw {sin cos}"), 0U);
+  EXPECT_EQ(count(expect_tiers_agree(program, {sample({8})}), "fused {sin cos}"), 1U);
+  EXPECT_EQ(count(expect_tiers_agree(program, {sample({2000})}), "fused {sin cos}"), 0U);
 }
 
-TEST(KernelBands, RowsAndTheirSumsAreOneKernel) {
+TEST(KernelRowBlocks, RowsAndTheirSumsAreOneKernel) {
   const std::string code = expect_tiers_agree(R"(
     fn f(x, w) {
       h = tanh(mm(x, t(w)))
@@ -48,17 +48,17 @@ TEST(KernelBands, RowsAndTheirSumsAreOneKernel) {
       return (d, mean.dim(d, (0,)), accumulate(mm(t(x), h), mm(t(d), x)))
     })",
                                               {sample({1301, 24}).mul(0.01), sample({24, 24}, 1)});
-  EXPECT_EQ(count(code, "raw {"), 1U) << code;
+  EXPECT_EQ(count(code, "fused {"), 1U) << code;
 }
 
-TEST(KernelBands, ASumOverRowsEndsTheBandsForItsReaders) {
+TEST(KernelRowBlocks, ASumOverRowsEndsTheRowBlocksForItsReaders) {
   const std::string code = expect_tiers_agree(R"(
     fn f(x, w) {
       h = tanh(mm(x, w))
       return (mm(sub(h, mean.dim(h, (0,))), w),)
     })",
                                               {sample({4000, 24}).mul(0.01), sample({24, 24}, 1)});
-  EXPECT_EQ(count(code, "raw {mm; tanh mean.dim}") + count(code, "raw {sub; mm}"), 2U) << code;
+  EXPECT_EQ(count(code, "fused {mm; tanh mean.dim}") + count(code, "fused {sub; mm}"), 2U) << code;
 }
 
 TEST(Fusion, NegationsThatMoveChangeNoBit) {
@@ -70,7 +70,7 @@ TEST(Fusion, NegationsThatMoveChangeNoBit) {
         "div(neg(x), 4)", "div(x, neg(exp(y)))", "rsub.Scalar(neg(x), 0)", "add(neg(x), 0)"}) {
     const std::string program = "fn f(x, y) { return " + call + " }";
     const at::Tensor want = run(program, {x, y}, vm::Tier::Aten).toTensor();
-    const at::Tensor got = run(program, {x, y}, vm::Tier::Raw).toTensor();
+    const at::Tensor got = run(program, {x, y}, vm::Tier::Fused).toTensor();
     EXPECT_TRUE(got.allclose(want, 1e-15, 0) && got.signbit().equal(want.signbit())) << call;
   }
 }
@@ -159,10 +159,10 @@ TEST(Lowering, AProductAddsItsOwnBias) {
   const std::string code = expect_tiers_agree(
       "fn f(x, w, b) { return (add(mm(x, w), b), add(t(x), mm(w, t(x))), add(mm(w, w), w)) }",
       {sample({5, 3}), sample({3, 3}, 1), sample({3}, 2)});
-  EXPECT_EQ(count(code, "raw {mm add}"), 2U) << code;
+  EXPECT_EQ(count(code, "fused {mm add}"), 2U) << code;
 }
 
-TEST(Lowering, SmallJoinsAreKernels) {
+TEST(Lowering, SmallConcatsAreKernels) {
   const std::string code = expect_tiers_agree(R"(
     fn f(x, y) {
       return (cat((x, t(y), x), 1), stack((t(y), x), -1), select_backward(x, (2, 4, 3), 1, -1),

@@ -114,7 +114,7 @@ TEST(K, ALoopIsRightToThirdOrderOnBothTiers) {
   const at::Tensor w = sample({2}, 1);
   const std::string first = "a = " + slope("power", "w");
   const std::string third = first + " b = " + slope("a", "w") + " return " + slope("b", "w");
-  for (const vm::Tier tier : {vm::Tier::Raw, vm::Tier::Aten}) {
+  for (const vm::Tier tier : {vm::Tier::Fused, vm::Tier::Aten}) {
     EXPECT_TRUE(
         close(run(with_power(first + " return a"), {x, w, 5}, tier), x.mul(w.pow(4)).mul(5)));
     EXPECT_TRUE(close(run(with_power(third), {x, w, 5}, tier), x.mul(w.pow(2)).mul(60)));

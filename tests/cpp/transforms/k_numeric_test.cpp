@@ -4,7 +4,8 @@
 namespace anf::testing {
 namespace {
 
-// `body` computes y from x, w and n. This gives the derivative of sum(y) along the direction (u, v).
+// `body` computes y from x, w and n. This gives the derivative of sum(y) along the direction (u,
+// v).
 std::string with_derivatives(const std::string& body, int order) {
   std::string text = "fn main(x, w, n, u, v) {" + body + " d0 = sum(y)\n";
   for (int k = 1; k <= order; ++k) {

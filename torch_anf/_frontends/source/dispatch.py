@@ -26,7 +26,9 @@ def choose(m: Any, site: Site, index: Number, items: list[Any]) -> Any:
             number = numbers.apply(m, operator.add, index, first) if first else index
             closure = m.recorder.emit("closure", [number.value])
             return StagedFunction(closure, frozenset(x.code for x in chosen), None, site, number)
-    return staging.switch(m, site, index, [lambda item=item: item for item in items])
+    return staging.switch(
+        m, site, index, [functools.partial(items.__getitem__, i) for i in range(len(items))]
+    )
 
 
 def apply(m: Any, function: StagedFunction, use: Callable[[Any], Any]) -> Any:

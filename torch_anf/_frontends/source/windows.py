@@ -37,7 +37,7 @@ def _linear(m: Any, number: Any) -> Linear:
         if function in (operator.add, operator.sub):
             a, b = (_linear(m, x) for x in operands)
             return _sum(a, b if function is operator.add else _scaled(b, -1))
-        for factor, other in (operands, operands[::-1]) if function is operator.mul else ():
+        for factor, other in [operands, operands[::-1]] if function is operator.mul else []:
             if type(factor) is int or m.can_pin(factor):
                 return _scaled(_linear(m, other), m.static(factor))
     return Counter({number: 1})

@@ -273,7 +273,8 @@ Routine move_routine_for(Move move) {
 template <class T>
 Routine move_routine_for(Move move, Element stored) {
   if (stored == Element::Bool) return move_routine_for<T, uint8_t>(move);
-  return stored == Element::F32 ? move_routine_for<T, float>(move) : move_routine_for<T, double>(move);
+  return stored == Element::F32 ? move_routine_for<T, float>(move)
+                                : move_routine_for<T, double>(move);
 }
 
 }  // namespace

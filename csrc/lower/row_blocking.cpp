@@ -1,30 +1,31 @@
-#include "lower/banding.h"
+#include "lower/row_blocking.h"
 
 #include <algorithm>
 #include <bit>
 #include <deque>
 #include <unordered_set>
 
-#include "kernels/cpu/bands.h"
+#include "kernels/cpu/row_blocks.h"
 #include "lower/first_fit.h"
 #include "lower/symbolic_region.h"
 
 namespace anf::vm {
 namespace {
 
-using kernels::cpu::Bands;
+using kernels::cpu::RowBlocks;
 using kernels::cpu::RowUse;
 
 constexpr int64_t kLeastRows = 128;
-constexpr int64_t kBandBytes = 16 << 10;  // Of the widest value.
-// Every band reads the weights and adds to the sums, so they must stay in the cache too.
+constexpr int64_t kRowBlockBytes = 16 << 10;  // Of the widest value.
+// Every row block reads the weights and adds to the sums, so they must stay in the cache too.
 constexpr int64_t kMostFixedBytes = 64 << 10, kMostFixedInAll = 512 << 10;
 constexpr int64_t kLeastMovingBytes = 512 << 10;  // Less than this stays in the cache anyway.
 constexpr size_t kMostPassedOver = 64;            // Keeps the search linear.
 
 // It has no effect and no slow path, so only its operands say when it may run.
 bool is_movable(const Instruction& instruction) {
-  return instruction.opcode == Opcode::Raw && instruction.kept.empty() && instruction.slow.empty();
+  return instruction.opcode == Opcode::Kernel && instruction.kept.empty() &&
+         instruction.slow.empty();
 }
 
 void count_reads(const Instruction& instruction, std::vector<int>& reads) {
@@ -45,13 +46,13 @@ class Group {
         rows_(rows.hint()),
         described_rows_(rows.constant().value_or(kernels::kAnyRows)) {}
 
-  bool is_read_by(const Instruction& raw) const {
-    return std::ranges::any_of(raw.inputs,
+  bool is_read_by(const Instruction& fused) const {
+    return std::ranges::any_of(fused.inputs,
                                [&](const Buffer& x) { return made_.contains(x.index); });
   }
 
-  bool add(const Instruction& raw) {
-    const Recipe& recipe = *raw.recipe;
+  bool add(const Instruction& fused) {
+    const Recipe& recipe = *fused.recipe;
     if (!recipe.work || !recipe.offsets.empty()) return false;
     if ((recipe.is_symbolic || count_.is_symbolic()) && recipe.rows != count_) return false;
     const auto uses = kernels::cpu::row_uses(*recipe.work, described_rows_);
@@ -60,17 +61,17 @@ class Group {
     for (size_t i = 0; i < uses->size(); ++i) {
       const RowUse use = (*uses)[i];
       if (use.stride == 0) fixed += use.span;
-      if (i < raw.inputs.size() && !is_ready(raw.inputs[i], use)) return false;
+      if (i < fused.inputs.size() && !is_ready(fused.inputs[i], use)) return false;
     }
     if (fixed > kMostFixedBytes || fixed_bytes_ + fixed > kMostFixedInAll) return false;
     fixed_bytes_ += fixed;
-    for (size_t i = 0; i < raw.inputs.size(); ++i) note_input(raw.inputs[i], (*uses)[i]);
-    for (size_t i = 0; i < raw.outputs.size(); ++i) {
-      const int64_t stride = (*uses)[raw.inputs.size() + i].stride;
-      made_[raw.outputs[i].index] = {stride};
+    for (size_t i = 0; i < fused.inputs.size(); ++i) note_input(fused.inputs[i], (*uses)[i]);
+    for (size_t i = 0; i < fused.outputs.size(); ++i) {
+      const int64_t stride = (*uses)[fused.inputs.size() + i].stride;
+      made_[fused.outputs[i].index] = {stride};
       note_value(stride);
     }
-    members_.push_back(&raw);
+    members_.push_back(&fused);
     return true;
   }
 
@@ -81,37 +82,38 @@ class Group {
 
   // `reads` counts each register's readers in the whole code.
   Instruction join(const std::vector<int>& reads) {
-    Instruction joined{.opcode = Opcode::Raw, .origin = members_[0]->origin};
-    std::unordered_map<int, Bands::Pointer> places = list_operands(reads, joined);
-    Bands bands{described_rows_, height()};
+    Instruction joined{.opcode = Opcode::Kernel, .origin = members_[0]->origin};
+    std::unordered_map<int, RowBlocks::Pointer> places = list_operands(reads, joined);
+    RowBlocks blocks{described_rows_, height()};
     FirstFit scratch;
     for (const Instruction* member : members_) {
-      Bands::Stage& stage = bands.stages.emplace_back(Bands::Stage{*member->recipe->work});
+      RowBlocks::Stage& stage = blocks.stages.emplace_back(RowBlocks::Stage{*member->recipe->work});
       for (const Buffer& input : member->inputs) {
-        const Bands::Pointer base = input.index < 0 ? Bands::Pointer() : places.at(input.index);
+        const RowBlocks::Pointer base =
+            input.index < 0 ? RowBlocks::Pointer() : places.at(input.index);
         stage.pointers.push_back({base.operand, base.offset + input.offset});
       }
       for (const Buffer& output : member->outputs) {
         const auto [place, is_new] = places.try_emplace(output.index);
         if (is_new) {
-          place->second = {Bands::kScratch,
+          place->second = {RowBlocks::kScratch,
                            scratch.allocate(made_[output.index].stride * height())};
         }
         stage.pointers.push_back(place->second);
       }
       for (const Buffer& input : member->inputs) {
         const auto made = made_.find(input.index);
-        if (made == made_.end() || places[input.index].operand != Bands::kScratch) continue;
+        if (made == made_.end() || places[input.index].operand != RowBlocks::kScratch) continue;
         if (--made->second.reads == 0) scratch.free(places[input.index].offset);
       }
       joined.label += (joined.label.empty() ? "" : "; ") + member->label;
     }
-    bands.scratch_bytes = scratch.peak;
+    blocks.scratch_bytes = scratch.peak;
     Recipe recipe{.is_symbolic = count_.is_symbolic()};
     if (recipe.is_symbolic) {
-      recipe.make = with_rows(kernels::cpu::prepare_for_any_rows(bands), count_);
+      recipe.make = with_rows(kernels::cpu::prepare_for_any_rows(blocks), count_);
     } else {
-      joined.kernel = kernels::cpu::prepare(bands);
+      joined.kernel = kernels::cpu::prepare(blocks);
     }
     joined.recipe = std::make_shared<Recipe>(std::move(recipe));
     return joined;
@@ -123,7 +125,8 @@ class Group {
     int reads = 0;       // By members.
   };
 
-  // A band can read only its own rows of what a member makes, and a sum only once it is finished.
+  // A row block can read only its own rows of what a member makes, and a sum only once it is
+  // finished.
   bool is_ready(const Buffer& input, RowUse use) const {
     const auto made = made_.find(input.index);
     if (made == made_.end()) return true;
@@ -146,21 +149,22 @@ class Group {
     widest_ = std::max(widest_, stride);
   }
 
-  // Bands of equal height where that is possible, and of whole vectors.
+  // Blocks of equal height where that is possible, and of whole vectors.
   int64_t height() const {
     constexpr int64_t kUnit = 16;
-    const int64_t most = std::max(kBandBytes / widest_, 4 * kUnit);
+    const int64_t most = std::max(kRowBlockBytes / widest_, 4 * kUnit);
     if (count_.is_symbolic()) return static_cast<int64_t>(std::bit_floor<uint64_t>(most));
-    const int64_t bands = (rows_ + most - 1) / most;
-    return (rows_ + bands * kUnit - 1) / (bands * kUnit) * kUnit;
+    const int64_t blocks = (rows_ + most - 1) / most;
+    return (rows_ + blocks * kUnit - 1) / (blocks * kUnit) * kUnit;
   }
 
   // What the members read from outside, and what they make for it.
-  std::unordered_map<int, Bands::Pointer> list_operands(const std::vector<int>& reads,
-                                                        Instruction& joined) {
-    std::unordered_map<int, Bands::Pointer> places;
+  std::unordered_map<int, RowBlocks::Pointer> list_operands(const std::vector<int>& reads,
+                                                            Instruction& joined) {
+    std::unordered_map<int, RowBlocks::Pointer> places;
     const auto add = [&](std::vector<Buffer>& list, Buffer buffer) {
-      if (!places.try_emplace(buffer.index, Bands::Pointer{static_cast<int>(places.size())}).second)
+      if (!places.try_emplace(buffer.index, RowBlocks::Pointer{static_cast<int>(places.size())})
+               .second)
         return;
       buffer.offset = 0;
       buffer.reusable = -1;
@@ -181,7 +185,7 @@ class Group {
   }
 
   Size count_;
-  int64_t rows_;            // The likely count, which decides whether bands pay.
+  int64_t rows_;            // The likely count, which decides whether row blocks pay.
   int64_t described_rows_;  // What the members' work says.
   std::vector<const Instruction*> members_;
   std::unordered_map<int, Made> made_;  // By register.
@@ -222,7 +226,7 @@ std::vector<Turn> grow(Group& group, const std::deque<Instruction>& todo) {
 
 }  // namespace
 
-bool suits_bands(const Type& type) {
+bool suits_row_blocks(const Type& type) {
   const TensorType* matrix = type.tensor();
   if (!matrix || !matrix->device.is_cpu() || matrix->rank() != 2 || !matrix->is_contiguous()) {
     return false;
@@ -234,7 +238,7 @@ bool suits_bands(const Type& type) {
          row * rows >= kLeastMovingBytes / 8;
 }
 
-void join_in_bands(Code& code) {
+void group_in_row_blocks(Code& code) {
   std::vector<int> reads(code.registers);
   for (const Instruction& instruction : code.instructions) count_reads(instruction, reads);
   std::deque<Instruction> todo(std::make_move_iterator(code.instructions.begin()),

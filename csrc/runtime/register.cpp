@@ -1,4 +1,4 @@
-#include "runtime/slot.h"
+#include "runtime/register.h"
 
 #include <algorithm>
 #include <cstring>
@@ -44,12 +44,12 @@ at::Tensor copy_through_aten(at::Tensor from, const Layout& layout) {
 
 }  // namespace
 
-// The tensor of a Tensor or a Piece, without touching its count of references.
-class Slot::Borrowed {
+// The tensor of a Tensor or a TensorView, without touching its count of references.
+class Register::Borrowed {
  public:
-  explicit Borrowed(const Slot& slot)
+  explicit Borrowed(const Register& reg)
       : tensor_(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim(
-            static_cast<c10::TensorImpl*>(slot.payload_.target))) {}
+            static_cast<c10::TensorImpl*>(reg.payload_.target))) {}
   Borrowed(const Borrowed&) = delete;
   Borrowed& operator=(const Borrowed&) = delete;
   ~Borrowed() { tensor_.unsafeReleaseTensorImpl(); }
@@ -61,15 +61,16 @@ class Slot::Borrowed {
   at::Tensor tensor_;
 };
 
-Slot::Slot(at::Tensor tensor) : tag_(tensor.defined() ? Tag::Tensor : Tag::Zero) {
+Register::Register(at::Tensor tensor) : tag_(tensor.defined() ? Tag::Tensor : Tag::Zero) {
   if (tensor.defined()) payload_.target = tensor.unsafeReleaseTensorImpl();
 }
 
-Slot::Slot(c10::intrusive_ptr<Holder> holder) : Slot(Tag::Holder, {.target = holder.release()}) {}
+Register::Register(c10::intrusive_ptr<Holder> holder)
+    : Register(Tag::Holder, {.target = holder.release()}) {}
 
-Slot::Slot(IValue value) {
+Register::Register(IValue value) {
   if (value.isTensor()) {
-    *this = Slot(std::move(value).toTensor());
+    *this = Register(std::move(value).toTensor());
   } else if (value.isInt()) {
     *this = integer(value.toInt());
   } else if (value.isBool()) {
@@ -85,25 +86,25 @@ Slot::Slot(IValue value) {
   }
 }
 
-Slot Slot::empty_tensor(const Layout& layout) {
+Register Register::empty_tensor(const Layout& layout) {
   at::Tensor tensor = allocate(layout);
   std::byte* data = start_of(tensor);
   return {Tag::Tensor, {.target = tensor.unsafeReleaseTensorImpl()}, &layout, data};
 }
 
-void Slot::release(Tag tag, Payload payload) noexcept {
+void Register::release(Tag tag, Payload payload) noexcept {
   tag == Tag::Block ? payload.block->release() : c10::raw::intrusive_ptr::decref(payload.target);
 }
 
-void Slot::become_tensor() { *this = Slot(std::move(*this).value()); }
+void Register::become_tensor() { *this = Register(std::move(*this).value()); }
 
 template <typename T, typename... Null>
-c10::intrusive_ptr<T, Null...> Slot::take() {
+c10::intrusive_ptr<T, Null...> Register::take() {
   forget();
   return c10::intrusive_ptr<T, Null...>::reclaim(static_cast<T*>(payload_.target));
 }
 
-IValue Slot::value() && {
+IValue Register::value() && {
   switch (tag_) {
     case Tag::None:
       return {};
@@ -115,7 +116,7 @@ IValue Slot::value() && {
       return payload_.integer;
     case Tag::Double:
       return payload_.real;
-    case Tag::Lent:
+    case Tag::Borrowed:
       return payload_.lender->value();
     case Tag::Block: {
       Block& block = *payload_.block;
@@ -123,7 +124,7 @@ IValue Slot::value() && {
       if (layout_->bytes == block.bytes) return copy;
       return view_at(copy, *layout_, data_ - block.data());
     }
-    case Tag::Piece: {
+    case Tag::TensorView: {
       const Borrowed base(*this);
       return view_at(*base, *layout_, data_ - start_of(*base));
     }
@@ -139,62 +140,63 @@ IValue Slot::value() && {
   return static_cast<TupleValue*>(payload_.target)->elements()[0];
 }
 
-Slot Slot::tuple(std::span<Slot> slots) {
+Register Register::tuple(std::span<Register> regs) {
   std::vector<IValue> values;
-  values.reserve(slots.size());
+  values.reserve(regs.size());
   std::vector<std::pair<const Block*, size_t>> shared;  // With the first value made from each.
-  for (Slot& slot : slots) {
-    if (!slot.is(Tag::Block) || !slot.payload_.block->is_shared()) {
-      values.push_back(std::move(slot).value());
+  for (Register& reg : regs) {
+    if (!reg.is(Tag::Block) || !reg.payload_.block->is_shared()) {
+      values.push_back(std::move(reg).value());
       continue;
     }
     const auto first =
-        std::ranges::find(shared, slot.payload_.block, [](auto x) { return x.first; });
+        std::ranges::find(shared, reg.payload_.block, [](auto x) { return x.first; });
     if (first == shared.end()) {
-      shared.emplace_back(slot.payload_.block, values.size());
-      values.push_back(slot.value());
+      shared.emplace_back(reg.payload_.block, values.size());
+      values.push_back(reg.value());
     } else {
-      const int64_t bytes = slot.data_ - slots[first->second].data_;
-      values.emplace_back(view_at(values[first->second].toTensor(), *slot.layout_, bytes));
+      const int64_t bytes = reg.data_ - regs[first->second].data_;
+      values.emplace_back(view_at(values[first->second].toTensor(), *reg.layout_, bytes));
     }
   }
   return {Tag::Tuple, {.target = TupleValue::create(std::move(values)).release()}};
 }
 
-c10::ArrayRef<IValue> Slot::items() const {
+c10::ArrayRef<IValue> Register::items() const {
   TORCH_CHECK_TYPE(is(Tag::Tuple), "expected a tuple, but got ", value().tagKind());
   return static_cast<TupleValue*>(payload_.target)->elements().asArrayRef();
 }
 
-double Slot::to_double() const {
+double Register::to_double() const {
   if (is(Tag::Double)) return payload_.real;
   return is(Tag::Int) ? static_cast<double>(payload_.integer) : value().toScalar().toDouble();
 }
 
-int64_t Slot::bad_int() const {
+int64_t Register::bad_int() const {
   C10_THROW_ERROR(TypeError, "expected an int, but got " + value().tagKind());
 }
 
-Slot Slot::item() const {
+Register Register::item() const {
   const std::optional<Elements> one = elements();
   if (!one || c10::multiply_integers(one->sizes) != 1) return {};
   if (one->dtype == DType::Bool) return boolean(*one->data != std::byte{0});
   if (one->dtype == DType::Float) return real(*reinterpret_cast<float*>(one->data));
-  return one->dtype == DType::Double ? real(*reinterpret_cast<double*>(one->data)) : Slot();
+  return one->dtype == DType::Double ? real(*reinterpret_cast<double*>(one->data)) : Register();
 }
 
-bool Slot::is_nonzero() const {
-  if (const Slot one = is(Tag::Block) ? item() : Slot(); one.is(Tag::Bool)) return one.is_true();
+bool Register::is_nonzero() const {
+  if (const Register one = is(Tag::Block) ? item() : Register(); one.is(Tag::Bool))
+    return one.is_true();
   const IValue held = value();
   return is_tensor() ? held.toTensor().is_nonzero() : to_constant(held).number().value_or(0) != 0;
 }
 
-c10::IntArrayRef Slot::sizes() const {
+c10::IntArrayRef Register::sizes() const {
   TORCH_CHECK_TYPE(is_tensor(), "expected a tensor, but got ", value().tagKind());
   return is(Tag::Tensor) ? Borrowed(*this)->sizes() : c10::IntArrayRef(layout_->sizes);
 }
 
-std::optional<Elements> Slot::elements() const {
+std::optional<Elements> Register::elements() const {
   if (layout_) {
     if (!layout_->device.is_cpu()) return std::nullopt;
     return Elements{data_, layout_->dtype, layout_->sizes, layout_->strides};
@@ -205,7 +207,7 @@ std::optional<Elements> Slot::elements() const {
   return Elements{start_of(*tensor), tensor->scalar_type(), tensor->sizes(), tensor->strides()};
 }
 
-bool Slot::prepare_to_write() {
+bool Register::prepare_to_write() {
   if (is(Tag::Block)) return layout_->is_packed && !payload_.block->is_shared();
   if (!is(Tag::Tensor)) return false;
   const Borrowed tensor(*this);
@@ -214,7 +216,7 @@ bool Slot::prepare_to_write() {
   return true;
 }
 
-void Slot::conform(const Layout& layout) {
+void Register::conform(const Layout& layout) {
   if (is_zero() || layout_ == &layout)
     return;  // Whatever reads a gradient checks that it is there.
   if (is(Tag::Tensor)) {
@@ -227,7 +229,8 @@ void Slot::conform(const Layout& layout) {
       data_ = start_of(*tensor);
       return;
     }
-  } else if (layout_ && (layout.fits_block || is(Tag::Piece)) && layout_->same_layout(layout)) {
+  } else if (layout_ && (layout.fits_block || is(Tag::TensorView)) &&
+             layout_->same_layout(layout)) {
     layout_ = &layout;
     return;
   }
@@ -235,7 +238,7 @@ void Slot::conform(const Layout& layout) {
   if (from && layout.device.is_cpu() && from->dtype == layout.dtype &&
       from->sizes == c10::IntArrayRef(layout.sizes) && layout.elements > 0 &&
       layout.elements <= kernels::cpu::kMaxWalk) {
-    Slot copy = empty(layout);
+    Register copy = empty(layout);
     kernels::cpu::Walk(layout.sizes, layout.strides, from->strides)
         .copy(copy.data_, from->data, layout.item_bytes);
     *this = std::move(copy);
@@ -245,11 +248,11 @@ void Slot::conform(const Layout& layout) {
   TORCH_CHECK(tensor.scalar_type() == layout.dtype && tensor.device() == layout.device &&
                   tensor.sizes() == c10::IntArrayRef(layout.sizes),
               "expected a tensor of type ", layout.str(), ", but got ", type_of(tensor).str());
-  *this = Slot(copy_through_aten(tensor, layout));
+  *this = Register(copy_through_aten(tensor, layout));
   conform(layout);
 }
 
-bool Slot::take_over(Slot& dying, const Layout& layout, bool needs_tensor) {
+bool Register::take_over(Register& dying, const Layout& layout, bool needs_tensor) {
   std::byte* data = dying.data_;
   if (dying.is(Tag::Block)) {
     if (needs_tensor || !layout.fits_block || dying.payload_.block->is_shared()) return false;
@@ -266,7 +269,7 @@ bool Slot::take_over(Slot& dying, const Layout& layout, bool needs_tensor) {
     const bool is_like_new = tensor->sizes() == c10::IntArrayRef(layout.sizes) &&
                              tensor->strides() == c10::IntArrayRef(layout.strides) &&
                              !tensor->unsafeGetTensorImpl()->autograd_meta();
-    *this = is_like_new ? std::move(dying) : Slot(view_at(*tensor, layout, 0));
+    *this = is_like_new ? std::move(dying) : Register(view_at(*tensor, layout, 0));
   }
   layout_ = &layout;
   data_ = data;
@@ -277,10 +280,10 @@ Holder::~Holder() {
   constexpr size_t kAhead = 16;
   SpareBlocks* spares = SpareBlocks::of_this_thread();
   size_t nested = 0;
-  // From the end, so that the next tape gets these blocks in the same order.
+  // From the end, so that the next list gets these blocks in the same order.
   for (size_t i = values.size(); i-- > 0;) {
     if (i >= kAhead) values[i - kAhead].prefetch();
-    if (values[i].tag() >= Slot::Tag::Holder) {
+    if (values[i].tag() >= Register::Tag::Holder) {
       ++nested;
     } else if (spares) {
       values[i].clear(*spares);
@@ -289,14 +292,14 @@ Holder::~Holder() {
   if (nested == 0) return;
   thread_local Values* pending = nullptr;
   if (Values* outer = pending) {
-    for (Slot& slot : values) {
-      if (slot.tag() >= Slot::Tag::Holder) outer->push_back(std::move(slot));
+    for (Register& reg : values) {
+      if (reg.tag() >= Register::Tag::Holder) outer->push_back(std::move(reg));
     }
     return;
   }
   pending = &values;
   while (!values.empty()) {
-    const Slot dying = std::move(values.back());
+    const Register dying = std::move(values.back());
     values.pop_back();
   }
   pending = nullptr;
@@ -310,9 +313,9 @@ IValue list_of(std::vector<IValue> entries) {
 }
 
 std::vector<IValue> unpack_list(const IValue& list) {
-  const Slot held(list);
+  const Register held(list);
   std::vector<IValue> entries;
-  for (const Slot& entry : entries_of(held)) entries.push_back(entry.value());
+  for (const Register& entry : entries_of(held)) entries.push_back(entry.value());
   return entries;
 }
 

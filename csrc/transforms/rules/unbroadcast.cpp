@@ -1,4 +1,4 @@
-#include "transforms/rules/fit.h"
+#include "transforms/rules/unbroadcast.h"
 
 namespace anf {
 namespace {
@@ -10,7 +10,7 @@ bool broadcasts_to(const Shape& from, const Shape& to) {
   });
 }
 
-Expr fit_tensor(Expr gradient, const Expr& input) {
+Expr unbroadcast_tensor(Expr gradient, const Expr& input) {
   if (!gradient.is_tensor()) {
     // Nothing could infer it, so make sure of the type at run time.
     const Builder& builder = gradient.builder();
@@ -34,14 +34,15 @@ Expr fit_tensor(Expr gradient, const Expr& input) {
 
 }  // namespace
 
-Expr fit(const Expr& gradient, const Expr& input) {
+Expr unbroadcast_and_cast(const Expr& gradient, const Expr& input) {
   const Builder& builder = gradient.builder();
   if (gradient.is_zero() || gradient.is_none() || !input.type().can_have_gradient()) {
     return {builder, builder.zero()};
   }
-  if (!input.type().is(Kind::Tuple)) return fit_tensor(gradient, input);
+  if (!input.type().is(Kind::Tuple)) return unbroadcast_tensor(gradient, input);
   List parts;
-  for (size_t i = 0; i < input.length(); ++i) parts.emplace_back(fit(gradient[i], input[i]));
+  for (size_t i = 0; i < input.length(); ++i)
+    parts.emplace_back(unbroadcast_and_cast(gradient[i], input[i]));
   return Operand(parts).in(builder);
 }
 
@@ -56,7 +57,7 @@ Nodes check_bprop(const Expr& gradients, const Expr& inputs, const std::string& 
   for (size_t i = 0; i < inputs.length(); ++i) {
     try {
       if (gradients[i].type().is_number()) throw NotCovered("it gives a number as a gradient");
-      results.push_back(fit(gradients[i], inputs[i]).node());
+      results.push_back(unbroadcast_and_cast(gradients[i], inputs[i]).node());
     } catch (const NotCovered& problem) {
       throw Error("the rule " + rule + " is wrong: " + problem.reason, origin);
     }

@@ -1,4 +1,4 @@
-"""Kernels over many narrow rows run a band at a time. Users must see no sign of that."""
+"""Kernels over many narrow rows run a row block at a time. Users must see no sign of that."""
 
 import random
 
@@ -29,12 +29,12 @@ def network(x, w, v):
 
 def test_a_network_is_one_kernel_each_way():
     code = bytecode(network, leaf(2048, 32), leaf(32, 32), leaf(32))
-    assert "raw {mm add; tanh; mm; pow.Tensor_Scalar mean}" in code
+    assert "fused {mm add; tanh; mm; pow.Tensor_Scalar mean}" in code
     assert sum(";" in line for line in code.splitlines()) == 2
 
 
 @pytest.mark.parametrize(("rows", "width"), [(64, 32), (2048, 256)], ids=["short", "wide"])
-def test_bands_are_kept_for_what_they_speed_up(rows, width):
+def test_row_blocks_are_kept_for_what_they_speed_up(rows, width):
     assert "mm;" not in bytecode(network, leaf(rows, width), leaf(width, width), leaf(width))
 
 

@@ -7,18 +7,18 @@
 namespace anf::kernels::cpu {
 namespace {
 
-class JoinKernel final : public Kernel {
+class ConcatKernel final : public Kernel {
  public:
-  explicit JoinKernel(const Join& join) : element_bytes_(join.element_bytes) {
+  explicit ConcatKernel(const Concat& concat) : element_bytes_(concat.element_bytes) {
     int64_t covered = 0;
-    for (const Join::Part& part : join.parts) {
+    for (const Concat::Part& part : concat.parts) {
       int64_t count = 1;
       for (const int64_t size : part.sizes) count *= size;
       parts_.emplace_back(std::nullopt, part.offset * element_bytes_);
       if (count > 0) parts_.back().first.emplace(part.sizes, part.to, part.from);
       covered += count;
     }
-    if (covered < join.count) zeroed_bytes_ = join.count * element_bytes_;
+    if (covered < concat.count) zeroed_bytes_ = concat.count * element_bytes_;
   }
 
   void run(void* const* pointers) const override {
@@ -38,8 +38,8 @@ class JoinKernel final : public Kernel {
 
 }  // namespace
 
-std::unique_ptr<const Kernel> prepare(const Join& join) {
-  return std::make_unique<JoinKernel>(join);
+std::unique_ptr<const Kernel> prepare(const Concat& concat) {
+  return std::make_unique<ConcatKernel>(concat);
 }
 
 }  // namespace anf::kernels::cpu

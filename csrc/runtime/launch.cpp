@@ -1,4 +1,4 @@
-#include "runtime/raw_call.h"
+#include "runtime/launch.h"
 
 #include <algorithm>
 #include <array>
@@ -8,41 +8,41 @@
 namespace anf::vm {
 namespace {
 
-[[gnu::noinline]] std::byte* checked_data(Slot& slot, const Buffer& input) {
+[[gnu::noinline]] std::byte* checked_data(Register& reg, const Buffer& input) {
   alignas(Block) static std::array<std::byte, kMaxBlockBytes> zeros;
-  if (slot.is_zero()) {
+  if (reg.is_zero()) {
     TORCH_CHECK(input.may_be_absent, "a kernel was given an absent gradient");
     return zeros.data();
   }
-  slot.own();
-  slot.conform(*input.layout);
-  return slot.data();
+  reg.own();
+  reg.conform(*input.layout);
+  return reg.data();
 }
 
 // The elements of `base` from `data` on, which have the layout's sizes and these strides.
-Slot part_of(Slot& base, std::byte* data, std::span<const int64_t> strides, const Layout& layout,
-             Need need) {
-  if (std::ranges::equal(strides, layout.strides)) return Slot(base).view(layout, data);
+Register part_of(Register& base, std::byte* data, std::span<const int64_t> strides,
+                 const Layout& layout, Need need) {
+  if (std::ranges::equal(strides, layout.strides)) return Register(base).view(layout, data);
   // Its strides depend on a size that the plan doesn't know, so its readers would copy it anyway.
   if (need != Need::Memory || !layout.fits_block) return {};
-  Slot copy = Slot::empty(layout);
+  Register copy = Register::empty(layout);
   kernels::cpu::Walk(layout.sizes, layout.strides, strides)
       .copy(copy.data(), data, layout.item_bytes);
   return copy;
 }
 
 // Unless the part must be a tensor, and `base` is none.
-std::optional<Elements> elements_for(const Slot& base, const Layout& layout, Need need) {
+std::optional<Elements> elements_for(const Register& base, const Layout& layout, Need need) {
   const bool needs_tensor = need == Need::Tensor || !layout.fits_block;
   const std::optional<Elements> from = base.elements();
-  if (!from || from->dtype != layout.dtype || (needs_tensor && base.is(Slot::Tag::Block)))
+  if (!from || from->dtype != layout.dtype || (needs_tensor && base.is(Register::Tag::Block)))
     return {};
   return from;
 }
 
 }  // namespace
 
-void run_raw(const Launch& launch, Slot* registers, const Workspace& memory) {
+void run_launch(const Launch& launch, Register* registers, const Workspace& memory) {
   std::byte* workspace = memory.data();
   std::array<void*, kMaxBuffers> pointers;
   std::array<double, kMaxBuffers> numbers;
@@ -50,9 +50,9 @@ void run_raw(const Launch& launch, Slot* registers, const Workspace& memory) {
   for (const Buffer& input : launch.inputs) {
     void* pointer = nullptr;
     if (input.place == Buffer::Place::Tensor) {
-      Slot& slot = registers[input.index];
+      Register& reg = registers[input.index];
       pointer =
-          (slot.layout() == input.layout ? slot.data() : checked_data(slot, input)) + input.offset;
+          (reg.layout() == input.layout ? reg.data() : checked_data(reg, input)) + input.offset;
     } else if (input.place == Buffer::Place::Workspace) {
       pointer = workspace + input.offset;
     } else if (input.place == Buffer::Place::Number) {
@@ -66,31 +66,31 @@ void run_raw(const Launch& launch, Slot* registers, const Workspace& memory) {
       pointers[next++] = is_planned ? workspace + output.offset : nullptr;
       continue;
     }
-    Slot& slot = registers[output.index];
+    Register& reg = registers[output.index];
     const Layout& layout = *output.layout;
     if (output.reusable < 0 ||
-        !slot.take_over(registers[output.reusable], layout, output.needs_tensor)) {
-      slot = output.needs_tensor || !layout.fits_block
-                 ? Slot::empty_tensor(layout)
-                 : Slot::in_block(layout, memory.blocks().take(layout.bytes, layout.varies));
+        !reg.take_over(registers[output.reusable], layout, output.needs_tensor)) {
+      reg = output.needs_tensor || !layout.fits_block
+                ? Register::empty_tensor(layout)
+                : Register::in_block(layout, memory.blocks().take(layout.bytes, layout.varies));
     }
-    pointers[next++] = slot.data();
+    pointers[next++] = reg.data();
   }
   launch.kernel->run(pointers.data());
 }
 
-Slot take_view(Slot base, const Layout& layout, int64_t offset) {
+Register take_view(Register base, const Layout& layout, int64_t offset) {
   if (base.is_zero()) return base;
-  if (base.is(Slot::Tag::Block) && !layout.fits_block) {
+  if (base.is(Register::Tag::Block) && !layout.fits_block) {
     const Layout& whole = *base.layout();
-    base = Slot(std::move(base).value());
+    base = Register(std::move(base).value());
     base.conform(whole);
   }
   std::byte* data = base.data() + (layout.elements == 0 ? 0 : offset);
   return std::move(base).view(layout, data);
 }
 
-Slot take_select(Slot& base, int64_t dim, int64_t index, const Layout& layout, Need need) {
+Register take_select(Register& base, int64_t dim, int64_t index, const Layout& layout, Need need) {
   const std::optional<Elements> from = elements_for(base, layout, need);
   if (dim < 0) dim += layout.rank() + 1;
   if (!from || std::ssize(from->sizes) != layout.rank() + 1 || dim < 0 || dim > layout.rank()) {
@@ -108,8 +108,8 @@ Slot take_select(Slot& base, int64_t dim, int64_t index, const Layout& layout, N
                  need);
 }
 
-Slot take_slice(Slot& base, int64_t dim, int64_t start, int64_t end, const Layout& layout,
-                Need need) {
+Register take_slice(Register& base, int64_t dim, int64_t start, int64_t end, const Layout& layout,
+                    Need need) {
   const std::optional<Elements> from = elements_for(base, layout, need);
   if (dim < 0) dim += layout.rank();
   if (!from || std::ssize(from->sizes) != layout.rank() || dim < 0 || dim >= layout.rank() ||

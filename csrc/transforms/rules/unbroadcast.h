@@ -6,10 +6,10 @@
 namespace anf {
 
 // Undoes broadcasting and type promotion. A real input keeps the real part.
-Expr fit(const Expr& gradient, const Expr& input);
+Expr unbroadcast_and_cast(const Expr& gradient, const Expr& input);
 
-// CheckBprop: as fit(), for the results of a user's rule. A wrong count, or a result that isn't a
-// tensor which the input broadcasts to, is an Error that names the rule.
+// CheckBprop: as unbroadcast_and_cast(), for the results of a user's rule. A wrong count, or a
+// result that isn't a tensor which the input broadcasts to, is an Error that names the rule.
 Nodes check_bprop(const Expr& gradients, const Expr& inputs, const std::string& rule);
 
 }  // namespace anf

@@ -1,4 +1,4 @@
-#include "pipeline/wiring.h"
+#include "pipeline/autograd_layout.h"
 
 #include <algorithm>
 #include <map>
@@ -42,7 +42,7 @@ class ResultSets {
 
 class Planner {
  public:
-  Planner(const Forward& forward, Wiring& wiring) : forward_(forward), wiring_(wiring) {
+  Planner(const Forward& forward, AutogradLayout& layout) : forward_(forward), layout_(layout) {
     for (size_t i = 0; i < forward.finals.size(); ++i) finals_[forward.finals[i]] = i;
   }
 
@@ -115,7 +115,7 @@ class Planner {
     return operands;
   }
 
-  bool is_settled(Node* node) const {
+  bool is_plain_write(Node* node) const {
     return finals_.contains(node) && !is_differentiable_write(node);
   }
 
@@ -138,7 +138,7 @@ class Planner {
   void spread_reach() {
     for (Node* call : std::views::reverse(forward_.calls)) {
       const int reach = reach_[call];
-      if (reach == 0 || is_settled(call)) continue;
+      if (reach == 0 || is_plain_write(call)) continue;
       for (const Node* operand : gradient_operands(call))
         reach_[operand] = sets_.unite(reach_[operand], reach);
     }
@@ -147,14 +147,14 @@ class Planner {
   void group() {
     std::unordered_map<int, size_t> numbers;
     for (Node* call : forward_.calls) {
-      if (views_.contains(call) || is_settled(call)) continue;
+      if (views_.contains(call) || is_plain_write(call)) continue;
       // The results of one call stay together.
       if (call->calls(Op::GetItem) && segment_of_.contains(call->operand(0))) {
         add(segment_of_[call->operand(0)], call);
       } else if (reach_[call] != 0) {
-        const auto [entry, is_new] = numbers.try_emplace(reach_[call], wiring_.segments.size());
+        const auto [entry, is_new] = numbers.try_emplace(reach_[call], layout_.segments.size());
         if (is_new) {
-          wiring_.segments.emplace_back();
+          layout_.segments.emplace_back();
           known_.emplace_back();
           set_sizes_.push_back(sets_.size(reach_[call]));
         }
@@ -164,7 +164,7 @@ class Planner {
   }
 
   void add(size_t index, Node* call) {
-    SegmentCalls& segment = wiring_.segments[index];
+    SegmentCalls& segment = layout_.segments[index];
     for (Node* operand : call->operands()) {
       if (operand->calls(Op::Tuple) && known_[index].insert(operand).second)
         segment.calls.push_back(operand);
@@ -182,16 +182,16 @@ class Planner {
 
   void make_output(Node* tensor) {
     if (outputs_.insert(tensor).second)
-      wiring_.segments[segment_of_[tensor]].outputs.push_back(tensor);
+      layout_.segments[segment_of_[tensor]].outputs.push_back(tensor);
   }
 
   // A segment reaches fewer results than any that it depends on. Views and writes follow the
   // segment of their root.
   void order_steps() {
-    using Sort = WiringStep::Sort;
+    using Sort = AutogradStep::Sort;
     constexpr size_t kNoSegment = SIZE_MAX;
-    std::unordered_map<size_t, std::vector<WiringStep>> followers;
-    const auto follow = [&](const Node* root, const WiringStep& step) {
+    std::unordered_map<size_t, std::vector<AutogradStep>> followers;
+    const auto follow = [&](const Node* root, const AutogradStep& step) {
       const auto found = segment_of_.find(root);
       followers[found == segment_of_.end() ? kNoSegment : found->second].push_back(step);
     };
@@ -202,19 +202,19 @@ class Planner {
     for (Node* call : forward_.calls) {
       if (views_.contains(call)) follow(view_root(call), {Sort::View, 0, call});
     }
-    std::vector<size_t> order(wiring_.segments.size());
+    std::vector<size_t> order(layout_.segments.size());
     std::iota(order.begin(), order.end(), 0);
     std::ranges::stable_sort(order, std::greater(),
                              [&](size_t index) { return set_sizes_[index]; });
-    wiring_.steps = followers[kNoSegment];
+    layout_.steps = followers[kNoSegment];
     for (size_t index : order) {
-      wiring_.steps.push_back({Sort::Segment, index});
-      std::ranges::copy(followers[index], std::back_inserter(wiring_.steps));
+      layout_.steps.push_back({Sort::Segment, index});
+      std::ranges::copy(followers[index], std::back_inserter(layout_.steps));
     }
   }
 
   const Forward& forward_;
-  Wiring& wiring_;
+  AutogradLayout& layout_;
   std::unordered_map<const Node*, size_t> finals_;
   NodeSet views_;
   NodeSet exposed_;
@@ -228,6 +228,6 @@ class Planner {
 
 }  // namespace
 
-Wiring::Wiring(const Forward& forward) { Planner(forward, *this).run(); }
+AutogradLayout::AutogradLayout(const Forward& forward) { Planner(forward, *this).run(); }
 
 }  // namespace anf

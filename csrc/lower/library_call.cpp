@@ -6,7 +6,7 @@
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/routines.h"
 #include "kernels/cpu/walk.h"
-#include "lower/raw_work.h"
+#include "lower/kernel_call.h"
 #include "ops/infer.h"
 #include "ops/shapes.h"
 
@@ -17,7 +17,7 @@ using kernels::RowMath;
 
 struct Match {
   KernelMaker make;
-  std::vector<RawWork::Input> inputs;
+  std::vector<KernelCall::Input> inputs;
 };
 
 using Triple = std::array<Size, 3>;
@@ -28,7 +28,7 @@ struct ProductMatch {
   Size batch, m, n, k;
   Triple left, right;
   std::optional<Triple> addend;
-  std::vector<RawWork::Input> inputs;
+  std::vector<KernelCall::Input> inputs;
 
   kernels::Product at(SymbolValues values) const {
     const auto all = [&](const Triple& x) {
@@ -301,7 +301,7 @@ bool has_symbols(const Node* call) {
   return !symbols.empty();
 }
 
-bool has_own_kernel(const Node* call) { return match_product(call) || match(call); }
+bool has_library_kernel(const Node* call) { return match_product(call) || match(call); }
 
 bool can_add_in_product(const Node* sum, size_t side) {
   if (!sum->calls(Op::Accumulate) && !(sum->calls("add.Tensor") && is_number(sum->operand(2), 1))) {
@@ -311,12 +311,12 @@ bool can_add_in_product(const Node* sum, size_t side) {
   const Type& addend = sum->operand(1 - side)->type;
   if (!product->calls("mm") || !is_addressable(sum->type) || !is_addressable(addend)) return false;
   const TensorType& result = tensor_type(sum);
-  return has_own_kernel(product) && tensor_type(product).same_layout(result) &&
+  return has_library_kernel(product) && tensor_type(product).same_layout(result) &&
          addend.tensor()->dtype == result.dtype && addend.tensor()->device == result.device &&
          surely_broadcasts(addend.tensor()->sizes, result.sizes);
 }
 
-RawWork own_work(const Node* call, const Nodes& outputs) {
+KernelCall library_call(const Node* call, const Nodes& outputs) {
   if (std::optional<ProductMatch> product = match_product(call)) {
     const Node* result = outputs[0];
     if (result != call) {
@@ -324,12 +324,12 @@ RawWork own_work(const Node* call, const Nodes& outputs) {
       product->addend = batch_strides(tensor_type(addend));
       product->inputs[2] = {addend, true};
     }
-    std::vector<RawWork::Input> inputs = std::move(product->inputs);
+    std::vector<KernelCall::Input> inputs = std::move(product->inputs);
     return {
         recipe_for(*product), std::move(inputs), {{result, result->type.tensor(), result != call}}};
   }
   Match found = match(call).value();
-  RawWork work{{std::move(found.make), has_symbols(call)}, std::move(found.inputs)};
+  KernelCall work{{std::move(found.make), has_symbols(call)}, std::move(found.inputs)};
   if (!call->type.is(Kind::Tuple)) {
     const bool is_softmax = call->primitive()->name.ends_with("softmax");
     work.inputs[0].can_overwrite = is_softmax;

@@ -1,4 +1,4 @@
-#include "kernels/cpu/bands.h"
+#include "kernels/cpu/row_blocks.h"
 
 #include <c10/util/SmallVector.h>
 
@@ -55,15 +55,15 @@ std::optional<std::vector<RowUse>> uses_of(const Product& p, int64_t rows) {
            {0, p.m * p.n * bytes}}};
 }
 
-class BandedKernel final : public Kernel, public KernelOfRows {
+class RowBlockKernel final : public Kernel, public KernelOfRows {
  public:
-  explicit BandedKernel(const Bands& bands)
-      : rows_(bands.rows), height_(bands.height), task_bytes_(bands.scratch_bytes) {
-    for (const Bands::Stage& stage : bands.stages) {
+  explicit RowBlockKernel(const RowBlocks& blocks)
+      : rows_(blocks.rows), height_(blocks.height), task_bytes_(blocks.scratch_bytes) {
+    for (const RowBlocks::Stage& stage : blocks.stages) {
       const std::vector<RowUse> uses = row_uses(stage.work, rows_).value();
       Stage& added = stages_.emplace_back();
       for (size_t i = 0; i < uses.size(); ++i) {
-        const Bands::Pointer pointer = stage.pointers[i];
+        const RowBlocks::Pointer pointer = stage.pointers[i];
         added.pointers.push_back({pointer, pointer.operand >= 0 ? uses[i].stride : 0});
       }
       std::visit([&](const auto& work) { cut(work, uses, added); }, stage.work);
@@ -73,9 +73,9 @@ class BandedKernel final : public Kernel, public KernelOfRows {
   void run(void* const* pointers) const override { run(pointers, rows_); }
 
   void run(void* const* pointers, int64_t rows) const override {
-    const int64_t bands = divide_up(rows, height_);
+    const int64_t blocks = divide_up(rows, height_);
     const double share = static_cast<double>(rows) / static_cast<double>(rows_);
-    const int64_t tasks = task_count(useful_tasks(cycles_ * share, bands));
+    const int64_t tasks = task_count(useful_tasks(cycles_ * share, blocks));
     thread_local Scratch scratch;  // The stages use workspace().
     char* memory = scratch.at_least(tasks * task_bytes_);
     for (const auto& [kernel, from, to] : copies_) {
@@ -85,8 +85,8 @@ class BandedKernel final : public Kernel, public KernelOfRows {
       }
     }
     const auto run_task = [&](int64_t task) {
-      run_bands(pointers, memory + task * task_bytes_, bands * task / tasks * height_,
-                std::min(bands * (task + 1) / tasks * height_, rows));
+      run_blocks(pointers, memory + task * task_bytes_, blocks * task / tasks * height_,
+                 std::min(blocks * (task + 1) / tasks * height_, rows));
     };
     tasks == 1 ? run_task(0) : run_tasks(tasks, run_task);
     for (const Sum& sum : sums_) {
@@ -102,28 +102,28 @@ class BandedKernel final : public Kernel, public KernelOfRows {
 
  private:
   struct Moving {
-    Bands::Pointer start;
+    RowBlocks::Pointer start;
     int64_t stride = 0;
   };
 
   struct Stage {
-    std::array<std::unique_ptr<const Kernel>, 2> kernels;  // For a full band, and for the last
+    std::array<std::unique_ptr<const Kernel>, 2> kernels;  // For a full row block, and for the last
     std::unique_ptr<const KernelOfRows> any_last;  // Takes the second one's place, under kAnyRows
     std::vector<Moving> pointers;
   };
 
-  // Each task keeps a total. A product adds to it, but a region stores each band's part, which is
-  // then added in doubles.
+  // Each task keeps a total. A product adds to it, but a region stores each row block's part, which
+  // is then added in doubles.
   struct Sum {
     Element element;
     int64_t count, total, total_bytes, part = -1;
-    Bands::Pointer out, addend;
+    RowBlocks::Pointer out, addend;
   };
 
-  // A transposed weight, which is put in rows once and not for every band.
+  // A transposed weight, which is put in rows once and not for every row block.
   struct Copy {
     std::unique_ptr<const Kernel> kernel;
-    Bands::Pointer from;
+    RowBlocks::Pointer from;
     int64_t to;
   };
 
@@ -146,9 +146,9 @@ class BandedKernel final : public Kernel, public KernelOfRows {
       const Element element = region.outputs[i - region.inputs.size()].access.element;
       const int64_t count = uses[i].span / element_bytes(element);
       const int64_t bytes = count * element_bytes(Element::F64);
-      Bands::Pointer& out = stage.pointers[i].start;
+      RowBlocks::Pointer& out = stage.pointers[i].start;
       sums_.push_back({element, count, reserve(bytes), bytes, reserve(uses[i].span), out});
-      out = {Bands::kScratch, sums_.back().part};
+      out = {RowBlocks::kScratch, sums_.back().part};
     }
     double elements = 1;
     for (const int64_t size : region.shape) elements *= static_cast<double>(size);
@@ -167,13 +167,13 @@ class BandedKernel final : public Kernel, public KernelOfRows {
     const int64_t bytes = uses[kResult].span;
     sums_.push_back({p.element, p.m * p.n, reserve(bytes), bytes, -1, stage.pointers[kResult].start,
                      stage.pointers[kAddend].start});
-    stage.pointers[kAddend] = stage.pointers[kResult] = {{Bands::kScratch, sums_.back().total}};
+    stage.pointers[kAddend] = stage.pointers[kResult] = {{RowBlocks::kScratch, sums_.back().total}};
     p.has_addend = true;
     p.addend = {0, p.n, 1};
     prepare_both(stage, p, p.k);
   }
 
-  void copy_in_rows(Product& p, Bands::Pointer& right) {
+  void copy_in_rows(Product& p, RowBlocks::Pointer& right) {
     if (static_cast<double>(p.n) < lanes(p.element)) return;  // Dot products read it as it is.
     const Region copy{p.element,
                       {p.k, p.n},
@@ -181,7 +181,7 @@ class BandedKernel final : public Kernel, public KernelOfRows {
                       {{Math::Load}},
                       {{0, {p.element, {p.n, 1}}}}};
     copies_.push_back({prepare(copy), right, reserve(p.k * p.n * element_bytes(p.element))});
-    right = {Bands::kScratch, copies_.back().to};
+    right = {RowBlocks::kScratch, copies_.back().to};
     p.right = {0, p.n, 1};
   }
 
@@ -190,13 +190,13 @@ class BandedKernel final : public Kernel, public KernelOfRows {
            static_cast<double>(element_bytes(element));
   }
 
-  static char* find(Bands::Pointer pointer, void* const* operands, char* scratch) {
-    if (pointer.operand == Bands::kAbsent) return nullptr;
+  static char* find(RowBlocks::Pointer pointer, void* const* operands, char* scratch) {
+    if (pointer.operand == RowBlocks::kAbsent) return nullptr;
     return (pointer.operand >= 0 ? static_cast<char*>(operands[pointer.operand]) : scratch) +
            pointer.offset;
   }
 
-  void run_bands(void* const* operands, char* scratch, int64_t begin, int64_t end) const {
+  void run_blocks(void* const* operands, char* scratch, int64_t begin, int64_t end) const {
     for (const Sum& sum : sums_) std::memset(scratch + sum.total, 0, sum.total_bytes);
     c10::SmallVector<void*, 64> pointers;
     for (int64_t row = begin; row < end; row += height_) {
@@ -256,12 +256,12 @@ std::optional<std::vector<RowUse>> row_uses(const Work& work, int64_t rows) {
   return std::visit([&](const auto& what) { return uses_of(what, rows); }, work);
 }
 
-std::unique_ptr<const Kernel> prepare(const Bands& bands) {
-  return std::make_unique<BandedKernel>(bands);
+std::unique_ptr<const Kernel> prepare(const RowBlocks& blocks) {
+  return std::make_unique<RowBlockKernel>(blocks);
 }
 
-std::unique_ptr<const KernelOfRows> prepare_for_any_rows(const Bands& bands) {
-  return std::make_unique<BandedKernel>(bands);
+std::unique_ptr<const KernelOfRows> prepare_for_any_rows(const RowBlocks& blocks) {
+  return std::make_unique<RowBlockKernel>(blocks);
 }
 
 }  // namespace anf::kernels::cpu

@@ -3,7 +3,7 @@
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/walk.h"
-#include "lower/raw_work.h"
+#include "lower/kernel_call.h"
 #include "ops/infer.h"
 #include "ops/shapes.h"
 
@@ -12,26 +12,26 @@ namespace {
 
 constexpr size_t kMaxParts = 64;
 
-// A kernels::Join, with sizes that may have symbols.
-struct JoinMatch {
+// A kernels::Concat, with sizes that may have symbols.
+struct ConcatMatch {
   struct Part {
     Shape sizes, to, from;
     Size offset;
   };
 
-  kernels::Join at(SymbolValues values) const {
-    kernels::Join join{element_bytes, count.at(values)};
+  kernels::Concat at(SymbolValues values) const {
+    kernels::Concat concat{element_bytes, count.at(values)};
     for (const Part& part : parts) {
-      join.parts.push_back({evaluate(part.sizes, values), evaluate(part.to, values),
-                            evaluate(part.from, values), part.offset.at(values)});
+      concat.parts.push_back({evaluate(part.sizes, values), evaluate(part.to, values),
+                              evaluate(part.from, values), part.offset.at(values)});
     }
-    return join;
+    return concat;
   }
 
   int64_t element_bytes = 0;
   Size count;
   std::vector<Part> parts;
-  std::vector<RawWork::Input> inputs;
+  std::vector<KernelCall::Input> inputs;
 };
 
 // Builds the parts of a contiguous result along one dimension.
@@ -76,7 +76,7 @@ class Parts {
   }
 
   const Graph* graph = nullptr;
-  JoinMatch match;
+  ConcatMatch match;
 
  private:
   const TensorType& whole_;
@@ -84,8 +84,8 @@ class Parts {
   bool drops_dim_;
 };
 
-std::optional<JoinMatch> match_join(const Node* call) {
-  const bool is_list = call->calls(Family::Join);
+std::optional<ConcatMatch> match_concat(const Node* call) {
+  const bool is_list = call->calls(Family::Concat);
   if (!is_list && !call->calls("select_backward") && !call->calls("slice_backward")) return {};
   const TensorType* whole = call->type.tensor();
   if (!is_addressable(call->type) || !whole->device.is_cpu() || !whole->is_contiguous() ||
@@ -121,11 +121,11 @@ std::optional<JoinMatch> match_join(const Node* call) {
 
 }  // namespace
 
-bool is_join(const Node* call) { return match_join(call).has_value(); }
+bool is_concat(const Node* call) { return match_concat(call).has_value(); }
 
-RawWork join_work(const Node* call) {
-  JoinMatch found = match_join(call).value();
-  std::vector<RawWork::Input> inputs = std::move(found.inputs);
+KernelCall concat_call(const Node* call) {
+  ConcatMatch found = match_concat(call).value();
+  std::vector<KernelCall::Input> inputs = std::move(found.inputs);
   const auto make = [found](SymbolValues values) {
     return kernels::cpu::prepare(found.at(values));
   };

@@ -16,7 +16,7 @@ struct SegmentCalls {
   Nodes outputs;  // Its tensors that results or other segments use.
 };
 
-struct WiringStep {
+struct AutogradStep {
   enum class Sort : uint8_t {
     Segment,  // Creates the node of segment `index`.
     View,     // Takes the view `node` again, or reads it from a list of views.
@@ -29,11 +29,11 @@ struct WiringStep {
   bool is_differentiable = false;  // Of a write.
 };
 
-struct Wiring {
-  explicit Wiring(const Forward& forward);
+struct AutogradLayout {
+  explicit AutogradLayout(const Forward& forward);
 
   std::vector<SegmentCalls> segments;
-  std::vector<WiringStep> steps;  // Each comes after those that it needs.
+  std::vector<AutogradStep> steps;  // Each comes after those that it needs.
 };
 
 }  // namespace anf

@@ -18,18 +18,18 @@ struct Space {
 std::optional<Space> region_space(const Node* call);
 
 // A matrix product, function of rows, extreme or attention that has a kernel for these operands.
-bool has_own_kernel(const Node* call);
+bool has_library_kernel(const Node* call);
 
 // Whether a call is a sum whose operand on this side is a matrix product that could do the adding.
 bool can_add_in_product(const Node* sum, size_t side);
 
 // A small cat, stack or gradient of a slice, of known layouts.
-bool is_join(const Node* call);
+bool is_concat(const Node* call);
 
 // Whether its type or an operand's has any.
 bool has_symbols(const Node* call);
 
-struct RawWork {
+struct KernelCall {
   struct Input {
     Node* node = nullptr;        // A tensor, a number, or null for an absent one.
     bool can_overwrite = false;  // By an output with the same layout.
@@ -47,13 +47,13 @@ struct RawWork {
 };
 
 // One kernel for `members`, which are in schedule order. It stores those in `outputs`.
-RawWork region_work(NodeSpan members, const Nodes& outputs, kernels::Element compute,
-                    const Locations& locations);
+KernelCall region_call(NodeSpan members, const Nodes& outputs, kernels::Element compute,
+                       const Locations& locations);
 
 // `outputs` has the call itself, the reads of those results that are needed, or a sum that a matrix
 // product is a term of.
-RawWork own_work(const Node* call, const Nodes& outputs);
+KernelCall library_call(const Node* call, const Nodes& outputs);
 
-RawWork join_work(const Node* call);
+KernelCall concat_call(const Node* call);
 
 }  // namespace anf::vm

@@ -11,14 +11,14 @@ namespace anf::vm {
 struct Columns;
 struct Holder;
 
-// The elements of a tensor on the CPU, in whichever form a slot has them.
+// The elements of a tensor on the CPU, in whichever form a register has them.
 struct Elements {
   std::byte* data;
   DType dtype;
   c10::IntArrayRef sizes, strides;
 };
 
-class Slot {
+class Register {
  public:
   enum class Tag : uint8_t {
     None,
@@ -26,48 +26,51 @@ class Slot {
     Bool,
     Int,
     Double,
-    Lent,    // Stands for another slot, which outlives it. Only kernels are given one.
-    Block,   // A tensor's elements, somewhere in a Block.
-    Piece,   // The same, in the memory of a tensor. It lasts for one run, and no list holds it.
-    Tensor,  // It has a layout once that has been checked, for the rest of the run.
+    Borrowed,    // Stands for another register, which outlives it. Only kernels are given one.
+    Block,       // A tensor's elements, somewhere in a Block.
+    TensorView,  // The same, in the memory of a tensor. It lasts for one run, and no list holds it.
+    Tensor,      // It has a layout once that has been checked, for the rest of the run.
     Holder,
     Tuple,
     Boxed,  // Any other IValue.
   };
 
-  Slot() = default;
-  explicit Slot(IValue value);
-  explicit Slot(at::Tensor tensor);
-  explicit Slot(c10::intrusive_ptr<Holder> holder);
-  static Slot zero() { return {Tag::Zero, {}}; }
-  static Slot boolean(bool value) { return {Tag::Bool, {.integer = value}}; }
-  static Slot integer(int64_t value) { return {Tag::Int, {.integer = value}}; }
-  static Slot real(double value) { return {Tag::Double, {.real = value}}; }
+  Register() = default;
+  explicit Register(IValue value);
+  explicit Register(at::Tensor tensor);
+  explicit Register(c10::intrusive_ptr<Holder> holder);
+  static Register zero() { return {Tag::Zero, {}}; }
+  static Register boolean(bool value) { return {Tag::Bool, {.integer = value}}; }
+  static Register integer(int64_t value) { return {Tag::Int, {.integer = value}}; }
+  static Register real(double value) { return {Tag::Double, {.real = value}}; }
   // Uninitialised, in a block if the layout allows one.
-  static Slot empty(const Layout& layout) {
+  static Register empty(const Layout& layout) {
     return layout.fits_block ? in_block(layout, Block::make(layout.bytes, layout.varies))
                              : empty_tensor(layout);
   }
-  static Slot empty_tensor(const Layout& layout);
-  static Slot in_block(const Layout& layout, Block* block) {
+  static Register empty_tensor(const Layout& layout);
+  static Register in_block(const Layout& layout, Block* block) {
     return {Tag::Block, {.block = block}, &layout, block->data()};
   }
 
   // The interpreter is too large for the compiler to inline these unasked.
-  [[gnu::always_inline]] Slot(const Slot& other)
-      : Slot(other.tag_, other.payload_, other.layout_, other.data_) {
+  [[gnu::always_inline]] Register(const Register& other)
+      : Register(other.tag_, other.payload_, other.layout_, other.data_) {
     if (tag_ == Tag::Block) {
       payload_.block->retain();
     } else if (tag_ > Tag::Block) {
       c10::raw::intrusive_ptr::incref(payload_.target);
     }
   }
-  Slot(Slot&& other) noexcept : Slot(other.tag_, other.payload_, other.layout_, other.data_) {
+  Register(Register&& other) noexcept
+      : Register(other.tag_, other.payload_, other.layout_, other.data_) {
     other.forget();
   }
-  [[gnu::always_inline]] Slot& operator=(const Slot& other) { return *this = Slot(other); }
-  [[gnu::always_inline]] Slot& operator=(Slot&& other) noexcept {
-    const Slot old(tag_, payload_, nullptr, nullptr);
+  [[gnu::always_inline]] Register& operator=(const Register& other) {
+    return *this = Register(other);
+  }
+  [[gnu::always_inline]] Register& operator=(Register&& other) noexcept {
+    const Register old(tag_, payload_, nullptr, nullptr);
     tag_ = other.tag_;
     layout_ = other.layout_;
     payload_ = other.payload_;
@@ -75,7 +78,7 @@ class Slot {
     other.forget();
     return *this;
   }
-  [[gnu::always_inline]] ~Slot() { release(); }
+  [[gnu::always_inline]] ~Register() { release(); }
 
   [[gnu::always_inline]] void clear() {
     release();
@@ -86,7 +89,7 @@ class Slot {
     if (payload_.block->drop()) spares.keep(payload_.block);
     forget();
   }
-  // For a tape, whose blocks may have left the cache since they were written.
+  // For a list of residuals, whose blocks may have left the cache since they were written.
   void prefetch() const {
     if (tag_ != Tag::Block) return;
     __builtin_prefetch(payload_.block);
@@ -105,10 +108,10 @@ class Slot {
   c10::ArrayRef<IValue> items() const;
 
   // A block's elements are copied into a tensor.
-  IValue value() const& { return Slot(*this).value(); }
+  IValue value() const& { return Register(*this).value(); }
   IValue value() &&;
   // Blocks that share memory become tensors that do.
-  static Slot tuple(std::span<Slot> slots);
+  static Register tuple(std::span<Register> regs);
 
   // The rest is for tensors.
   c10::IntArrayRef sizes() const;
@@ -122,26 +125,26 @@ class Slot {
   // Gives it this layout, by a copy if it must.
   void conform(const Layout& layout);
   // Its own memory from `data` on. It must have a layout, or elements.
-  Slot view(const Layout& layout, std::byte* data) && {
-    if (is(Tag::Tensor)) tag_ = Tag::Piece;
+  Register view(const Layout& layout, std::byte* data) && {
+    if (is(Tag::Tensor)) tag_ = Tag::TensorView;
     layout_ = &layout;
     data_ = data;
     return std::move(*this);
   }
   // Takes the memory of `dying` for a kernel to overwrite, unless something else can see it.
-  bool take_over(Slot& dying, const Layout& layout, bool needs_tensor);
+  bool take_over(Register& dying, const Layout& layout, bool needs_tensor);
   // Its one element as a number, or None if that is left to ATen.
-  Slot item() const;
+  Register item() const;
   // A copy that spares a block's count of references, which is atomic.
-  Slot lend() const {
-    return is(Tag::Block) ? Slot(Tag::Lent, {.lender = this}, layout_, data_) : *this;
+  Register borrow() const {
+    return is(Tag::Block) ? Register(Tag::Borrowed, {.lender = this}, layout_, data_) : *this;
   }
   void own() {
-    if (is(Tag::Lent)) *this = *payload_.lender;
+    if (is(Tag::Borrowed)) *this = *payload_.lender;
   }
   // Drops what may stop being true when the user's code runs.
-  void settle() {
-    if (is(Tag::Piece)) become_tensor();
+  void forget_layout() {
+    if (is(Tag::TensorView)) become_tensor();
     if (is(Tag::Tensor)) layout_ = nullptr;
   }
 
@@ -151,11 +154,11 @@ class Slot {
     double real;
     Block* block;
     c10::intrusive_ptr_target* target;
-    const Slot* lender;
+    const Register* lender;
   };
   class Borrowed;
 
-  Slot(Tag tag, Payload payload, const Layout* layout = nullptr, std::byte* data = nullptr)
+  Register(Tag tag, Payload payload, const Layout* layout = nullptr, std::byte* data = nullptr)
       : tag_(tag), layout_(layout), payload_(payload), data_(data) {}
 
   void become_tensor();
@@ -181,12 +184,13 @@ class Slot {
 // A list, a closure or an env. A chain of these may be as long as a loop was,
 // so freeing one frees the rest in a loop, rather than by recursion.
 struct Holder : torch::CustomClassHolder {
-  using Values = c10::SmallVector<Slot, 8>;  // Each call of a recursion has a short tape.
+  using Values =
+      c10::SmallVector<Register, 8>;  // Each call of a recursion has a short list of residuals.
 
   ~Holder() override;
 
   // These fill in `values` first, if the list is in columns.
-  std::span<const Slot> entries() {
+  std::span<const Register> entries() {
     if (columns) list_columns();
     return {values.data(), values.size()};
   }
@@ -203,15 +207,15 @@ struct Holder : torch::CustomClassHolder {
   void list_columns();
 };
 
-inline Holder* Slot::holder() const {
+inline Holder* Register::holder() const {
   return is(Tag::Holder) ? static_cast<Holder*>(payload_.target) : nullptr;
 }
 
 // None, for the empty list.
-inline std::span<const Slot> entries_of(const Slot& list) {
-  return list.holder() ? list.holder()->entries() : std::span<const Slot>();
+inline std::span<const Register> entries_of(const Register& list) {
+  return list.holder() ? list.holder()->entries() : std::span<const Register>();
 }
 
-int64_t length_of(const Slot& list);
+int64_t length_of(const Register& list);
 
 }  // namespace anf::vm

@@ -1,5 +1,5 @@
-// Several kernels over the same rows, run one band of rows at a time. What one hands to the next
-// then stays in the cache, and needs only a band's memory.
+// Several kernels over the same rows, run one block of rows at a time. What one hands to the next
+// then stays in the cache, and needs only a row block's memory.
 #pragma once
 
 #include <memory>
@@ -16,16 +16,17 @@ struct RowUse {
   bool is_late = false;  // It is only added to a finished sum.
 };
 
-// One for each pointer, unless the work can't be cut into bands of these rows.
+// One for each pointer, unless the work can't be cut into blocks of these rows.
 std::optional<std::vector<RowUse>> row_uses(const Work& work, int64_t rows);
 
 // No output shares its memory with an input.
-struct Bands {
+struct RowBlocks {
   static constexpr int kAbsent = -1, kScratch = -2;
 
   struct Pointer {
-    int operand = kAbsent;  // Which of the kernel's pointers. Scratch holds one band of a value.
-    int64_t offset = 0;     // In bytes.
+    int operand =
+        kAbsent;         // Which of the kernel's pointers. Scratch holds one row block of a value.
+    int64_t offset = 0;  // In bytes.
   };
 
   struct Stage {
@@ -38,7 +39,7 @@ struct Bands {
   std::vector<Stage> stages;
 };
 
-std::unique_ptr<const Kernel> prepare(const Bands& bands);
-std::unique_ptr<const KernelOfRows> prepare_for_any_rows(const Bands& bands);
+std::unique_ptr<const Kernel> prepare(const RowBlocks& blocks);
+std::unique_ptr<const KernelOfRows> prepare_for_any_rows(const RowBlocks& blocks);
 
 }  // namespace anf::kernels::cpu

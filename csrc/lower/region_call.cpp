@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "lower/devices.h"
-#include "ops/elementwise.h"
 #include "lower/symbolic_region.h"
+#include "ops/elementwise.h"
 #include "ops/infer.h"
 #include "ops/shapes.h"
 
@@ -81,14 +81,14 @@ class RegionBuilder {
     outputs_.push_back({call, &type, !is_sum(call) && !is_reshape(call)});
   }
 
-  RawWork finish(Element compute) {
+  KernelCall finish(Element compute) {
     region_.compute = compute;
     region_.steps = std::move(steps_.list);
     // The kernel must hold back what it writes over an input, which a small result doesn't repay.
     constexpr int64_t kSmall = 256;
     region_.may_overwrite = product_of(shape_).hint() > kSmall;
-    for (RawWork::Input& input : inputs_) {
-      const auto same_memory = [&](const RawWork::Input& other) {
+    for (KernelCall::Input& input : inputs_) {
+      const auto same_memory = [&](const KernelCall::Input& other) {
         return locations_.of(other.node).base == locations_.of(input.node).base;
       };
       // On a device, another stream may still be reading what only we hold.
@@ -97,7 +97,7 @@ class RegionBuilder {
                             input.node->type.tensor()->sizes == shape_ &&
                             std::ranges::count_if(inputs_, same_memory) == 1;
     }
-    RawWork work{{}, std::move(inputs_), std::move(outputs_)};
+    KernelCall work{{}, std::move(inputs_), std::move(outputs_)};
     RegionGeometry geometry{shape_, std::move(input_strides_)};
     std::ranges::move(output_strides_, std::back_inserter(geometry.strides));
     make_region_kernel(std::move(region_), std::move(geometry), device_, work);
@@ -122,8 +122,7 @@ class RegionBuilder {
     }
     region_.inputs.push_back(std::move(access));
     inputs_.push_back({node});
-    return values_[node] =
-               steps_.add({Math::Load, {static_cast<int>(inputs_.size()) - 1}});
+    return values_[node] = steps_.add({Math::Load, {static_cast<int>(inputs_.size()) - 1}});
   }
 
   // Of a number, or of every element of a filled tensor.
@@ -145,8 +144,8 @@ class RegionBuilder {
   std::vector<Shape> input_strides_, output_strides_;
   kernels::Region region_;  // Without its sizes and strides.
   Steps steps_;
-  std::vector<RawWork::Input> inputs_;
-  std::vector<RawWork::Output> outputs_;
+  std::vector<KernelCall::Input> inputs_;
+  std::vector<KernelCall::Output> outputs_;
   std::unordered_map<const Node*, int> values_;
 };
 
@@ -189,8 +188,8 @@ std::optional<Space> region_space(const Node* call) {
   return space;
 }
 
-RawWork region_work(NodeSpan members, const Nodes& outputs, Element compute,
-                    const Locations& locations) {
+KernelCall region_call(NodeSpan members, const Nodes& outputs, Element compute,
+                       const Locations& locations) {
   RegionBuilder builder(region_space(members[0]).value(), locations);
   for (const Node* call : members) builder.add(call);
   for (const Node* call : outputs) builder.store(call);
