@@ -10,7 +10,7 @@ from torch import nn
 
 from torch_anf._capture.fallback import Location, Reporter, describe
 
-_STAGES = ("imported", "gradient", "optimized", "kernels", "bytecode")
+_STAGES = ("imported", "gradient", "optimized", "bytecode")
 
 
 @dataclass(frozen=True)
@@ -97,5 +97,7 @@ def explain(obj: Any, /, *args: Any, **kwargs: Any) -> Report:
             time.perf_counter() - start - report._seconds["recording"]
         )
         report.stages = {stage: facts["texts"][stage] for stage in _STAGES}
+        if kernels := facts["texts"]["kernels"]:
+            report.stages["kernels"] = kernels
         report._drawings, report._counts = facts["drawings"], Counter(facts["counts"])
     return report

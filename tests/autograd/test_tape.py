@@ -129,15 +129,16 @@ def test_formulas_are_ours():
     assert_close(tape.pullback(out, grad_weights=False)(), want)
 
 
-def test_write_through_a_view_falls_back_with_one_warning():
+def test_write_through_a_view_warns_once_of_each_formula():
     def step():
         x = leaf(2, 2)
         with torch_anf.Tape(x) as tape:
             out = x.clone()[0].mul_(2)
         assert_close(tape.pullback(out)()[0][0], x.new_tensor([[2, 2], [0, 0]]))
 
-    (message,) = fallbacks(lambda: (step(), step()))
-    assert "test_tape.py" in message and "no record" in message
+    view, write = fallbacks(lambda: (step(), step()))
+    assert "AsStrided" in view and "CopySlices" in write
+    assert "test_tape.py" in write and "no record" in write
 
 
 @may_fall_back

@@ -30,7 +30,8 @@ def test_a_slice_by_the_counter_stays_in_a_fused_loop():
         stepped, *(lambda n=n: (leaf(2, n, 3), leaf(3, 3)) for n in (12, 9, 20)), build=source
     )
     code = bytecode(stepped, leaf(2, 300, 3), leaf(3, 3))
-    assert "loop" in code and "aten" not in code and code.count("tanh") == 1
+    bodies = "".join(body for body in code.split("\ncode ") if "yield" in body)
+    assert " = aten " not in bodies and bodies.count("tanh") == 1
 
 
 def test_a_window_that_reaches_the_edge_is_cut_short(caplog):

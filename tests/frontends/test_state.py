@@ -163,12 +163,13 @@ def test_a_cache_keyed_by_a_tensor_keeps_its_old_result():
 @pytest.mark.parametrize(
     "owner, name", [(torch.backends.mkldnn, "enabled"), (torch.backends.cudnn, "benchmark")]
 )
-def test_a_setting_that_is_an_attribute(owner, name, monkeypatch):
+def test_a_setting_that_is_an_attribute(owner, name):
     def scenario(build):
         g = build(lambda x: x * getattr(owner, name))
         for value in (False, True):
-            monkeypatch.setattr(owner, name, value)
-            yield g(X)
+            # Once torch's own test utilities are imported, a plain assignment is refused.
+            with owner.flags(**{name: value}):
+                yield g(X)
 
     assert_same(scenario)
 

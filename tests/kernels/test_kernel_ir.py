@@ -8,9 +8,10 @@ from llvmlite import binding
 from support import leaf
 
 import torch_anf
-from torch_anf import _C, _llvm
+from torch_anf import _C
+from torch_anf._capture import llvm
 
-pytestmark = pytest.mark.skipif(_llvm.vector_bytes() == 0, reason="this processor has no FMA")
+pytestmark = pytest.mark.skipif(llvm.vector_bytes() == 0, reason="this processor has no FMA")
 
 # Its words are a pointer to floats, their count, and the place for the sum of their squares.
 SUM_OF_SQUARES = """{ %0:ptr =
@@ -35,7 +36,7 @@ yield }
 
 
 def run(text, words):
-    code = _llvm.compile_module(_C.kernel_to_llvm(text))
+    code = llvm.compile_module(_C.kernel_to_llvm(text))
     return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(code.address)(words.data_ptr())
 
 

@@ -12,9 +12,9 @@ import torch
 import torch.nn.functional as F
 from support import assert_parity, bytecode, data, leaf, source
 
-from torch_anf import _llvm
+from torch_anf._capture import llvm
 
-pytestmark = pytest.mark.skipif(_llvm.vector_bytes() == 0, reason="this processor has no FMA")
+pytestmark = pytest.mark.skipif(llvm.vector_bytes() == 0, reason="this processor has no FMA")
 
 
 def recurrence(x, rate, trips):
@@ -100,7 +100,7 @@ def test_random_loop(seed, tmp_path):
 
 
 def test_with_avx2_forced():
-    if _llvm.vector_bytes() != 64:
+    if llvm.vector_bytes() != 64:
         pytest.skip("the other tests have used this processor's only instruction set")
     paths = os.pathsep.join(map(str, sys.path))
     subprocess.run(
@@ -230,8 +230,8 @@ def test_a_loop_that_has_no_machine_code_says_why():
 
 def test_without_llvm_the_vm_runs_the_loop_after_one_warning(monkeypatch):
     def forget():
-        _llvm._binding.cache_clear()
-        _llvm.compile_module.cache_clear()
+        llvm._binding.cache_clear()
+        llvm.compile_module.cache_clear()
 
     monkeypatch.setitem(sys.modules, "llvmlite", None)
     forget()

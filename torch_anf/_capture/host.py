@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from torch_anf import _compat, _llvm
+from torch_anf import _compat
+from torch_anf._capture import llvm
 from torch_anf._capture.fallback import Location, Reporter
 from torch_anf._capture.inference import infer
 from torch_anf._capture.operators import is_inexact, operator_named, tensors_in
@@ -40,11 +41,11 @@ class Host:
 
     @_compat.untraced
     def vector_bytes(self) -> int:
-        return _llvm.vector_bytes()
+        return llvm.vector_bytes()
 
     @_compat.untraced
-    def compile(self, llvm_ir: str) -> _llvm.MachineCode | None:
-        return _llvm.compile_module(llvm_ir)
+    def compile(self, llvm_ir: str) -> llvm.MachineCode | None:
+        return llvm.compile_module(llvm_ir)
 
     def fall_back(
         self, reason: str, file: str, line: int, args: tuple[Any, ...]

@@ -32,7 +32,7 @@ def _linear(m: Any, number: Any) -> Linear:
         return Counter({1: number})
     if isinstance(number, torch.SymInt):
         return Counter({numbers.as_number(m, number): 1})
-    function, operands = number.made_from or (None, ())
+    function, operands = number.made_from or (None, [])
     if {*map(numbers.kind_of, operands)} == {int}:
         if function in (operator.add, operator.sub):
             a, b = (_linear(m, x) for x in operands)
