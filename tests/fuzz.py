@@ -197,6 +197,8 @@ def smaller(source):
         for choice in range(3):
             tree = ast.parse(text)
             node = list(ast.walk(tree))[position]
+            if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
+                break  # Without its counter, a `while` may never end.
             if isinstance(node, ast.stmt):
                 options = [[], getattr(node, "body", None), getattr(node, "orelse", None) or None]
             elif isinstance(node, ast.BinOp | ast.Call | ast.IfExp | ast.Subscript):

@@ -97,6 +97,15 @@ def inner_gradient_for_a_buffer_that_is_written(x, n):
 
 
 @program
+def inner_gradient_passes_earlier_trips_through_a_buffer(x, n):
+    state, total = torch.zeros_like(x), x * 0
+    for _ in range(n):
+        total = total + torch.autograd.grad((state * x).sum(), x, create_graph=True)[0]
+        state += x.sin()
+    return total
+
+
+@program
 def chosen_tensor_is_transposed_in_place(x, n):
     first = x * 1
     (first if x.sum() * 0 + n > 1 else x * 2).t_()

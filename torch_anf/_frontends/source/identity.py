@@ -4,10 +4,11 @@ It shows if one of them is written and the other is then read, and if a gradient
 new tensor while another path leads to the old one. The site that made the join is then to blame.
 """
 
+import ast
 import contextlib
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -110,7 +111,8 @@ class Write(NamedTuple):
 class _Gradient:
     ys: Sequence[Tensor]
     xs: Sequence[Tensor]
-    enclosing: list[Join] = field(default_factory=list)
+    enclosing: list[Join]
+    regions: list[tuple[Site, int]]
 
 
 class JoiningRecorder(Recorder):
@@ -244,7 +246,7 @@ class JoiningRecorder(Recorder):
     def note_gradient(self, ys: Sequence[Tensor], xs: Sequence[Tensor]) -> bool:
         """Says whether a branch or loop lies behind `ys`."""
         enclosing = [join for join in self.joins.values() if join.is_open]
-        self.gradients.append(_Gradient(ys, xs, enclosing))
+        self.gradients.append(_Gradient(ys, xs, enclosing, list(self.regions)))
         for x in xs if self.written else ():
             self._rewritten = self._rewritten or self.blame_for_rewrites(x, ys)
         return bool(self.joins) and any(node in self.joins for node, _ in _edges(ys))
@@ -422,7 +424,24 @@ class JoiningRecorder(Recorder):
                     is_inner = self.memory(x).birth > join.start or edge_of(x) in outputs
                     if is_behind and not is_inner and outputs & _edges(gradient.ys):
                         return join.site
-        return self._rewritten
+        return self._rewritten or next(
+            filter(None, map(self._through_writes, self.gradients)), None
+        )
+
+    def _through_writes(self, gradient: _Gradient) -> Site | None:
+        """A loop whose earlier trips the gradient would have to pass, by way of a buffer."""
+        for site, start in gradient.regions:
+            older = [edge_of(x) for x in gradient.xs if self.memory(x).birth < start]
+            is_loop = isinstance(site, ast.For | ast.While)
+            reached = _edges(gradient.ys) if older and is_loop and self.written else set()
+            for write in self.written if reached else ():
+                is_carried = (site, start) in write.regions and self.memory(
+                    write.tensor
+                ).birth < start
+                is_on_path = is_carried and write.edge_before in reached
+                if is_on_path and _edges([_compat.base_of(write.tensor)]).intersection(older):
+                    return site
+        return None
 
     def blame_for_results(self, results: Sequence[Tensor], skips_first: bool) -> Site | None:
         """The caller may take the gradient of one result with respect to another.
