@@ -5,7 +5,7 @@ CPP = $(shell git ls-files '*.cpp' '*.h')
 
 PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: build demo test test-all test-cpp sanitize lint format benchmark clean
+.PHONY: build configure demo test test-all test-cpp sanitize lint format benchmark clean
 
 .venv/ready: requirements-dev.txt
 	$(PYTHON) -m venv .venv
@@ -48,10 +48,14 @@ test: test-cpp .venv/libraries
 test-all: test-cpp .venv/libraries
 	$(PYTEST) -m ''
 
-sanitize: .venv/ready build/googletest
+# `sanitize` and `lint` may run side by side, so this is done once for both.
+configure: .venv/ready build/googletest
+	$(BIN)/python scripts/build.py build.ninja
+
+sanitize: configure
 	$(BIN)/python scripts/sanitize.py address
 
-lint: .venv/ready build/googletest
+lint: configure
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

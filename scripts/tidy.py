@@ -1,6 +1,6 @@
 """Runs clang-tidy on the unity batches in build/compile_commands.json, or on those of some targets.
 
-python scripts/tidy.py core_opt test_objects
+make configure && python scripts/tidy.py core_opt test_objects
 """
 
 import json
@@ -10,7 +10,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from build import BUILD, ROOT, build, job_count, tool
+from build import BUILD, ROOT, job_count, tool
 
 # The other targets compile the same files with other options, or are not ours.
 TARGETS = r"core_(?!AVX512|DEFAULT)\w+|bindings|test_objects|benchmark_objects"
@@ -28,7 +28,6 @@ def is_clean(file: str) -> bool:
 
 
 def main() -> None:
-    build("build.ninja")
     wanted = re.compile(rf"CMakeFiles/({'|'.join(sys.argv[1:]) or TARGETS})\.dir/")
     commands = json.loads((BUILD / "compile_commands.json").read_text())
     commands = [command for command in commands if wanted.search(command["output"])]

@@ -67,8 +67,9 @@ class Call {
   std::vector<IValue> run_program(std::list<vm::Loan>& loans) const {
     try {
       std::vector<IValue> arguments = slots_;
-      for (const Plan::Borrowed& lent : plan_.lent) {
-        arguments[lent.position] = loans.emplace_back(slots_[lent.position].toTensor()).stand_in();
+      for (const Plan::Borrowed& borrowed : plan_.borrowed) {
+        arguments[borrowed.position] =
+            loans.emplace_back(slots_[borrowed.position].toTensor()).stand_in();
       }
       return vm::unpack_tuple(compiled_->forward.run(std::move(arguments)));
     } catch (...) {
@@ -79,9 +80,9 @@ class Call {
 
   // A final value that is already in its argument's memory becomes a view of that argument. The
   // copy that commits it then has nothing to move, and what backward saves of it has its version.
-  void end_loan(vm::Loan& loan, const Plan::Borrowed& lent) {
-    const at::Tensor& argument = slots_[lent.position].toTensor();
-    for (size_t slot : lent.slots) {
+  void end_loan(vm::Loan& loan, const Plan::Borrowed& borrowed) {
+    const at::Tensor& argument = slots_[borrowed.position].toTensor();
+    for (size_t slot : borrowed.slots) {
       if (!holds_tensor(slot) || !loan.is_shown_by(slots_[slot].toTensor())) continue;
       slots_[slot] = loan.in_argument(slots_[slot].toTensor());
       if (argument.is_inference()) continue;
@@ -104,7 +105,8 @@ class Call {
       slots_.push_back(is_shared ? without_history(value.toTensor()) : std::move(value));
       value = IValue();
     }
-    for (auto lent = plan_.lent.begin(); vm::Loan& loan : loans) end_loan(loan, *lent++);
+    for (auto borrowed = plan_.borrowed.begin(); vm::Loan& loan : loans)
+      end_loan(loan, *borrowed++);
     for (size_t slot : plan_.opaque) resolve_sharing(slot, arguments);
     for (auto [slot, owner] : plan_.aliases) {
       if (!holds_tensor(slot) || !holds_tensor(owner)) continue;

@@ -109,7 +109,7 @@ std::vector<Life> mark_last_uses(Code& code) {
     // A list that stays in place from trip to trip can't change or be freed.
     if (instruction.opcode == Opcode::Entries && is_invariant(instruction.operands[0], code)) {
       for (size_t i = 0; i < std::min<size_t>(instruction.results.size(), 64); ++i) {
-        instruction.lent |= uint64_t{!lives[instruction.results[i]].is_operand} << i;
+        instruction.borrowed |= uint64_t{!lives[instruction.results[i]].is_operand} << i;
       }
     }
     for (int& index : instruction.results) {

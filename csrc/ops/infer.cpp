@@ -47,7 +47,7 @@ Type refine(const Type& inferred, const Type& declared) {
 
 // A slice by run-time bounds has its operand's strides, whoever has supplied its length.
 Type refine_slice(const Type& inferred, const Type& declared, Types operands) {
-  const Type refined = refine(inferred, declared);
+  Type refined = refine(inferred, declared);
   const TensorType* self = operands[0].tensor();
   if (!self || !inferred.tensor() || inferred.tensor()->has_sizes() ||
       !refined.tensor()->has_sizes() || operands[4].integer() != 1) {

@@ -99,7 +99,7 @@ class Functionalizer {
     for (size_t i = 0; returns_writes && i < graph_->parameters.size(); ++i) {
       Node* parameter = graph_->parameters[i];
       if (!versions_.contains(parameter)) continue;
-      written.push_back({i, bumped_.contains(parameter), can_lend(parameter)});
+      written.push_back({i, bumped_.contains(parameter), can_borrow(parameter)});
     }
     if (!written.empty()) {
       Nodes all = builder_.items(results);
@@ -121,7 +121,7 @@ class Functionalizer {
     Node* written = nullptr;
   };
 
-  bool can_lend(const Node* parameter) const {
+  bool can_borrow(const Node* parameter) const {
     const TensorType* type = parameter->type.tensor();
     return type && type->is_dense() && !written_whole_.contains(parameter) && !reads_storage_ &&
            !(is_argument(parameter) && placement(parameter).block >= 0);

@@ -23,7 +23,7 @@ struct WrittenInput {
   size_t position;
   bool bumps_version;  // Eager hides batch norm's updates from the version counter.
   // Only parts of it are written, and those can be written in its own memory: see runtime/loan.h.
-  bool is_lent = false;
+  bool is_borrowed = false;
 };
 
 // Works on a typed graph that returns a tuple, and on the rules that it mentions. The final value

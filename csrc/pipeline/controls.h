@@ -11,12 +11,13 @@ namespace anf {
 
 class Controls {
  public:
-  // Edits the graph. `overwritten` are the parameters that it writes to, and isn't lent.
+  // Edits the graph. `overwritten` are the inputs that forward writes to, except those that it
+  // updates in their own memory (runtime/loan.h).
   Controls(Graph* graph, NodeSpan sources, const NodeSet& overwritten);
 
   const KTransform& k() const { return k_; }
 
-  // What it takes to make again those of `values` that are lists with a gradient.
+  // What to save so that a replay can rebuild the lists among `values` that have a gradient.
   Nodes replay_inputs(NodeSpan values, const NodeSet& active) const;
 
   // A copy of a control call in another graph. The calls that still read forward's nodes are added
@@ -24,12 +25,12 @@ class Controls {
   Node* replay(const Node* call, Graph* into, Nodes& unclosed) const;
 
  private:
-  // The call's own, with a zero for each that a replay doesn't read.
+  // The call's inputs, with a zero for each that a replay doesn't read.
   Nodes replayed_inputs(const Node* call, Module& module) const;
 
   KTransform k_;
-  NodeMap draws_;  // The list of their results, for each call with residuals that has any.
-  // For each call with residuals, the positions among its inputs of those that no list depends on.
+  NodeMap draws_;  // For each control call that draws, the list of its draws' results.
+  // For each control call with residuals, the positions of the inputs that its replay doesn't read.
   std::unordered_map<const Node*, std::vector<size_t>> unread_;
 };
 

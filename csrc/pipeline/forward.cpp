@@ -52,14 +52,14 @@ Forward::Forward(Graph* graph, const std::vector<bool>& requires_grad,
     if (requires_grad[i]) sources.push_back(graph->parameters[i]);
   }
   // A dispatch mode must see the argument itself, and a callback could free its memory.
-  const bool can_lend = tier == vm::Tier::Fused && !this->written.empty() && !calls_back(graph);
-  NodeSet unlent;
+  const bool can_borrow = tier == vm::Tier::Fused && !this->written.empty() && !calls_back(graph);
+  NodeSet copied;
   for (WrittenInput& input : this->written) {
     overwritten.insert(graph->parameters[input.position]);
-    input.is_lent &= can_lend;
-    if (!input.is_lent) unlent.insert(graph->parameters[input.position]);
+    input.is_borrowed &= can_borrow;
+    if (!input.is_borrowed) copied.insert(graph->parameters[input.position]);
   }
-  controls = std::make_shared<Controls>(graph, sources, unlent);
+  controls = std::make_shared<Controls>(graph, sources, copied);
 
   const Manager manager(graph);
   for (Node* call : manager.calls(graph)) {
@@ -83,7 +83,7 @@ Forward::Forward(Graph* graph, const std::vector<bool>& requires_grad,
   shared.insert(graph->parameters.begin(), graph->parameters.end());
   for (Node* result : results) shared.insert(memory_owner(result));
   for (size_t i = 0; i < finals.size(); ++i) {
-    if (this->written[i].is_lent) shared.insert(memory_owner(finals[i]));
+    if (this->written[i].is_borrowed) shared.insert(memory_owner(finals[i]));
   }
 }
 

@@ -29,7 +29,7 @@ struct Forward {
   NodeSet active;       // Those that eager would give requires_grad.
   NodeSet shared;       // The owners of memory that the user can write to after the call.
   NodeSet overwritten;  // The parameters that the call itself writes to.
-  NodeSet transient;    // Inside a region that the user asked to have recomputed.
+  NodeSet transient;    // In checkpointed code, which the user asked to have recomputed.
 };
 
 // A call's operands, with each list replaced by its elements. Those that `keep` rejects are left

@@ -9,7 +9,7 @@ namespace anf {
 
 class Function;
 
-// One form of a segment's backward. It has one of the two.
+// One form of a segment's backward. Exactly one of the fields is set.
 struct Backward {
   std::optional<vm::Executable> executable;
   std::shared_ptr<const Function> function;  // For create_graph.

@@ -19,8 +19,9 @@ bool is_ordinary(const at::Tensor& tensor);
 // An argument whose sizes, strides or value one plan should serve many of.
 struct Varying {
   size_t position;
-  // A tensor's sizes, in which each kUnknown gets a symbol of its own. Or an int, which gets one
-  // unless it is one. Every symbol stands alone in some argument.
+  // For a tensor, each size that is kUnknown gets a new symbol. An int gets one too, unless its
+  // type already names a symbol. Each symbol must be a whole size or int of some argument, to be
+  // read from.
   Type type;
   bool gaps_vary = false;  // See StridePattern.
 };

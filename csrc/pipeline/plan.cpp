@@ -51,7 +51,7 @@ class Slots {
     }
     find_aliases();
     for (size_t i = 0; i < forward.written.size(); ++i) {
-      if (forward.written[i].is_lent) lend(forward.written[i].position, forward.finals[i]);
+      if (forward.written[i].is_borrowed) borrow(forward.written[i].position, forward.finals[i]);
     }
   }
 
@@ -106,8 +106,8 @@ class Slots {
     }
   }
 
-  void lend(size_t position, Node* final) {
-    Plan::Borrowed& lent = plan_.lent.emplace_back(Plan::Borrowed{position});
+  void borrow(size_t position, Node* final) {
+    Plan::Borrowed& borrowed = plan_.borrowed.emplace_back(Plan::Borrowed{position});
     const auto shows_final = [&](Node* value) {
       return value->type.tensor() && memory_owner(value) == memory_owner(final);
     };
@@ -122,7 +122,7 @@ class Slots {
       }
     }
     for (Node* value : values) {
-      if (shows_final(value)) lent.slots.push_back(computed_[value]);
+      if (shows_final(value)) borrowed.slots.push_back(computed_[value]);
     }
   }
 

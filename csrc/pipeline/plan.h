@@ -16,7 +16,7 @@ struct Signature {
 struct Plan {
   Plan(Graph* source, const Signature& signature, std::shared_ptr<Host> host);
 
-  // Register `slot` shows the memory of slot `owner`, so they must share a version counter.
+  // The tensor in `slot` is a view of the one in `owner`, so they must share a version counter.
   struct Alias {
     size_t slot;
     size_t owner;
@@ -46,9 +46,9 @@ struct Plan {
   std::vector<Segment> segments;
   std::vector<std::vector<size_t>> saved;  // Slots, for each segment.
   std::vector<Alias> aliases;
-  std::vector<Borrowed> lent;
-  std::vector<size_t>
-      opaque;  // Slots whose memory may, on some path, be an argument's or a residual's.
+  std::vector<Borrowed> borrowed;
+  // Slots that may alias an argument or a residual, as the path taken decides. Each call checks.
+  std::vector<size_t> opaque;
   std::vector<Step> steps;
   std::vector<size_t> results;
   // Nothing for an argument or a view, where PyTorch decides.

@@ -115,7 +115,8 @@ struct Instruction : Launch {
   std::shared_ptr<const Recipe> recipe;
   const Primitive* primitive = nullptr;
   std::vector<int> results;
-  uint64_t lent = 0;  // A bit for each of the first results of Entries that need only be lent.
+  uint64_t borrowed =
+      0;  // A bit for each of the first results of Entries that need only be borrowed.
   const Layout* layout = nullptr;
   const Layout* base_layout = nullptr;
   Size offset = 0;  // In bytes.

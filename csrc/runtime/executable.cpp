@@ -320,7 +320,7 @@ class Executable::Machine {
   void read_entries(const Instruction& instruction) {
     const std::span<const Register> entries = entries_of(peek(instruction.operands[0]));
     auto position = static_cast<size_t>(peek(instruction.operands[1]).to_int());
-    uint64_t lent = instruction.lent;
+    uint64_t borrowed = instruction.borrowed;
     const size_t ahead =
         2 * instruction.results.size();  // Backward reads a list of residuals from its end.
     for (int index : instruction.results) {
@@ -328,10 +328,10 @@ class Executable::Machine {
       if (index >= 0 && position >= entries.size()) {
         at(index) = Register::zero();
       } else if (index >= 0) {
-        at(index) = lent % 2 == 1 ? entries[position].borrow() : entries[position];
+        at(index) = borrowed % 2 == 1 ? entries[position].borrow() : entries[position];
       }
       ++position;
-      lent /= 2;
+      borrowed /= 2;
     }
     finish_with(instruction.operands[0]);
   }

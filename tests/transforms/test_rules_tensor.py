@@ -393,6 +393,15 @@ CASES = {
     ),
     "transpose shared by two results": case(shared_transpose, real(2, 3), real(2, 4)),
     "bilinear": case(F.bilinear, real(2, 3), real(2, 4), real(5, 3, 4)),
+    # Losses
+    "soft margin": case(
+        # Targets other than 1 and -1 tell whether the second derivative squares them.
+        lambda x: [
+            F.soft_margin_loss(x, x.new_tensor([[1, -1, 0.5], [-2, 0, 1]]), reduction=how)
+            for how in ("none", "mean", "sum")
+        ],
+        real(2, 3),
+    ),
 }
 
 

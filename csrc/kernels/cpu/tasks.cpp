@@ -1,13 +1,17 @@
 #include "kernels/cpu/tasks.h"
 
 #include <ATen/Parallel.h>
-#include <omp.h>
 #include <pthread.h>
+#ifdef _OPENMP
+#include <omp.h>
+#endif
 
 #include <algorithm>
 #include <vector>
 
 namespace anf::kernels::cpu {
+
+#ifdef _OPENMP
 namespace {
 
 // A forked child would wait for ever for OpenMP's threads, which it doesn't inherit. We use them
@@ -17,6 +21,7 @@ namespace {
     pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
 
 }  // namespace
+#endif
 
 int64_t useful_tasks(double cycles, int64_t parts) {
   // A shorter task gains less than it costs to wake a core and to move the data to its cache.

@@ -107,8 +107,8 @@ class Emitter {
     if (value.base == kSlotBase) --references_[value.offset / slot_size_];
   }
 
-  const Layout* keep(Layout layout) {
-    return program_.layouts.emplace_back(std::make_unique<Layout>(std::move(layout))).get();
+  const Layout* keep(const Layout& layout) {
+    return program_.layouts.emplace_back(std::make_unique<Layout>(layout)).get();
   }
 
   [[nodiscard]] Address accumulator_address(size_t index) const {
@@ -161,7 +161,7 @@ class Emitter {
                      acquire(uses),
                      {from},
                      element_count(tile_),
-                     keep(std::move(layout))});
+                     keep(layout)});
     return code_.back().out;
   }
 
@@ -262,7 +262,7 @@ class Emitter {
             operand_address(operand),
             {value},
             element_count(dimensions),
-            keep(std::move(layout))};
+            keep(layout)};
   }
 
   const Region& region_;

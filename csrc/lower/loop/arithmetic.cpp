@@ -35,7 +35,7 @@ void emit_sum_of_gradients(Values& values, const Node* call) {
   };
   const TensorType* type = call->type.tensor();
   if (!type || !type->has_sizes() || !is_float_or_double(type->dtype)) {
-    throw NoCode{"a sum of type " + call->type.str()};
+    throw NoCode("a sum of type " + call->type.str());
   }
   values.add_to_nest(call, type->sizes, scalar_of(type->dtype), either(first, second), formula);
 }
@@ -170,7 +170,7 @@ bool emit_matrices(Values& values, const Node* call) {
     if (has_one) return values.output_for(call);
     const TensorType* type =
         call->type.is(Kind::Tuple) ? call->type.elements().at(i).tensor() : nullptr;
-    if (!type || !type->has_sizes()) throw NoCode{"a value of type " + call->type.str()};
+    if (!type || !type->has_sizes()) throw NoCode("a value of type " + call->type.str());
     return values.scratch(TensorType::dense(type->dtype, type->device, type->sizes));
   };
   const auto operand = [&](size_t i) { return values.plain(call->operand(i)); };

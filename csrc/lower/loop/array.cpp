@@ -8,7 +8,7 @@ namespace anf::vm::loop {
 namespace {
 
 int64_t constant_of(const Size& size) {
-  if (!size.constant()) throw NoCode{"a pad or a cat along a size that varies"};
+  if (!size.constant()) throw NoCode("a pad or a cat along a size that varies");
   return *size.constant();
 }
 
@@ -56,7 +56,7 @@ Array transposed(const Array& matrix) {
 Array diagonal_of(Frame& frame, const Array& plain, int64_t offset, int64_t rows, int64_t columns) {
   rows += rows < 0 ? plain.rank() : 0;
   columns += columns < 0 ? plain.rank() : 0;
-  if (offset != 0) throw NoCode{"a diagonal other than the main one"};
+  if (offset != 0) throw NoCode("a diagonal other than the main one");
   TensorType type{plain.dtype, c10::kCPU, {}, Shape()};
   for (int64_t d = 0; d < plain.rank(); ++d) {
     if (d == rows || d == columns) continue;

@@ -18,7 +18,7 @@ Type stored_type(const Type& type) {
   const TensorType* tensor = type.tensor();
   if (!tensor) return kind_of_number(type);
   if (!tensor->has_sizes() || !tensor->device.is_cpu())
-    throw NoCode{"a value of type " + type.str()};
+    throw NoCode("a value of type " + type.str());
   const Type dense = TensorType::dense(tensor->dtype, tensor->device, tensor->sizes);
   return type.maybe_zero() ? dense.or_zero() : dense;
 }
@@ -28,7 +28,7 @@ NodeSpan residuals_in(const Node* list) {
   if (list->type.is(Kind::Zero)) return {};
   if (!list->calls(Op::ListAdd) || !list->operand(0)->type.is(Kind::Zero) ||
       list->operand(1)->type.integer() != 0) {
-    throw NoCode{"a list that grows in a branch"};
+    throw NoCode("a list that grows in a branch");
   }
   return list->operands().subspan(2);
 }
@@ -51,7 +51,7 @@ const Node* residuals_read(const Manager& manager, const Node* parameter) {
   const Node* read = uses[0].user;
   if (uses.size() > 1 || !read || !read->calls(Op::ListGet) ||
       read->operand(1)->type.integer() != 0) {
-    throw NoCode{"a list that a branch reads"};
+    throw NoCode("a list that a branch reads");
   }
   return read;
 }
@@ -62,14 +62,14 @@ class BodyEmitter {
       : values_(values), frame_(values.frame()), manager_(manager) {}
 
   void emit(const Node* call) {
-    if (!call->primitive()) throw NoCode{"a call"};
-    if (call->primitive()->is_random) throw NoCode{"a random draw"};
+    if (!call->primitive()) throw NoCode("a call");
+    if (call->primitive()->is_random) throw NoCode("a random draw");
     if (emit_structure(call) || emit_view(values_, call) || emit_update(values_, call) ||
         emit_elementwise(values_, call) || emit_product(values_, manager_, call) ||
         emit_matrices(values_, call) || emit_indexing(values_, call) || emit_rows(values_, call)) {
       return;
     }
-    throw NoCode{call->primitive()->label};
+    throw NoCode(call->primitive()->label);
   }
 
  private:
@@ -122,7 +122,7 @@ class BodyEmitter {
   Item element_of(const Node* call) {
     const Item tuple = values_.item(call->operand(0));
     const auto index = wrap_dim(call->operand(1)->type, std::ssize(tuple.elements));
-    if (!index) throw NoCode{"an item that only a run can tell"};
+    if (!index) throw NoCode("an item that only a run can tell");
     return tuple.elements[*index];
   }
 
@@ -196,8 +196,8 @@ class BodyEmitter {
       const Node* parameter = body->parameters[i];
       const bool is_list = parameter->type.is(Kind::List);
       if (is_list && std::ssize(arguments[i].elements) <= index)
-        throw NoCode{"a list that a branch reads"};
-      if (parameter->type.tensor() && !arguments[i].array) throw NoCode{"an absent argument"};
+        throw NoCode("a list that a branch reads");
+      if (parameter->type.tensor() && !arguments[i].array) throw NoCode("an absent argument");
       values.define(parameter, is_list ? arguments[i].elements[index] : arguments[i]);
     }
     std::vector<std::pair<const Node*, Place>> results;
@@ -239,21 +239,21 @@ class BodyEmitter {
 Field field_written(const Node* node) {
   if (!node->type.is(Kind::List)) return {stored_type(node->type)};
   if (!node->calls(Op::GetItem) || !chooses_body(node->operand(0)))
-    throw NoCode{"a list in a list"};
+    throw NoCode("a list in a list");
   return result_field(node->operand(0), node->operand(1)->type.integer().value());
 }
 
 std::vector<Field> fields_read(const Manager& manager, const Node* call) {
-  if (!call->type.is(Kind::Tuple)) throw NoCode{"a read of a list"};
+  if (!call->type.is(Kind::Tuple)) throw NoCode("a read of a list");
   std::vector<Field> fields(call->type.elements().size(), Field{Kind::Zero});
   for (const Use& use : manager.uses(call)) {
-    if (!use.user || !use.user->calls(Op::GetItem)) throw NoCode{"a read of a list"};
+    if (!use.user || !use.user->calls(Op::GetItem)) throw NoCode("a read of a list");
     Field& field = fields.at(use.user->operand(1)->type.integer().value());
     field.type = stored_type(use.user->type);
     for (const auto [choice, position] :
          field.type.is(Kind::List) ? manager.uses(use.user) : std::span<const Use>()) {
       if (!choice || !chooses_body(choice) || !field.cases.empty())
-        throw NoCode{"a list in a list"};
+        throw NoCode("a list in a list");
       for (const Graph* body : bodies_of(choice)) {
         const Node* read =
             residuals_read(manager, body->parameters[position - first_argument(choice)]);

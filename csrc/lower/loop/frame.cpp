@@ -12,12 +12,12 @@ ir::Scalar scalar_of(DType dtype) {
   if (dtype == DType::Long) return ir::Scalar::I64;
   if (dtype == DType::Int) return ir::Scalar::I32;
   if (dtype == DType::Bool) return ir::Scalar::Bool;
-  throw NoCode{"a tensor of " + dtype_name(dtype)};
+  throw NoCode("a tensor of " + dtype_name(dtype));
 }
 
 ir::Value Frame::value_of(const Size& size) {
   if (const auto known = size.constant()) return builder.integer(*known);
-  if (size.is_unknown()) throw NoCode{"a size that nothing names"};
+  if (size.is_unknown()) throw NoCode("a size that nothing names");
   auto found = std::ranges::find(plan.sizes, size, &NativeLoop::Evaluated::size);
   if (found == plan.sizes.end()) found = plan.sizes.insert(found, {add_word(), size});
   return read(found->word, ir::Scalar::I64);
@@ -30,7 +30,7 @@ ir::Value Frame::scratch(const Size& bytes) {
     plan.scratch_bytes += (*known + kLine - 1) / kLine * kLine;
     return ir::offset(read(NativeLoop::kScratch, ir::Scalar::Pointer), start);
   }
-  if (bytes.is_unknown()) throw NoCode{"a size that nothing names"};
+  if (bytes.is_unknown()) throw NoCode("a size that nothing names");
   plan.buffers.push_back({add_word(), bytes});
   return read(plan.buffers.back().word, ir::Scalar::Pointer);
 }
@@ -48,9 +48,9 @@ void Frame::call(std::shared_ptr<const kernels::Kernel> kernel, const ir::Values
 
 void Frame::count_work(const Size& elements) {
   constexpr size_t kMaxValues = 12'000;  // LLVM takes about half a second over these.
-  if (builder.size() > kMaxValues) throw NoCode{"a long body"};
-  if (elements.is_unknown()) throw NoCode{"a size that nothing names"};
-  if (elements.constant() > NativeLoop::kMaxElements) throw NoCode{"a large tensor"};
+  if (builder.size() > kMaxValues) throw NoCode("a long body");
+  if (elements.is_unknown()) throw NoCode("a size that nothing names");
+  if (elements.constant() > NativeLoop::kMaxElements) throw NoCode("a large tensor");
   if (std::ranges::count(plan.extents, elements) == 0) plan.extents.push_back(elements);
 }
 

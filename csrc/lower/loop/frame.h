@@ -1,6 +1,8 @@
 // The function that a loop is being written as: its builder, its words and its scratch memory.
 #pragma once
 
+#include <stdexcept>
+
 #include "kernels/ir/builder.h"
 #include "runtime/native_loop.h"
 
@@ -8,9 +10,9 @@ namespace anf::vm::loop {
 
 namespace ir = kernels::ir;
 
-// Thrown at whatever has no machine code. The VM then runs the loop.
-struct NoCode {
-  std::string construct;
+// Names a construct that has no machine code. The VM then runs the loop.
+struct NoCode : std::runtime_error {
+  using runtime_error::runtime_error;
 };
 
 ir::Scalar scalar_of(DType dtype);

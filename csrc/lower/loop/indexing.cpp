@@ -44,7 +44,7 @@ void each_slice(Values& values, const Slices& slices, const Array& whole, const 
   const Array indices = values.array(slices.indices);
   Shape sizes = whole.sizes;
   sizes[slices.dim] = indices.sizes[0];
-  if (parts.sizes != sizes || parts.dtype != whole.dtype) throw NoCode{"sizes that don't fit"};
+  if (parts.sizes != sizes || parts.dtype != whole.dtype) throw NoCode("sizes that don't fit");
   frame.count_work(product_of(sizes));
   frame.builder.repeat(frame.value_of(indices.sizes[0]), [&](ir::Value i) {
     const ir::Value entry =

@@ -39,7 +39,7 @@ class LoopEmitter {
   ir::Function run() {
     plan_.carries = results_.size();
     for (size_t i = 0; i < body_->parameters.size(); ++i) plan_.parameters.push_back(describe(i));
-    if (!plan_.parameters[0].type.is(Kind::Bool)) throw NoCode{"a test that is no bool"};
+    if (!plan_.parameters[0].type.is(Kind::Bool)) throw NoCode("a test that is no bool");
     find_sharing(body_, manager_, plan_);
     frame_.builder.repeat(frame_.read(NativeLoop::kFuel, ir::Scalar::I64),
                           [&](ir::Value) { emit_trip(); });
@@ -78,7 +78,7 @@ class LoopEmitter {
       return parameter;
     }
     if (!is_addressable(type) || !type.tensor()->device.is_cpu())
-      throw NoCode{"a value of type " + type.str()};
+      throw NoCode("a value of type " + type.str());
     if (type.maybe_zero()) parameter.present = frame_.add_word();
     parameter.sort = changes(i) ? Sort::Carry : Sort::Invariant;
     if (!changes(i)) return parameter;
@@ -108,7 +108,7 @@ class LoopEmitter {
     for (; result != list; result = result->operand(0)) {
       const Node* index = result->calls(Op::ListAdd) ? result->operand(1) : nullptr;
       if (!index || !index->calls(Op::ListSize) || index->operand(0) != result->operand(0)) {
-        throw NoCode{"a list that changes other than by appends"};
+        throw NoCode("a list that changes other than by appends");
       }
       appends.insert(appends.begin(), result);
     }
@@ -130,11 +130,11 @@ class LoopEmitter {
       if (!use.user || !use.user->calls(Op::ListGet)) continue;
       std::vector<Field> read = fields_read(manager_, use.user);
       if (!fields.empty() && !std::ranges::equal(fields, read, is_same_field)) {
-        throw NoCode{"a list that is read in two ways"};
+        throw NoCode("a list that is read in two ways");
       }
       fields = std::move(read);
     }
-    if (fields.empty()) throw NoCode{"a list that is only passed on"};
+    if (fields.empty()) throw NoCode("a list that is only passed on");
     return fields;
   }
 
@@ -221,7 +221,7 @@ class LoopEmitter {
       values_.define(call, Item());
       lists_[call] = std::move(list);
     } else {
-      throw NoCode{"this use of a list"};
+      throw NoCode("this use of a list");
     }
     return true;
   }
@@ -352,7 +352,7 @@ CompiledLoop compile_loop(Graph* body, const Manager& manager, Layouts& layouts)
     plan->text = print(function);
     plan->code = host->compile(to_llvm(function));
   } catch (const loop::NoCode& refusal) {
-    return {nullptr, refusal.construct};
+    return {nullptr, refusal.what()};
   }
   for (NativeLoop::Parameter& parameter : plan->parameters) {
     if (parameter.type.tensor()) parameter.layout = layouts.of(parameter.type);

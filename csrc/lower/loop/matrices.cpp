@@ -142,7 +142,7 @@ class MatrixEmitter {
   }
 
   void solve() {
-    if (!flag("left")) throw NoCode{"a solve on the right"};
+    if (!flag("left")) throw NoCode("a solve on the right");
     const Lu lu = factorize(square(0));
     give(solve_lu(lu, beside(lu.factors, read(1)), false));
     give_lu(lu);
@@ -153,7 +153,7 @@ class MatrixEmitter {
     const Lu lu{square(0), transpose(read(1))[0]};
     const bool flips = !flag("left");
     const Matrix b = beside(lu.factors, transpose_if(flips, read(2)));
-    if (lu.pivots.size() != b.size()) throw NoCode{"sizes that don't fit"};
+    if (lu.pivots.size() != b.size()) throw NoCode("sizes that don't fit");
     // LAPACK would take any pivot on trust, but this swaps only with a later row.
     for (size_t i = 0; i < b.size(); ++i) {
       const ir::Value pivot = lu.pivots[i];
@@ -174,7 +174,7 @@ class MatrixEmitter {
   const Value& argument(const char* name) const {
     const Value* value =
         given_.call->operand(given_.call->primitive()->position(name))->type.constant();
-    if (!value) throw NoCode{"an option that only a run can tell"};
+    if (!value) throw NoCode("an option that only a run can tell");
     return *value;
   }
 
@@ -188,7 +188,7 @@ class MatrixEmitter {
       return size.constant() > 0 && size.hint() <= kMaxOrder;
     };
     if (array.rank() > 2 || !is_small(array.sizes[0]) || !is_small(array.sizes[1])) {
-      throw NoCode{"a function of a large matrix, or of a batch"};
+      throw NoCode("a function of a large matrix, or of a batch");
     }
     frame_.count_work(product_of(array.sizes));
     for (int64_t i = 0; i < array.sizes[0].hint(); ++i) {
@@ -211,13 +211,13 @@ class MatrixEmitter {
 
   Matrix square(size_t operand) {
     Matrix a = read(operand);
-    if (a.size() != a[0].size() || !a[0][0].type().is_float()) throw NoCode{"sizes that don't fit"};
+    if (a.size() != a[0].size() || !a[0][0].type().is_float()) throw NoCode("sizes that don't fit");
     return a;
   }
 
   static Matrix beside(const Matrix& a, Matrix b) {
     if (b.size() != a.size() || b[0][0].type() != a[0][0].type())
-      throw NoCode{"sizes that don't fit"};
+      throw NoCode("sizes that don't fit");
     return b;
   }
 

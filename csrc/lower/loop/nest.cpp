@@ -309,9 +309,9 @@ class NestEmitter {
       if (product) return *product;
       // The C library takes one lane at a time.
       constexpr int64_t kFew = 16;
-      if (product_of(nest_.shape).hint() > kFew) throw NoCode{"pow of many elements"};
+      if (product_of(nest_.shape).hint() > kFew) throw NoCode("pow of many elements");
     }
-    if (!ir::has_code(step.math, nest_.compute)) throw NoCode{"erf in float64"};
+    if (!ir::has_code(step.math, nest_.compute)) throw NoCode("erf in float64");
     return ir::compute(step.math, operands);
   }
 

@@ -88,7 +88,7 @@ std::optional<ir::Value> compared(std::string_view name, ir::Value a, ir::Value 
 
 Kind kind_of_number(const Type& number) {
   if (!number.is_number() || number.is(Kind::Complex) || number.maybe_zero()) {
-    throw NoCode{"a value of type " + number.str()};
+    throw NoCode("a value of type " + number.str());
   }
   return number.kind();
 }
@@ -108,7 +108,7 @@ ir::Value emit_number(std::string_view name, ir::Values x, Scalar result) {
   std::optional<ir::Value> found = compared(name, x[0], x.back());
   if (!found) found = (is_float ? on_floats : on_ints)(name, x[0], x.back());
   if (!found || (found->type().is_float() && result != Scalar::F64)) {
-    throw NoCode{std::string(name) + " of these numbers"};
+    throw NoCode(std::string(name) + " of these numbers");
   }
   return convert(*found, result);
 }

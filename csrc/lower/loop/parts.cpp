@@ -14,20 +14,20 @@ namespace {
 constexpr size_t kMaxPieces = 8;
 
 int64_t int_in(const Node* node) {
-  if (!node->type.integer()) throw NoCode{"an option that only a run can tell"};
+  if (!node->type.integer()) throw NoCode("an option that only a run can tell");
   return *node->type.integer();
 }
 
 int64_t dim_in(const Node* node, int64_t rank) {
   const auto dim = wrap_dim(node->type, rank);
-  if (!dim) throw NoCode{"a dimension that only a run can tell"};
+  if (!dim) throw NoCode("a dimension that only a run can tell");
   return *dim;
 }
 
 const TensorType& sized_type(const Node* node) {
   const TensorType* type = node->type.tensor();
   if (!type || !type->has_sizes() || !type->device.is_cpu()) {
-    throw NoCode{"a value of type " + node->type.str()};
+    throw NoCode("a value of type " + node->type.str());
   }
   return *type;
 }
@@ -89,7 +89,7 @@ Array part_of(Values& values, const Array& whole, const Subscript& subscript, co
     return bound->type.is(Kind::Int) && !bound->is_constant();
   };
   if (!is_variable(x[1]) || !is_variable(x[2]) || x[3]->type.integer() != 1)
-    throw NoCode{"this slice"};
+    throw NoCode("this slice");
   return slice_at(values.frame(), whole, dim, values.number(x[1]), values.number(x[2]), length);
 }
 
@@ -145,14 +145,14 @@ Array pad(Values& values, const Node* call) {
   const Value* fill = call->operand(2)->type.constant();
   const Type& widths = call->operand(1)->type;
   if (!fill || !fill->number() || !widths.constant())
-    throw NoCode{"a pad that only a run can tell"};
+    throw NoCode("a pad that only a run can tell");
   Array array = as_pieces(values, call->operand(0), *fill->number());
-  if (array.adds && array.fill != 0) throw NoCode{"this pad"};
+  if (array.adds && array.fill != 0) throw NoCode("this pad");
   for (size_t i = 0; i < widths.elements().size(); i += 2) {
     const int64_t dim = array.rank() - 1 - static_cast<int64_t>(i / 2);
     if (widths.elements()[i].integer() == 0 && widths.elements()[i + 1].integer() == 0) continue;
     const auto length = sized_type(call).sizes[dim].constant();
-    if (!length) throw NoCode{"a pad along a size that varies"};
+    if (!length) throw NoCode("a pad along a size that varies");
     array = window(values.frame(), array, dim, -widths.elements()[i].integer().value(), *length);
   }
   return array;
@@ -163,13 +163,13 @@ Array roll(Values& values, const Node* call) {
   const Type& dims = call->operand(2)->type;
   if (!shifts.constant() || !dims.constant() ||
       dims.elements().size() != shifts.elements().size()) {
-    throw NoCode{"this roll"};
+    throw NoCode("this roll");
   }
   Array array = values.plain(call->operand(0));
   for (size_t i = 0; i < dims.elements().size(); ++i) {
     const int64_t dim = wrap_dim(dims.elements()[i], array.rank()).value();
     const int64_t size = array.sizes[dim].constant().value_or(0);
-    if (size == 0) throw NoCode{"a roll along a size that varies"};
+    if (size == 0) throw NoCode("a roll along a size that varies");
     const int64_t shift = (shifts.elements()[i].integer().value() % size + size) % size;
     const Array wrapped = window(values.frame(), array, dim, size - shift, size);
     array = window(values.frame(), array, dim, -shift, size);
@@ -183,7 +183,7 @@ Array concatenate(Values& values, const Node* call) {
   const TensorType& type = sized_type(call);
   const int64_t dim = dim_in(call->operand(1), type.rank());
   const auto size = type.sizes[dim].constant();
-  if (!size || !call->operand(0)->calls(Op::Tuple)) throw NoCode{"a cat along a size that varies"};
+  if (!size || !call->operand(0)->calls(Op::Tuple)) throw NoCode("a cat along a size that varies");
   const NodeSpan parts = call->operand(0)->operands();
   const bool is_lazy = parts.size() <= kMaxPieces && type.numel().hint() <= 16;
   Array out = is_lazy ? Array::filled(type.dtype, type.sizes, 0) : values.output_for(call);
@@ -194,7 +194,7 @@ Array concatenate(Values& values, const Node* call) {
     Shape sizes = type.sizes;
     if (part.rank() == type.rank()) sizes[dim] = part.sizes[dim];
     if (part.dtype != type.dtype || part.sizes != sizes || !sizes[dim].constant())
-      throw NoCode{"this cat"};
+      throw NoCode("this cat");
     if (is_lazy) {
       add_pieces(out, window(values.frame(), part, dim, -start, *size));
     } else if (sizes[dim] != 0) {
@@ -280,7 +280,7 @@ std::optional<Array> with_addend(Values& values, const Node* call, const Node* a
 bool emit_view(Values& values, const Node* call) {
   if (!call->calls(Op::Aten)) return false;
   if (std::optional<Array> array = rearranged(values, call)) {
-    if (array->sizes != sized_type(call).sizes) throw NoCode{"sizes that don't fit"};
+    if (array->sizes != sized_type(call).sizes) throw NoCode("sizes that don't fit");
     values.define(call, std::move(*array));
     return true;
   }
@@ -319,7 +319,7 @@ bool emit_update(Values& values, const Node* call) {
   const bool is_sum = call->calls(Op::AddAt);
   const size_t first = position_of_how(call->primitive()->op) + 1;
   const auto* how = call->operand(first - 1)->value.as<std::string>();
-  if (how && primitive(*how)->traits.in_place) throw NoCode{*how};
+  if (how && primitive(*how)->traits.in_place) throw NoCode(*how);
   const Node* given = call->operand(first);
   std::vector<Subscript> path;
   for (size_t i = first + (how ? primitive(*how)->arguments.size() - 1 : 1);
@@ -334,7 +334,7 @@ bool emit_update(Values& values, const Node* call) {
   const bool is_tensor = given->type.is(Kind::Tensor);
   Array value = is_tensor ? values.array(given) : Array();
   Array whole = writable(values, call->operand(0), call);
-  if (!is_float_or_double(whole.dtype)) throw NoCode{"a write to a tensor of ints"};
+  if (!is_float_or_double(whole.dtype)) throw NoCode("a write to a tensor of ints");
   if (std::ranges::count(value.pieces, whole.pieces[0].buffer, &Array::Piece::buffer) > 0) {
     value = values.copy_of(value);
   }
@@ -348,7 +348,7 @@ bool emit_update(Values& values, const Node* call) {
     part = part_of(values, part, subscript, length);
   }
   if (how ? !surely_broadcasts(value.sizes, part.sizes) : value.sizes != part.sizes) {
-    throw NoCode{"sizes that don't fit"};
+    throw NoCode("sizes that don't fit");
   }
   Frame& frame = values.frame();
   if (is_sum) {

@@ -214,7 +214,7 @@ void emit_product(Frame& frame, const Array& left, const Array& right, const Arr
     }
     if (can_call) return call_library(frame, left, right, out, adds);
   }
-  if (std::isinf(std::min(by_rows, by_columns))) throw NoCode{"a product whose sizes all vary"};
+  if (std::isinf(std::min(by_rows, by_columns))) throw NoCode("a product whose sizes all vary");
   if (by_rows <= by_columns) return BlockedProduct(frame, left, right, out, adds).run();
   BlockedProduct(frame, transposed(right), transposed(left), transposed(out), adds).run();
 }

@@ -33,7 +33,7 @@ std::vector<size_t> results_seen(const Manager& manager, const Graph* body) {
         continue;
       }
       for (const Use& use : manager.uses(call)) {
-        if (!use.user || !use.user->calls(Op::GetItem)) throw NoCode{"results that leave together"};
+        if (!use.user || !use.user->calls(Op::GetItem)) throw NoCode("results that leave together");
         if (is_seen(manager, use.user))
           seen.push_back(use.user->operand(1)->type.integer().value());
       }
@@ -83,7 +83,7 @@ Sources sources_of(Graph* body, size_t index) {
 
 void find_sharing(Graph* body, const Manager& manager, NativeLoop& plan) {
   using Sort = NativeLoop::Parameter::Sort;
-  const auto refuse = [] { throw NoCode{"a result that may be a view of another tensor"}; };
+  const auto refuse = [] { throw NoCode("a result that may be a view of another tensor"); };
   std::map<size_t, Sources> seen;
   for (const size_t i : results_seen(manager, body)) {
     if (plan.parameters[i].sort == Sort::GrownList) refuse();

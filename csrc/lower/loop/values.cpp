@@ -18,7 +18,7 @@ void each_buffer(const Item& item, const Visit& visit) {
 TensorType row_major(const Node* node) {
   const TensorType* type = node->type.tensor();
   if (!type || !type->has_sizes() || !type->device.is_cpu()) {
-    throw NoCode{"a value of type " + node->type.str()};
+    throw NoCode("a value of type " + node->type.str());
   }
   return TensorType::dense(type->dtype, type->device, type->sizes);
 }
@@ -97,13 +97,13 @@ void Values::define(const Node* node, Item item) {
 Item Values::item(const Node* node) {
   if (const auto open = nests_of_.find(node); open != nests_of_.end()) emit_nest(*open->second);
   if (!node->is_constant()) return items_.at(node);
-  if (node->value.object()) throw NoCode{"a constant tensor"};
+  if (node->value.object()) throw NoCode("a constant tensor");
   return node->type.is_number() ? Item{.number = number(node)} : Item();
 }
 
 Array Values::array(const Node* node) {
   const Item found = item(node);
-  if (!found.array) throw NoCode{"a value of type " + node->type.str()};
+  if (!found.array) throw NoCode("a value of type " + node->type.str());
   return *found.array;
 }
 
@@ -115,7 +115,7 @@ Array Values::copy_of(const Array& array) {
 }
 
 Array Values::plain(const Node* node) {
-  const Array found = array(node);
+  Array found = array(node);
   if (found.is_plain()) return found;
   Array copy = output_for(node);
   emit_copy(frame_, found, copy);

@@ -7,7 +7,7 @@
 
 namespace anf {
 
-// The calls, out of `calls`, that depend on one of `sources` in that way; and the sources too.
+// The sources, and each of `calls` whose gradient can flow back to one of them.
 NodeSet active_nodes(NodeSpan calls, NodeSpan sources);
 
 // The same for each result of a control call, given which of its arguments are active.

@@ -1,4 +1,4 @@
-// The sensitivities of primal nodes within one backward graph.
+// The gradient that has been summed so far for each of forward's nodes, within one backward graph.
 #pragma once
 
 #include "ops/builder.h"

@@ -1,4 +1,4 @@
-// What a `grad` stands for. Every gradient that a program takes is one: `torch.autograd.grad`,
+// Expands the IR's `grad` primitive, which each of these is recorded as: `torch.autograd.grad`,
 // `torch.func.grad`, and our own `grad`, `vjp` and `GradOperation`.
 #pragma once
 

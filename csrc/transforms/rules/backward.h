@@ -22,7 +22,7 @@ inline Expr call_like(const Bprop& g, std::string_view name, NamedOperands given
   return {builder, builder.call(name, std::move(operands))};
 }
 
-// The formula that calls the operator's own kernel, as relu would call relu_backward.
+// The formula that calls the operator's own kernel, as mse_loss calls mse_loss_backward.
 inline Expr backward_kernel(Bprop& g) {
   return call_like(g, g.primitive.name + "_backward",
                    {{"grad_output", g.dout}, {"grad_out", g.dout}});

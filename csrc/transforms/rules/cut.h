@@ -1,4 +1,5 @@
-// What stands in for a missing rule. Each gives one sensitivity for each input.
+// For an operator with no rule: backward calls out of the VM, or raises if the gradient is needed.
+// Each function gives one gradient for each input.
 #pragma once
 
 #include "ops/builder.h"

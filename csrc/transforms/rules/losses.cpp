@@ -85,6 +85,19 @@ void define_binary_cross_entropy(Registry& rules) {
       });
 }
 
+// With s = sigmoid(-target self), each element is -log(1 - s), and its slope is -target s. The
+// target holds labels, and eager gives it no gradient.
+void define_soft_margin(Registry& rules) {
+  rules.define("soft_margin_loss").wrt("self", backward_kernel);
+  rules.define("soft_margin_loss_backward")
+      .wrt("grad_output", same_kernel)
+      .wrt("self", [](Bprop& g) {
+        const Expr target = g["target"];
+        const Expr s = (-target * g["self"]).call("sigmoid");
+        return per_element(g, g.dout * g["grad_output"]) * (target * target * s * (1 - s));
+      });
+}
+
 // As in PyTorch, the kernel has no derivative in log_probs.
 void define_ctc(Registry& rules, const std::string& overload) {
   const std::string kernel = "_ctc_loss_backward" + overload;
@@ -111,6 +124,7 @@ void define_losses(Registry& rules) {
   define_likelihood(rules, "nll_loss");
   define_likelihood(rules, "nll_loss2d");
   define_binary_cross_entropy(rules);
+  define_soft_margin(rules);
   define_ctc(rules, "");
   define_ctc(rules, ".Tensor");
 }

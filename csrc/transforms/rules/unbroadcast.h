@@ -1,4 +1,4 @@
-// Makes what a rule returns the sensitivity of its input.
+// Gives what a rule returns the sizes and the dtype of its input.
 #pragma once
 
 #include "ops/expr.h"
