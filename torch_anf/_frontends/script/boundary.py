@@ -7,7 +7,7 @@ function cannot change its caller's list, and an int that is given for a float b
 import enum
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,10 +15,8 @@ from torch import Tensor
 from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source import numbers
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.values import Raised, Run, has_run
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 _NUMBERS = {"IntType": int, "FloatType": float, "BoolType": bool}
 # The class that stands for each kind of type, inside a graph.
@@ -34,7 +32,7 @@ _AS_THEY_ARE = {
 }
 
 
-def arguments(m: "Machine", schema: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+def arguments(m: Machine, schema: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """One for each parameter."""
     parameters, unused = schema.arguments, dict(kwargs)
     given = list(args)
@@ -52,7 +50,7 @@ def _positional(parameters: Sequence[Any]) -> int:
     return sum(not parameter.kwarg_only for parameter in parameters)
 
 
-def member_for(m: "Machine", value: Any, choices: Sequence[Any]) -> Any:
+def member_for(m: Machine, value: Any, choices: Sequence[Any]) -> Any:
     """The one of these types that a value has, or None."""
     kind = m.call(type, value)
     if unknown := [x for x in choices if x.kind() not in _CLASSES]:
@@ -64,7 +62,7 @@ def member_for(m: "Machine", value: Any, choices: Sequence[Any]) -> Any:
     return found[0] if found else None
 
 
-def to_script(m: "Machine", value: Any, declared: Any) -> Any:
+def to_script(m: Machine, value: Any, declared: Any) -> Any:
     kind, is_number = declared.kind(), bool(numbers.kind_of(value))
     if kind == "OptionalType":
         return None if value is None else to_script(m, value, declared.getElementType())
@@ -98,21 +96,21 @@ def to_script(m: "Machine", value: Any, declared: Any) -> Any:
     raise Unsupported(f"passing a {m.call(type, value).__name__} to TorchScript as {declared}")
 
 
-def _items(m: "Machine", sequence: Any) -> list[Any]:
+def _items(m: Machine, sequence: Any) -> list[Any]:
     """Those that a staged loop has made stay together."""
     return list(sequence if has_run(sequence) else m.iterate(sequence))
 
 
-def _item_to_script(m: "Machine", item: Any, declared: Any) -> Any:
+def _item_to_script(m: Machine, item: Any, declared: Any) -> Any:
     if not isinstance(item, Run):
         return to_script(m, item, declared)
     kind = Tensor if isinstance(item.sample, Tensor) else item.sample
     if kind is not _CLASSES.get(declared.kind()):
-        raise m.lessons.unstage(item.site)
+        raise m.hints.unstage(item.site)
     return item
 
 
-def to_python(m: "Machine", value: Any, declared: Any) -> Any:
+def to_python(m: Machine, value: Any, declared: Any) -> Any:
     kind = declared.kind()
     if value is None or isinstance(value, Run):
         return value

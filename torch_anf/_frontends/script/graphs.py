@@ -15,7 +15,7 @@ import re
 import types
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -23,14 +23,12 @@ from torch_anf import _compat
 from torch_anf._capture.fallback import Location, Unsupported, user_location
 from torch_anf._frontends.script import boundary, nodes
 from torch_anf._frontends.source import blame, scopes
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.scopes import Closure, Scope
 from torch_anf._frontends.source.syntax import define
 from torch_anf._frontends.source.values import MISSING, Intrinsic
 
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
-
-Action = Callable[["Machine", Scope], None]
+Action = Callable[[Machine, Scope], None]
 
 _PLACE = re.compile(r'File ".+", line \d+')
 # The function that the text is taken to be written in. It reads no global.
@@ -50,21 +48,21 @@ def _location(node: Any) -> Location | None:
     return found and user_location(f"{found[0]}, in script")
 
 
-def _run_node(node: Any, m: "Machine", scope: Scope) -> None:
+def _run_node(node: Any, m: Machine, scope: Scope) -> None:
     m.recorder.location = _location(node) or m.recorder.location
     operands = [scopes.load(m, scope, name) for name in _names(node.inputs())]
     for name, result in zip(_names(node.outputs()), nodes.run(m, node, operands), strict=True):
         scopes.store(m, scope, name, result)
 
 
-def _move(targets: Sequence[str], sources: Sequence[str], m: "Machine", scope: Scope) -> None:
+def _move(targets: Sequence[str], sources: Sequence[str], m: Machine, scope: Scope) -> None:
     """A source may be unbound: after `return` or `break`, a path has no value for the rest."""
     values = [scope.variables.get(name, MISSING) for name in sources]
     _forget(targets, m, scope)
     scope.variables.update((k, x) for k, x in zip(targets, values) if x is not MISSING)
 
 
-def _forget(names: Sequence[str], m: "Machine", scope: Scope) -> None:
+def _forget(names: Sequence[str], m: Machine, scope: Scope) -> None:
     variables = m.heap.touch(scope.variables)
     for name in names:
         variables.pop(name, None)
@@ -142,7 +140,7 @@ def _owner(method: Any) -> Any:
     return method.owner
 
 
-def call(m: "Machine", scripted: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call(m: Machine, scripted: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Of a scripted function or method."""
     m.outside.pin(scripted)
     if scripted not in _programs:

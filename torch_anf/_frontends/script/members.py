@@ -4,15 +4,13 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from torch_anf import _compat
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.values import MISSING
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 
 class _Place:
@@ -39,12 +37,12 @@ def _placer(name: str) -> Callable[[Any], _Place]:
     return lambda holder: _places.setdefault((hash(holder), name), _Place(holder, name))
 
 
-def _written(m: "Machine", holder: Any, name: str) -> Any:
+def _written(m: Machine, holder: Any, name: str) -> Any:
     place = _places.get((hash(holder), name))
     return m.outside.attribute(place, "value") if place and m.outside.owns(place) else MISSING
 
 
-def write(m: "Machine", holder: Any, name: str, value: Any) -> None:
+def write(m: Machine, holder: Any, name: str, value: Any) -> None:
     m.outside.write("attribute", m.outside.result_of(_placer(name), holder), "value", value)
 
 
@@ -63,7 +61,7 @@ def _getter(name: str, is_container: bool) -> Callable[[Any], Any]:
     return (lambda holder: _unnamed(get(holder))) if is_container else get
 
 
-def read(m: "Machine", holder: Any, name: str) -> Any:
+def read(m: Machine, holder: Any, name: str) -> Any:
     """As a graph reads it."""
     if (found := _written(m, holder, name)) is not MISSING:
         return found
@@ -76,7 +74,7 @@ def _wrapper_getter(name: str) -> Callable[[Any], Any]:
     return lambda module: getattr(module, name, MISSING)
 
 
-def of_wrapper(m: "Machine", module: torch.jit.ScriptModule, name: str) -> Any:
+def of_wrapper(m: Machine, module: torch.jit.ScriptModule, name: str) -> Any:
     """As Python reads it."""
     holder = getattr(module, _compat.SCRIPTED_STATE)
     if (found := _written(m, holder, name)) is not MISSING:

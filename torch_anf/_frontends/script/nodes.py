@@ -5,7 +5,7 @@ import functools
 import operator
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,10 +15,8 @@ from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.interpreter import OUTSIDE_THE_IR
 from torch_anf._frontends.script import boundary, members, scalars
 from torch_anf._frontends.source import numbers, text
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.values import MISSING, Raised
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 # It takes the machine, the node and the operands. It declines by giving MISSING.
 Meaning = Callable[..., Any]
@@ -35,7 +33,7 @@ _CALL_OPERATORS = {
 }
 
 
-def run(m: "Machine", node: Any, operands: Sequence[Any]) -> Sequence[Any]:
+def run(m: Machine, node: Any, operands: Sequence[Any]) -> Sequence[Any]:
     """One value for each of the node's outputs."""
     for meaning in (*_MEANINGS.get(node.kind(), ()), _by_schema):
         if (result := meaning(m, node, *operands)) is not MISSING:
@@ -53,7 +51,7 @@ def _is_plain(declared: Any) -> bool:
     return declared.kind() in _SCALARS
 
 
-def _by_schema(m: "Machine", node: Any, *operands: Any) -> Any:
+def _by_schema(m: Machine, node: Any, *operands: Any) -> Any:
     if (signature := _compat.signature_of(node.schema())) is None:
         return MISSING
     home, _, name = node.kind().partition("::")
@@ -77,7 +75,7 @@ def _means(*kinds: str, on: Any = object) -> Callable[[Meaning], Meaning]:
     """Registers a meaning, for the calls whose first operand is an instance of `on`."""
 
     def register(meaning: Meaning) -> Meaning:
-        def chosen(m: "Machine", node: Any, *operands: Any) -> Any:
+        def chosen(m: Machine, node: Any, *operands: Any) -> Any:
             fits = not operands or isinstance(operands[0], on)
             return meaning(m, node, *operands) if fits else MISSING
 
@@ -92,7 +90,7 @@ def _call_of(function: Callable[..., Any]) -> Meaning:
     return lambda m, node, *operands: m.call(function, *operands)
 
 
-def _member(m: "Machine", node: Any, owner: Any, *operands: Any) -> Any:
+def _member(m: Machine, node: Any, owner: Any, *operands: Any) -> Any:
     """The Python attribute or method that has the node's name."""
     found = m.attribute(owner, node.kind().partition("::")[2])
     return m.call(found, *operands) if callable(found) else found
@@ -102,7 +100,7 @@ def _member(m: "Machine", node: Any, owner: Any, *operands: Any) -> Any:
 
 
 @_means("prim::Constant")
-def _constant(m: "Machine", node: Any) -> Any:
+def _constant(m: Machine, node: Any) -> Any:
     if node.output().type().kind() == "FunctionType":  # Its calls have been inlined.
         return None
     value = node.output().toIValue()
@@ -117,14 +115,14 @@ _means("has_torch_function", "_get_tracing_state")(lambda m, node, *_: False)
 
 
 @_means("_unwrap_optional")
-def _unwrap(m: "Machine", node: Any, value: Any) -> Any:
+def _unwrap(m: Machine, node: Any, value: Any) -> Any:
     if value is None:
         raise Raised(RuntimeError("Unwrapping null optional"))
     return value
 
 
 @_means("prim::isinstance")
-def _isinstance(m: "Machine", node: Any, value: Any) -> Any:
+def _isinstance(m: Machine, node: Any, value: Any) -> Any:
     declared = node.input().type()
     if declared.kind() == "OptionalType":
         actual = torch.NoneType.get() if value is None else declared.getElementType()
@@ -139,7 +137,7 @@ def _isinstance(m: "Machine", node: Any, value: Any) -> Any:
 
 
 @_means("__is__", "__isnot__", "eq", "ne")
-def _same(m: "Machine", node: Any, a: Any, b: Any, *rest: Any) -> Any:
+def _same(m: Machine, node: Any, a: Any, b: Any, *rest: Any) -> Any:
     is_positive = node.kind() in ("aten::__is__", "aten::eq")
     if node.inputsAt(0).type().kind() == "EnumType":
         return (a is b) == is_positive
@@ -171,32 +169,32 @@ _means("slice", on=list)(lambda m, node, items, *x: m.call(operator.getitem, ite
 
 
 @_means("prim::ListUnpack")
-def _unpack(m: "Machine", node: Any, items: Any) -> Any:
+def _unpack(m: Machine, node: Any, items: Any) -> Any:
     if len(found := list(m.iterate(items))) != node.outputsSize():
         raise Raised(RuntimeError(f"Expected {node.outputsSize()} elements in a list"))
     return found
 
 
 @_means("__contains__", on=dict)
-def _has_key(m: "Machine", node: Any, table: Any, key: Any) -> Any:
+def _has_key(m: Machine, node: Any, table: Any, key: Any) -> Any:
     return m.call(dict.__contains__, table, key)
 
 
-def _changed(m: "Machine", container: Any) -> Any:
+def _changed(m: Machine, container: Any) -> Any:
     if m.outside.owns(container):  # Arguments are copied, so this is a copy of the module's own.
         raise Unsupported("a change to a list or dict that a scripted module holds")
     return container
 
 
 @_means("clear", "extend", "insert", "pop", "reverse", "setdefault", "update", on=list | dict)
-def _change(m: "Machine", node: Any, container: Any, *operands: Any) -> Any:
+def _change(m: Machine, node: Any, container: Any, *operands: Any) -> Any:
     return _member(m, node, _changed(m, container), *operands)
 
 
 def _changing(method: str) -> Meaning:
     """For the operators that give their container."""
 
-    def meaning(m: "Machine", node: Any, container: Any, *operands: Any) -> Any:
+    def meaning(m: Machine, node: Any, container: Any, *operands: Any) -> Any:
         m.call(m.attribute(_changed(m, container), method), *operands)
         return container
 
@@ -210,14 +208,14 @@ _means("Delete", on=list | dict)(_changing("__delitem__"))
 
 
 @_means("popitem", on=dict)
-def _pop_first(m: "Machine", node: Any, table: Any) -> Any:
+def _pop_first(m: Machine, node: Any, table: Any) -> Any:
     """Python's takes the last."""
     key = m.call(next, m.call(iter, _changed(m, table)))
     return key, m.call(dict.pop, table, key)
 
 
 @_means("sort", "remove", on=list)
-def _change_by_values(m: "Machine", node: Any, items: Any, operand: Any) -> Any:
+def _change_by_values(m: Machine, node: Any, items: Any, operand: Any) -> Any:
     if str(node.inputsAt(0).type()) not in ("List[int]", "List[str]", "List[bool]"):
         return MISSING
     if node.kind() == "aten::sort":
@@ -233,7 +231,7 @@ class _Instance:
 
 
 @_means("prim::CreateObject")
-def _create(m: "Machine", node: Any) -> Any:
+def _create(m: Machine, node: Any) -> Any:
     if _compat.is_scripted_no_grad(node.output().type()):
         return m.call(torch.no_grad)
     return m.new_instance(_Instance)
@@ -246,14 +244,14 @@ _means("prim::Exit", on=torch.no_grad)(
 
 
 @_means("prim::GetAttr")
-def _get(m: "Machine", node: Any, owner: Any) -> Any:
+def _get(m: Machine, node: Any, owner: Any) -> Any:
     if isinstance(owner, _compat.ScriptObject):
         return members.read(m, owner, node.s("name"))
     return m.attribute(owner, node.s("name"))
 
 
 @_means("prim::SetAttr")
-def _set(m: "Machine", node: Any, owner: Any, value: Any) -> Any:
+def _set(m: Machine, node: Any, owner: Any, value: Any) -> Any:
     if not m.outside.owns(owner):
         return m.call(setattr, owner, node.s("name"), value)
     # A container would be copied, where TorchScript shares it.
@@ -264,7 +262,7 @@ def _set(m: "Machine", node: Any, owner: Any, value: Any) -> Any:
 
 
 @_means("prim::PythonOp")
-def _call_python(m: "Machine", node: Any, *operands: Any) -> Any:
+def _call_python(m: Machine, node: Any, *operands: Any) -> Any:
     """A function that is marked `torch.jit.ignore`, or a traced `autograd.Function`."""
     values = (boundary.to_python(m, x, value.type()) for x, value in zip(operands, node.inputs()))
     constants = map(m.outside.adopt, node.scalar_args())
@@ -301,13 +299,13 @@ def _refuse(construct: str) -> None:
 
 
 @_means("size", "stride", on=Tensor)
-def _sizes(m: "Machine", node: Any, tensor: Tensor, *dim: Any) -> Any:
+def _sizes(m: Machine, node: Any, tensor: Tensor, *dim: Any) -> Any:
     found = _member(m, node, tensor, *dim)
     return found if dim else m.call(list, found)
 
 
 @_means("IntImplicit", "FloatImplicit", "ScalarImplicit")
-def _implicit(m: "Machine", node: Any, tensor: Tensor) -> Any:
+def _implicit(m: Machine, node: Any, tensor: Tensor) -> Any:
     """A tensor that is passed where a number is declared."""
     is_int = node.kind() == "aten::IntImplicit"
     is_inexact = tensor.is_floating_point() or tensor.dtype == torch.bool
@@ -318,7 +316,7 @@ def _implicit(m: "Machine", node: Any, tensor: Tensor) -> Any:
 
 
 @_means("prim::tolist")
-def _to_list(m: "Machine", node: Any, tensor: Tensor, rank: int, item: int) -> Any:
+def _to_list(m: Machine, node: Any, tensor: Tensor, rank: int, item: int) -> Any:
     """`item` is 0, 1 or 2, for a list that is declared to hold ints, floats or bools."""
     actual = 2 if tensor.dtype == torch.bool else 1 if tensor.is_floating_point() else 0
     if tensor.is_complex():
@@ -329,7 +327,7 @@ def _to_list(m: "Machine", node: Any, tensor: Tensor, rank: int, item: int) -> A
 
 
 @_means("tensor", "as_tensor")
-def _from_data(m: "Machine", node: Any, data: Any, code: Any, device: Any, *flag: Any) -> Any:
+def _from_data(m: Machine, node: Any, data: Any, code: Any, device: Any, *flag: Any) -> Any:
     dtype = None if code is None else _compat.dtype_of(m.fixed(code))
     if isinstance(data, Tensor):
         return m.call(torch.as_tensor, data, dtype=dtype, device=device or data.device)
@@ -345,7 +343,7 @@ def _from_data(m: "Machine", node: Any, data: Any, code: Any, device: Any, *flag
 
 
 @_means("grad")
-def _grad(m: "Machine", node: Any, *operands: Any) -> Any:
+def _grad(m: Machine, node: Any, *operands: Any) -> Any:
     return m.call(list, m.call(torch.autograd.grad, *operands[:5], allow_unused=operands[5]))
 
 
@@ -361,7 +359,7 @@ class _Shown(tuple[Any, ...]):
         return str(self[0](*self[1:]))
 
 
-def _as_text(m: "Machine", kind: str, values: Sequence[Any], operands: Sequence[Any]) -> Any:
+def _as_text(m: Machine, kind: str, values: Sequence[Any], operands: Sequence[Any]) -> Any:
     """TorchScript writes floats, lists and tensors in its own way."""
     function = scalars.function_of(kind, [x.type() for x in values], [torch.StringType.get()])
     copies = [boundary.to_python(m, x, value.type()) for x, value in zip(operands, values)]
@@ -369,12 +367,12 @@ def _as_text(m: "Machine", kind: str, values: Sequence[Any], operands: Sequence[
 
 
 @_means("format", "percentFormat", "str")
-def _format(m: "Machine", node: Any, *operands: Any) -> Any:
+def _format(m: Machine, node: Any, *operands: Any) -> Any:
     return _as_text(m, node.kind(), list(node.inputs()), operands)
 
 
 @_means("prim::Print")
-def _print(m: "Machine", node: Any, *operands: Any) -> Any:
+def _print(m: Machine, node: Any, *operands: Any) -> Any:
     show = functools.partial(_as_text, m, "aten::str")
     return m.call(builtins.print, *(show([v], [x]) for v, x in zip(node.inputs(), operands)))
 
@@ -383,6 +381,6 @@ _means("warn")(lambda m, node, message, *_: m.call(warnings.warn, message))
 
 
 @_means("prim::RaiseException")
-def _raise(m: "Machine", node: Any, message: Any, kind: Any = None) -> Any:
+def _raise(m: Machine, node: Any, message: Any, kind: Any = None) -> Any:
     parts = [f"{kind}: " if kind else "", text.field(m, message)]
     raise Raised(torch.jit.Error(text.joined(parts)))

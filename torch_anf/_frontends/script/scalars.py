@@ -7,16 +7,14 @@ So TorchScript itself computes with constants, and only run-time numbers need fo
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from torch_anf import _compat
 from torch_anf._frontends.source import numbers
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.values import MISSING
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 # These mean what Python's do, once an int that meets a float has become one.
 _AS_IN_PYTHON: dict[str, Callable[..., Any]] = {
@@ -52,7 +50,7 @@ def function_of(kind: str, inputs: Sequence[Any], outputs: Sequence[Any]) -> Cal
     return _functions[key]
 
 
-def compute(m: "Machine", node: Any, operands: Sequence[Any]) -> Any:
+def compute(m: Machine, node: Any, operands: Sequence[Any]) -> Any:
     name, kinds = node.kind().partition("::")[2], set(map(numbers.kind_of, operands))
     inputs, outputs = [x.type() for x in node.inputs()], [x.type() for x in node.outputs()]
     if name in _INTEGER_DIVISIONS and kinds == {int}:  # TorchScript's `% 0` kills the process.
@@ -66,7 +64,7 @@ def compute(m: "Machine", node: Any, operands: Sequence[Any]) -> Any:
     return m.run_outside(function_of(node.kind(), inputs, outputs), *m.fixed(tuple(operands)))
 
 
-def _staged(m: "Machine", name: str, operands: Sequence[Any], result: Any) -> Any:
+def _staged(m: Machine, name: str, operands: Sequence[Any], result: Any) -> Any:
     if float in map(numbers.kind_of, operands) or name == "div":
         operands = [m.call(float, x) for x in operands]
     if name in _AS_IN_PYTHON:
@@ -93,7 +91,7 @@ def _staged(m: "Machine", name: str, operands: Sequence[Any], result: Any) -> An
     return numbers.item(m, m.run_torch(formula, *doubles))
 
 
-def as_tensor(m: "Machine", number: Any) -> Any:
+def as_tensor(m: Machine, number: Any) -> Any:
     """With no rounding."""
     dtypes: dict[Any, torch.dtype] = {bool: torch.bool, int: torch.int64, float: torch.float64}
     dtype = dtypes.get(numbers.kind_of(number), torch.complex128)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torch_anf._capture.fallback import Unsupported
-from torch_anf._frontends.source.outside import Outside
+from torch_anf._frontends.source.guarded_inputs import GuardedInputs
 from torch_anf._frontends.source.state import State
 from torch_anf._frontends.source.values import Address
 
@@ -25,7 +25,7 @@ _LASTING = (type, enum.Enum, types.NoneType, types.ModuleType, types.FunctionTyp
 
 
 class Identities:
-    def __init__(self, m: State, outside: Outside) -> None:
+    def __init__(self, m: State, outside: GuardedInputs) -> None:
         self._m = m
         self._outside = outside
         self._noted: dict[int, Any] = {}
@@ -82,7 +82,7 @@ class Identities:
         is_joined = recorder.memory(tensor).join is not None
         for other in self._noted.values() if is_joined else self._joined:
             if isinstance(other, Tensor) and (site := recorder.join_between(tensor, other)):
-                raise self._m.lessons.unstage(site)
+                raise self._m.hints.unstage(site)
         if is_joined:
             self._joined.append(tensor)
 

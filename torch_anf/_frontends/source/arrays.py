@@ -15,7 +15,7 @@ from torch import Tensor
 
 from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
-from torch_anf._frontends.source.outside import Outside
+from torch_anf._frontends.source.guarded_inputs import GuardedInputs
 from torch_anf._frontends.source.state import State
 from torch_anf._frontends.source.values import MISSING, Raised
 
@@ -31,7 +31,7 @@ class _Copy:
 
 
 class Arrays:
-    def __init__(self, m: State, outside: Outside) -> None:
+    def __init__(self, m: State, outside: GuardedInputs) -> None:
         self._m = m
         self._outside = outside
         self._values: dict[int, Any] = {}  # Read-only copies of the arrays from outside.
@@ -75,7 +75,7 @@ class Arrays:
                 raise Unsupported("a write to a NumPy array from outside") from None
             raise
         if any(array.tobytes() != contents for array, contents in before):
-            raise m.lessons.unstage(m.regions[-1])  # The journal cannot undo it.
+            raise m.hints.unstage(m.regions[-1])  # The journal cannot undo it.
         return result
 
     def as_tensor(self, array: Any, function: Any, *args: Any, **options: Any) -> Any:

@@ -181,7 +181,7 @@ class _Splitter:
         values = [scope.variables.get(name, MISSING) for name in own]
         for name, value in zip(own, values):
             if isinstance(value, Lost):
-                raise self._m.lessons.recover(value)
+                raise self._m.hints.recover(value)
             if (
                 value is MISSING
                 or isinstance(value, Maybe)

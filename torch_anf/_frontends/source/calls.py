@@ -8,7 +8,7 @@ import operator
 import types
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
@@ -34,6 +34,7 @@ from torch_anf._frontends.source import (
 )
 from torch_anf._frontends.source.heap import CONTAINERS
 from torch_anf._frontends.source.joiner import Joiner
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.patterns import Same
 from torch_anf._frontends.source.scopes import Closure
 from torch_anf._frontends.source.state import Activation
@@ -52,9 +53,6 @@ from torch_anf._frontends.source.values import (
     items_of,
 )
 
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
-
 MAX_DEPTH = 200  # Of calls that are inlined.
 SHALLOW_RECURSION = 8  # Up to this depth, a recursion that no run-time value steers is inlined.
 
@@ -62,7 +60,7 @@ SHALLOW_RECURSION = 8  # Up to this depth, a recursion that no run-time value st
 _NOT_FROM_SOURCE = ("numpy", "importlib", "random")
 
 
-def _run_pure(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
+def _run_pure(m: Machine, function: Any, args: Any, kwargs: Any) -> Any:
     m.outside.pin(function)
     try:
         given = m.fixed(args), m.fixed(kwargs)
@@ -75,13 +73,13 @@ def _run_pure(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
-def _pin_signature(m: "Machine", function: Any) -> None:
+def _pin_signature(m: Machine, function: Any) -> None:
     if isinstance(function, types.FunctionType) and m.outside.owns(function):
         for name in ("__code__", "__defaults__", "__kwdefaults__"):
             m.outside.pin_attribute(function, name)
 
 
-def _note_births(m: "Machine", made: Any) -> None:
+def _note_births(m: Machine, made: Any) -> None:
     if type(made) in (list, tuple):
         if type(made) is list:
             m.heap.born(made)
@@ -89,7 +87,7 @@ def _note_births(m: "Machine", made: Any) -> None:
             _note_births(m, item)
 
 
-def call(m: "Machine", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def call(m: Machine, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     while isinstance(function, types.MethodType):
         function, args = function.__func__, (function.__self__, *args)
     if isinstance(function, Closure):
@@ -142,7 +140,7 @@ def call(m: "Machine", function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return _call_builtin(m, function, args, kwargs)
 
 
-def _call_builtin(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
+def _call_builtin(m: Machine, function: Any, args: Any, kwargs: Any) -> Any:
     name = getattr(function, "__name__", type(function).__name__)
     if name == "__new__":
         return _allocate(m, args[0], args[1:], kwargs)
@@ -160,7 +158,7 @@ def _call_builtin(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
     return _run_pure(m, function, args, kwargs)
 
 
-def _call_descriptor(m: "Machine", method: Any, args: Any, kwargs: Any) -> Any:
+def _call_descriptor(m: Machine, method: Any, args: Any, kwargs: Any) -> Any:
     owner, receiver, name = method.__objclass__, args[0], method.__name__
     if isinstance(receiver, Tensor):
         return tensors.call_method(m, method, receiver, args[1:], kwargs)
@@ -181,7 +179,7 @@ def _call_descriptor(m: "Machine", method: Any, args: Any, kwargs: Any) -> Any:
     raise Unsupported(f"a call of {method.__qualname__}")
 
 
-def _resume(m: "Machine", how: str, generator: Any, *args: Any) -> Any:
+def _resume(m: Machine, how: str, generator: Any, *args: Any) -> Any:
     if how == "close":
         return m.iterators.close(generator)
     if how == "send":
@@ -190,7 +188,7 @@ def _resume(m: "Machine", how: str, generator: Any, *args: Any) -> Any:
     return m.attempt(generator.throw, exceptions.raised(m, error))
 
 
-def _call_function(m: "Machine", function: types.FunctionType, args: Any, kwargs: Any) -> Any:
+def _call_function(m: Machine, function: types.FunctionType, args: Any, kwargs: Any) -> Any:
     home = function.__globals__.get("__name__") or ""
     if _compat.is_recordable(function):
         m.outside.pin(function)
@@ -224,7 +222,7 @@ def _call_function(m: "Machine", function: types.FunctionType, args: Any, kwargs
     return _interpret(m, function, definition, args, kwargs)
 
 
-def _construct(m: "Machine", kind: Any, args: Any, kwargs: Any) -> Any:
+def _construct(m: Machine, kind: Any, args: Any, kwargs: Any) -> Any:
     if _compat.is_recordable(kind):
         return m.run_torch(kind, *args, **kwargs)
     if purity.is_pure(kind):
@@ -242,7 +240,7 @@ def _construct(m: "Machine", kind: Any, args: Any, kwargs: Any) -> Any:
     return made
 
 
-def _allocate(m: "Machine", kind: Any, args: Any, kwargs: Any) -> Any:
+def _allocate(m: Machine, kind: Any, args: Any, kwargs: Any) -> Any:
     """The `__new__` of the class's builtin base."""
     base = builtin_base(kind)
     if base is tuple:
@@ -266,7 +264,7 @@ def _allocate(m: "Machine", kind: Any, args: Any, kwargs: Any) -> Any:
 # Python functions
 
 
-def _defaults(m: "Machine", function: Any, name: str) -> Any:
+def _defaults(m: Machine, function: Any, name: str) -> Any:
     if isinstance(function, Closure):
         return function.defaults if name == "__defaults__" else function.keyword_defaults
     if m.outside.owns(function):
@@ -274,9 +272,7 @@ def _defaults(m: "Machine", function: Any, name: str) -> Any:
     return getattr(function, name)
 
 
-def bind(
-    m: "Machine", function: Any, given: ast.arguments, args: Any, kwargs: Any
-) -> dict[str, Any]:
+def bind(m: Machine, function: Any, given: ast.arguments, args: Any, kwargs: Any) -> dict[str, Any]:
     positional = [a.arg for a in given.posonlyargs + given.args]
     named = [a.arg for a in given.args + given.kwonlyargs]
     bound = dict(zip(positional, args))
@@ -310,7 +306,7 @@ def bind(
     return dict(sorted(bound.items()))
 
 
-def _interpret(m: "Machine", function: Any, definition: Definition, args: Any, kwargs: Any) -> Any:
+def _interpret(m: Machine, function: Any, definition: Definition, args: Any, kwargs: Any) -> Any:
     bound = bind(m, function, definition.arguments, args, kwargs)
     arguments = list(bound.values())
     if not m.activations:
@@ -331,24 +327,24 @@ def _interpret(m: "Machine", function: Any, definition: Definition, args: Any, k
             m.activations.pop()
         result = scope.variables["$result"]
         if isinstance(result, Lost):
-            raise m.lessons.recover(result)
+            raise m.hints.recover(result)
         return result.value if isinstance(result, Maybe) else result
 
     outer = [x for x in m.activations if x.function is function]
-    if definition in m.lessons.unstaged and _unrolls_for_ever(m, outer, arguments):
-        raise m.lessons.unstage(m.regions[-1])
-    if definition in m.lessons.unstaged or definition.is_generator:
+    if definition in m.hints.unstaged and _unrolls_for_ever(m, outer, arguments):
+        raise m.hints.unstage(m.regions[-1])
+    if definition in m.hints.unstaged or definition.is_generator:
         return run(None, arguments)
     if outer and outer[-1].recursion:
         return outer[-1].recursion.invoke(m, arguments)
-    if definition in m.lessons.recursive:
+    if definition in m.hints.recursive:
         return staging.recursion(m, definition, definition.name, arguments, run)
     if outer and _is_worth_staging(m, outer, arguments):
-        raise m.lessons.learn(m.lessons.recursive, definition, definition)
+        raise m.hints.learn(m.hints.recursive, definition, definition)
     return run(None, arguments)
 
 
-def _unrolls_for_ever(m: "Machine", outer: list[Activation], arguments: list[Any]) -> bool:
+def _unrolls_for_ever(m: Machine, outer: list[Activation], arguments: list[Any]) -> bool:
     """Whether only a staged branch, both sides of which are recorded, could end a recursion."""
 
     def is_alike(old: Any, new: Any) -> bool:
@@ -360,7 +356,7 @@ def _unrolls_for_ever(m: "Machine", outer: list[Activation], arguments: list[Any
     return is_steered and all(map(is_alike, outer[-1].arguments, arguments))
 
 
-def _is_worth_staging(m: "Machine", outer: list[Activation], arguments: list[Any]) -> bool:
+def _is_worth_staging(m: Machine, outer: list[Activation], arguments: list[Any]) -> bool:
     """Whether a function calls itself on arguments of one form, and to no set depth."""
     is_steered = len(m.regions) > outer[-1].regions or any(
         isinstance(new, Number) and new is not old

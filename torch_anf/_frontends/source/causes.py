@@ -1,4 +1,4 @@
-"""Says which value made a call miss a recording, and which line of the program read it."""
+"""Says which value failed a recording's guards, and which line of the program read it."""
 
 import reprlib
 from collections.abc import Sequence

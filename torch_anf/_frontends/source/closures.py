@@ -4,16 +4,14 @@ import ast
 import functools
 import itertools
 from types import CodeType, FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source.heap import Variables
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.scopes import Closure, Scope
 from torch_anf._frontends.source.syntax import Definition, codes_in, definition_of
 from torch_anf._frontends.source.values import MISSING, Lost, Maybe
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 WRAPS = "$wraps"  # Among a closure's attributes: the function that functools.wraps was given.
 _NAMES = ("__name__", "__qualname__", "__doc__", "__module__")
@@ -41,11 +39,11 @@ def variables_with(closure: Closure, name: str) -> Variables | None:
     return scope.variables if scope else None
 
 
-def final_value(m: "Machine", variables: Variables, name: str) -> Any:
+def final_value(m: Machine, variables: Variables, name: str) -> Any:
     """MISSING if the variable is unbound."""
     value = variables.get(name, MISSING)
     if isinstance(value, Lost):
-        raise m.lessons.recover(value)
+        raise m.hints.recover(value)
     if isinstance(value, Maybe):
         return value.value if m.static(value.is_bound) else MISSING
     return value
@@ -65,7 +63,7 @@ def set_attributes(function: FunctionType, attributes: dict[str, Any]) -> None:
             setattr(function, name, value)
 
 
-def attribute(m: "Machine", closure: Closure, name: str) -> Any:
+def attribute(m: Machine, closure: Closure, name: str) -> Any:
     """MISSING if there is none."""
     own, wrapped = closure.attributes, closure.attributes.get(WRAPS, MISSING)
     if name in own:
@@ -97,7 +95,7 @@ def attribute(m: "Machine", closure: Closure, name: str) -> Any:
     return MISSING
 
 
-def wrap(m: "Machine", closure: Closure, wrapped: Any) -> None:
+def wrap(m: Machine, closure: Closure, wrapped: Any) -> None:
     """functools.update_wrapper."""
     own = m.heap.touch(closure.attributes)
     for name in (*_NAMES, "__wrapped__"):
@@ -105,7 +103,7 @@ def wrap(m: "Machine", closure: Closure, wrapped: Any) -> None:
     own[WRAPS] = wrapped
 
 
-def set_attribute(m: "Machine", closure: Closure, name: str, value: Any) -> None:
+def set_attribute(m: Machine, closure: Closure, name: str, value: Any) -> None:
     if name not in _NAMES and hasattr(FunctionType, name):
         raise Unsupported(f"setting the {name} of a function that the program defines")
     m.heap.touch(closure.attributes)[name] = value

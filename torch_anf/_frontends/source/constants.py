@@ -7,7 +7,7 @@ until it has been seen to vary.
 """
 
 import marshal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,17 +16,15 @@ from torch_anf import _compat
 from torch_anf._capture.operators import operator_named
 from torch_anf._capture.trace import Value, is_own, map_operands, values_in
 from torch_anf._frontends.source.guards import Input
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
+from torch_anf._frontends.source.machine import Machine
 
 MAX_CALLS = 32  # Behind one condition.
 MAX_ELEMENTS = 256  # Of a tensor that is compared with its old values on every call.
 
 
-def truth(m: "Machine", tensor: Tensor) -> bool | None:
+def truth(m: Machine, tensor: Tensor) -> bool | None:
     """None, unless it is the same on every call that passes the guards."""
-    if not m.lessons.folds_constants:
+    if not m.hints.folds_constants:
         return None
     result = m.recorder.operand(m.recorder.faked(tensor))
     reals = dict(zip(m.recorder.root.parameters, m.recorder.constants))
@@ -49,7 +47,7 @@ def truth(m: "Machine", tensor: Tensor) -> bool | None:
     return known
 
 
-def are_unwritten(m: "Machine", values: list[Value]) -> bool:
+def are_unwritten(m: Machine, values: list[Value]) -> bool:
     """Any two inputs may overlap, so a write to one counts against them all."""
     inputs = {x.value for x in m.outside.inputs}
     values = [*values, *inputs] if inputs.intersection(values) else values
@@ -74,7 +72,7 @@ def _is_repeatable(call: Value) -> bool:
     return not (op.is_random or op.is_custom or op.written or "empty" in op.name)
 
 
-def _is_held(m: "Machine", given: Input) -> bool:
+def _is_held(m: Machine, given: Input) -> bool:
     real = given.real
     is_small = isinstance(real, Tensor) and real.numel() <= MAX_ELEMENTS
     is_state = is_small and not real.requires_grad and not m.outside.is_argument(given.slot)
@@ -85,7 +83,7 @@ def _contents(tensor: Tensor) -> bytes:
     return marshal.dumps(tensor.tolist(), 2)  # This version's bytes depend on the values alone.
 
 
-def _has_varied(m: "Machine", given: Input) -> bool:
+def _has_varied(m: Machine, given: Input) -> bool:
     return m.outside.guards.has_varied(Input(given.slot, _contents(given.real), given.value))
 
 

@@ -5,16 +5,14 @@ import dataclasses
 import functools
 import inspect
 from collections import OrderedDict, deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source import objects, operators
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.values import MISSING, Raised, has_run, items_of
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 _READS = {
     *("copy", "keys", "values", "items", "__iter__", "__reversed__", "__len__", "__getitem__"),
@@ -26,7 +24,7 @@ _TAKE_ITEMS = {"extend", "extendleft", "__iadd__"}
 _GIVE_ITEMS = {"pop", "popleft", "setdefault"}
 
 
-def call_method(m: "Machine", method: Any, receiver: Any, args: Any, kwargs: Any) -> Any:
+def call_method(m: Machine, method: Any, receiver: Any, args: Any, kwargs: Any) -> Any:
     name = method.__name__
     if isinstance(receiver, dict):
         if name == "get":
@@ -54,7 +52,7 @@ def call_method(m: "Machine", method: Any, receiver: Any, args: Any, kwargs: Any
 
     target = m.outside.contents(receiver)
     if has_run(target) and name not in ("append", "copy", *_TAKE_ITEMS):
-        raise m.lessons.unstage(target[0].site)
+        raise m.hints.unstage(target[0].site)
     if name in _TAKE_ITEMS or (name == "__init__" and args):
         args = [list(m.iterate(args[0])), *m.fixed(args[1:])]
     elif isinstance(target, set):
@@ -75,14 +73,14 @@ def call_method(m: "Machine", method: Any, receiver: Any, args: Any, kwargs: Any
     return run(method, target, *args, **kwargs)
 
 
-def _are_equal(m: "Machine", first: Any, second: Any) -> Any:
+def _are_equal(m: Machine, first: Any, second: Any) -> Any:
     """As containers compare their items."""
     return first is second or m.static(
         operators.truth(m, operators.binary(m, ast.Eq, first, second))
     )
 
 
-def _search(m: "Machine", name: str, receiver: Any, items: list[Any], wanted: Any) -> Any:
+def _search(m: Machine, name: str, receiver: Any, items: list[Any], wanted: Any) -> Any:
     matches = functools.partial(_are_equal, m, second=wanted)
     if name in ("count", "__contains__"):
         return (sum if name == "count" else any)(map(matches, items))
@@ -95,14 +93,14 @@ def _search(m: "Machine", name: str, receiver: Any, items: list[Any], wanted: An
     return None
 
 
-def sort_options(m: "Machine", key: Any = None, reverse: Any = False) -> dict[str, Any]:
+def sort_options(m: Machine, key: Any = None, reverse: Any = False) -> dict[str, Any]:
     return {
         "key": lambda x: m.fixed(x if key is None else m.call(key, x)),
         "reverse": m.fixed(reverse),
     }
 
 
-def _update(m: "Machine", base: type, table: Any, args: Any, kwargs: Any) -> None:
+def _update(m: Machine, base: type, table: Any, args: Any, kwargs: Any) -> None:
     found: list[Any] = []
     for source in args:
         is_mapping = hasattr(type(source), "keys")
@@ -117,7 +115,7 @@ def _update(m: "Machine", base: type, table: Any, args: Any, kwargs: Any) -> Non
         m.call(setter, key, value) if setter else m.call(dict.__setitem__, table, key, value)
 
 
-def initialize_dataclass(m: "Machine", function: Any, args: Any, kwargs: Any) -> None:
+def initialize_dataclass(m: Machine, function: Any, args: Any, kwargs: Any) -> None:
     """Its __init__ is generated, and has no source."""
     made = args[0]
     owners = (
@@ -147,7 +145,7 @@ def initialize_dataclass(m: "Machine", function: Any, args: Any, kwargs: Any) ->
         m.call(m.attribute(made, "__post_init__"))
 
 
-def compare_dataclasses(m: "Machine", function: Any, first: Any, second: Any) -> Any:
+def compare_dataclasses(m: Machine, function: Any, first: Any, second: Any) -> Any:
     """Their generated __eq__."""
     if objects.class_of(m, second) is not type(first):
         return NotImplemented

@@ -1,4 +1,4 @@
-"""Calls of a function that only a run can tell, as the IR's `switch_layer`. See callees.py."""
+"""Calls of a function that is chosen at run time, as the IR's `switch_layer`. See callees.py."""
 
 import functools
 import operator
@@ -20,7 +20,7 @@ def choose(m: Any, site: Site, index: Number, items: list[Any]) -> Any:
         try:
             chosen = [callees.convert(m, item, next(m.heap.clock)) for item in items]
         except Conflict:
-            raise m.lessons.unstage(site) from None
+            raise m.hints.unstage(site) from None
         first = chosen[0].code.number
         if all(x.code.number == first + i and not x.captured for i, x in enumerate(chosen)):
             number = numbers.apply(m, operator.add, index, first) if first else index

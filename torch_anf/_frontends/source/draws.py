@@ -1,7 +1,7 @@
 """torch.Generator. Its state is a tensor, which each draw reads and replaces."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,10 +10,8 @@ from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.operators import Operator, operator_named, tensors_in
 from torch_anf._capture.pure_draws import pure_draw
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.values import MISSING
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 
 class MadeGenerator(torch.Generator):
@@ -22,20 +20,20 @@ class MadeGenerator(torch.Generator):
     state: Tensor
 
 
-def _state(m: "Machine", generator: Any) -> Any:
+def _state(m: Machine, generator: Any) -> Any:
     if isinstance(generator, MadeGenerator):
         return generator.state
     m.identities.note(generator)
     return m.outside.state(generator)
 
 
-def own_state(m: "Machine", generator: Any) -> Any:
+def own_state(m: Machine, generator: Any) -> Any:
     if (state := _state(m, generator)) is MISSING:
         raise Unsupported("reading or setting the state of a default generator")
     return state
 
 
-def set_state(m: "Machine", generator: Any, state: Tensor) -> Any:
+def set_state(m: Machine, generator: Any, state: Tensor) -> Any:
     if isinstance(generator, MadeGenerator):
         m.heap.touch(vars(generator))["state"] = state
     else:
@@ -43,14 +41,14 @@ def set_state(m: "Machine", generator: Any, state: Tensor) -> Any:
     return generator
 
 
-def for_torch(m: "Machine", generator: torch.Generator) -> torch.Generator | None:
+def for_torch(m: Machine, generator: torch.Generator) -> torch.Generator | None:
     """An operator draws from the default generator if it is given none."""
     m.attribute(generator, "device")  # It is a constant of each draw.
     m.generators[_compat.generator_id(generator)] = generator
     return None if _state(m, generator) is MISSING else generator
 
 
-def draw(m: "Machine", op: Operator, args: Sequence[Any]) -> Any:
+def draw(m: Machine, op: Operator, args: Sequence[Any]) -> Any:
     """Records a random operator, one of whose arguments is a generator."""
     recorder = m.recorder
     (wrapper,) = (x for x in args if isinstance(x, torch.Generator))

@@ -1,37 +1,35 @@
 """Raising and handling the program's exceptions.
 
-One that is raised as the program is recorded reaches its handler then. One that only a run raises
-cannot, so the `try` is noted in `Machine.handlers`, and that call is made again by Python.
+One that is raised as the program is recorded reaches its handler then. One that is raised only at
+run time cannot, so the `try` is noted in `Machine.handlers`, and that call is made again by Python.
 """
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.trace import CONTROL, Trace, Value, is_ordered, values_in
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.values import MISSING, Raised, builtin_base
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 _TAKE_INDICES = ("index", "gather", "scatter", "embedding", "take", "nll_loss")
 _NEED_ELEMENTS = ("max", "min", "amax", "amin", "argmax", "argmin", "view", "topk")
 
 
-def _instance(m: "Machine", given: Any) -> BaseException:
+def _instance(m: Machine, given: Any) -> BaseException:
     is_class = isinstance(given, type) and issubclass(given, BaseException)
     if not isinstance(error := m.call(given) if is_class else given, BaseException):
         raise Raised(TypeError("exceptions must derive from BaseException"))
     return error
 
 
-def _set_context(m: "Machine", error: BaseException, context: BaseException) -> None:
+def _set_context(m: Machine, error: BaseException, context: BaseException) -> None:
     if error is not context and error is not context.__context__ and not m.outside.owns(error):
         error.__context__ = context
 
 
-def raised(m: "Machine", given: Any, cause: Any = MISSING) -> Raised:
+def raised(m: Machine, given: Any, cause: Any = MISSING) -> Raised:
     """`raise given from cause`."""
     error = _instance(m, given)
     if cause is not MISSING:
@@ -43,7 +41,7 @@ def raised(m: "Machine", given: Any, cause: Any = MISSING) -> Raised:
     return Raised(error)
 
 
-def again(m: "Machine") -> Exception:
+def again(m: Machine) -> Exception:
     """A bare `raise`."""
     if not m.handling:
         return Unsupported("a bare `raise` of an exception that the caller is handling")
@@ -64,7 +62,7 @@ def may_swallow(manager: Any) -> bool:
 
 
 @contextlib.contextmanager
-def trying(m: "Machine", can_catch: bool = True) -> Iterator[None]:
+def trying(m: Machine, can_catch: bool = True) -> Iterator[None]:
     """Surrounds code whose exceptions the program may catch."""
     location, trace = m.recorder.location, m.recorder.trace
     before = len(trace.calls)
@@ -88,7 +86,7 @@ def _may_raise(call: Value) -> bool:
     return call.op.startswith(_TAKE_INDICES)
 
 
-def check_unread_results(m: "Machine", results: Sequence[Any]) -> None:
+def check_unread_results(m: Machine, results: Sequence[Any]) -> None:
     """A run leaves out what nothing reads, so a handler would never see its error."""
     risky = [call for call in m.tried if _may_raise(call)]
     if not risky:
@@ -113,7 +111,7 @@ def check_unread_results(m: "Machine", results: Sequence[Any]) -> None:
 
 
 @contextlib.contextmanager
-def handling(m: "Machine", error: BaseException | None) -> Iterator[None]:
+def handling(m: Machine, error: BaseException | None) -> Iterator[None]:
     """Surrounds the code that runs while an exception is being handled."""
     if error is None:
         yield
@@ -130,7 +128,7 @@ def handling(m: "Machine", error: BaseException | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def writing_message(m: "Machine") -> Iterator[None]:
+def writing_message(m: Machine) -> Iterator[None]:
     """An object's text is then made only if the exception leaves the program."""
     before, m.is_raising = m.is_raising, True
     try:

@@ -3,7 +3,7 @@
 import ast
 import operator
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch_anf._capture.fallback import Location, Unsupported
 from torch_anf._frontends.source import (
@@ -16,16 +16,14 @@ from torch_anf._frontends.source import (
     tensors,
     text,
 )
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.scopes import Closure, Scope
 from torch_anf._frontends.source.syntax import Comprehension, FunctionNode, as_loops, define
 from torch_anf._frontends.source.values import Number, Raised, Site
 
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
-
 
 class Evaluator:
-    def __init__(self, m: "Machine", scope: Scope) -> None:
+    def __init__(self, m: Machine, scope: Scope) -> None:
         self.m = m
         self.scope = scope
         self._file = None if scope.is_library else scope.function.__code__.co_filename
@@ -47,7 +45,7 @@ class Evaluator:
     # Conditions
 
     def can_stage(self, site: Site) -> bool:
-        return not self.scope.definition.is_generator and site not in self.m.lessons.unstaged
+        return not self.scope.definition.is_generator and site not in self.m.hints.unstaged
 
     def condition(self, site: Site, truth: Any) -> bool | Number:
         return staging.condition(self.m, site, truth, self.can_stage(site))

@@ -41,7 +41,7 @@ class Input:
 
 
 class Reads(Protocol):
-    """What has been read from outside, by slot. See outside.py."""
+    """What has been read from outside, by slot. See guarded_inputs.py."""
 
     paths: list[Hashable]
     reals: list[Any]

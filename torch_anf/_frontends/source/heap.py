@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch_anf._frontends.source.values import Lessons, Site
+from torch_anf._frontends.source.values import Site, StagingHints
 
 CONTAINERS = (list, dict, set, deque)
 
@@ -44,9 +44,9 @@ class Journal:
 
 
 class Heap:
-    def __init__(self, lessons: Lessons) -> None:
+    def __init__(self, hints: StagingHints) -> None:
         self.clock = itertools.count(1)
-        self._lessons = lessons
+        self._hints = hints
         self._journals: list[Journal] = []
         # These hold the object too, so that no other can take its id.
         self._births: dict[int, tuple[Any, int]] = {}
@@ -70,7 +70,7 @@ class Heap:
     def touch(self, container: Any) -> Any:
         """Comes before every change to a container."""
         if id(container) in self._frozen:
-            raise self._lessons.unstage(self._frozen[id(container)][1])
+            raise self._hints.unstage(self._frozen[id(container)][1])
         self._changed[id(container)] = container
         for changed in self._watchers:
             changed.append(container)

@@ -1,7 +1,8 @@
-"""A join makes a new tensor where eager has one of the old ones. This finds where that shows.
+"""Finds where staging a branch or loop would break a tensor's identity.
 
-It shows if one of them is written and the other is then read, and if a gradient is asked for the
-new tensor while another path leads to the old one. The site that made the join is then to blame.
+After `z = x if c else y`, eager's z is x or y itself, but ours is a phi: a new tensor. A program
+can tell if it writes to one of them and then reads the other, or if it asks for z's gradient while
+another path leads to x. The branch or loop that made the phi is then not staged.
 """
 
 import ast
@@ -28,7 +29,7 @@ _ALWAYS_CONTIGUOUS = {"mm", "addmm", "bmm", "baddbmm", "new_zeros", "new_empty",
 
 
 @dataclass(eq=False)
-class Join:
+class Phi:
     """The tensors that stand for a region's results, or for its parameters."""
 
     site: Site
@@ -89,7 +90,7 @@ class _Memory:
     tensor: Tensor  # Held, so that no other storage takes its id.
     birth: int
     last_use: float = 0
-    join: tuple[Join, int] | None = None
+    join: tuple[Phi, int] | None = None
     had_history: bool = False  # It is an input's, and the caller's graph may depend on that.
     laid_out_by: Sequence[Tensor] = ()  # The operands whose strides may have decided its own.
     # Of a list's sample: the tensors that have just been added, and when their trip began.
@@ -111,7 +112,7 @@ class Write(NamedTuple):
 class _Gradient:
     ys: Sequence[Tensor]
     xs: Sequence[Tensor]
-    enclosing: list[Join]
+    enclosing: list[Phi]
     regions: list[tuple[Site, int]]
 
 
@@ -122,7 +123,7 @@ class JoiningRecorder(Recorder):
         super().__init__(name, location)
         self.clock = clock
         self.loop_starts: list[int] = []
-        self.joins: dict[Any, Join] = {}  # By autograd node.
+        self.joins: dict[Any, Phi] = {}  # By autograd node.
         # The backward or hook that is being recorded, and autograd's time at its start.
         self.rule: tuple[Site, int] | None = None
         self.written: list[Write] = []
@@ -221,7 +222,7 @@ class JoiningRecorder(Recorder):
             self.regions.pop()
             self.ends[site] = _compat.autograd_time()
 
-    def add_join(self, join: Join) -> None:
+    def add_join(self, join: Phi) -> None:
         self._has_joins = True
         for i, output in enumerate(join.outputs):
             self.memory(output).join = join, i

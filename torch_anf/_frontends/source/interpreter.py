@@ -32,12 +32,12 @@ from torch_anf._frontends.source.values import (
     Address,
     Indexed,
     Intrinsic,
-    Lessons,
     Number,
     Raised,
     Restart,
     Run,
     StagedFunction,
+    StagingHints,
     Text,
     builtin_base,
     inherits,
@@ -56,11 +56,11 @@ class Interpreter(Machine):
         name: str,
         location: Location,
         root: tuple[Any, ...],
-        lessons: Lessons,
+        hints: StagingHints,
         history: dict[Hashable, Any],
         probe: Callable[[Machine, Any], Any],
     ) -> None:
-        super().__init__(name, location, root, lessons, history)
+        super().__init__(name, location, root, hints, history)
         self.recorder.draw = functools.partial(draws.draw, self)
         self._probe = probe
 
@@ -92,7 +92,7 @@ class Interpreter(Machine):
             self.outside.pins |= number.sources
             return number.hint
         if self.regions:
-            raise self.lessons.unstage(
+            raise self.hints.unstage(
                 number.loop if number.loop in self.regions else self.regions[-1]
             )
         if self.decisions >= MAX_DECISIONS:
@@ -124,29 +124,29 @@ class Interpreter(Machine):
             raise Raised(error)
 
     def check_joins(self, results: Sequence[Tensor] = ()) -> None:
-        lessons, recorder = self.lessons, self.recorder
+        hints, recorder = self.hints, self.recorder
         if not constants.are_unwritten(self, self.folded):
-            lessons.folds_constants = False
+            hints.folds_constants = False
             raise Restart
         if any(recorder.may_be_written_since(*shown) for shown in self.shown):
-            lessons.copies_shown = True
+            hints.copies_shown = True
             raise Restart
         if site := recorder.blame_for_writes():
-            raise lessons.unstage(site)
+            raise hints.unstage(site)
         if site := recorder.blame_for_changes():
-            raise lessons.peel_first(site)
+            raise hints.peel_first(site)
         self.layouts.check()
         if site := recorder.blame_for_gradients() or recorder.blame_for_results(results, True):
-            raise lessons.peel_last(site)
+            raise hints.peel_last(site)
         if site := recorder.blame_for_results(results, False):
-            raise lessons.learn(lessons.entered, site, site)
+            raise hints.learn(hints.entered, site, site)
         for site in recorder.regions_round_every_write():
-            if site not in lessons.entered:
+            if site not in hints.entered:
                 is_loop = isinstance(site, ast.For | ast.While)
-                raise lessons.learn(lessons.entered if is_loop else lessons.unstaged, site, site)
+                raise hints.learn(hints.entered if is_loop else hints.unstaged, site, site)
         for x in results if len(results) > 1 and recorder.written else ():
             if site := recorder.blame_for_rewrites(x, results):
-                raise lessons.peel_last(site)
+                raise hints.peel_last(site)
             if recorder.is_read_before_a_hidden_write(x, results):
                 raise Unsupported("a write under no_grad to a result that another depends on")
 
@@ -170,7 +170,7 @@ class Interpreter(Machine):
             if kind is slice:
                 return slice(*walk((value.start, value.stop, value.step)))
             if kind is Run or kind is StagedFunction:
-                raise self.lessons.unstage(value.site)
+                raise self.hints.unstage(value.site)
             if kind is Text:
                 return Text(walk(value.parts)) if keeps_text else text.text_of(self, value)
             return self.outside.contents(value).copy() if kind is set else leaf(value)

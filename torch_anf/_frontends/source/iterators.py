@@ -80,11 +80,11 @@ class Iterators:
             if (item := next(native, MISSING)) is MISSING:
                 return
             yield item
-        raise self._m.lessons.unstage(items[0].site)
+        raise self._m.hints.unstage(items[0].site)
 
     def note_reader(self, iterator: Iterator[Any]) -> None:
         if self._m.heap.is_from_outer_region(iterator):
-            raise self._m.lessons.unstage(self._m.regions[-1])
+            raise self._m.hints.unstage(self._m.regions[-1])
         self._readers[iterator] += 1
 
     def read_ahead(self, iterator: Iterator[Any], site: Site) -> Any:
@@ -95,14 +95,14 @@ class Iterators:
             with m.heap.watching() as changed:
                 item = m.attempt(next, iterator, MISSING)
         except Raised:
-            raise m.lessons.unstage(site) from None
+            raise m.hints.unstage(site) from None
         taken = Trace("", calls=recorder.trace.calls[first:])
         if (
             len(m.effects) > effects
             or any(m.heap.birth(x) < start and id(x) not in self._own_variables for x in changed)
             or any(is_ordered(call.op) for trace in taken.all_traces() for call in trace.calls)
         ):
-            raise m.lessons.unstage(site)
+            raise m.hints.unstage(site)
         if taken.calls:
             m.handlers.append(recorder.location)  # Eager may never meet an error in these calls.
         self._read_ahead.append(site)
@@ -110,7 +110,7 @@ class Iterators:
 
     def finish(self) -> None:
         if self._read_ahead and any(count > 1 for count in self._readers.values()):
-            raise self._m.lessons.unstage(self._read_ahead[0])
+            raise self._m.hints.unstage(self._read_ahead[0])
         for location, acts_on_close in list(self._open_blocks.values()):
             if not acts_on_close():
                 continue

@@ -1,10 +1,14 @@
-"""Widens patterns to cover each path's values, and takes those values apart and builds them."""
+"""Joins the values that several paths leave, as after a staged branch.
+
+What they share stays known, as a pattern. The numbers and tensors in which they differ are its
+leaves, and become the results of the staged body.
+"""
 
 import ast
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +17,8 @@ from torch_anf import _compat
 from torch_anf._capture.trace import ZERO, Value
 from torch_anf._frontends.source import callees, numbers
 from torch_anf._frontends.source.heap import Variables, refill, snapshot
-from torch_anf._frontends.source.identity import Join
+from torch_anf._frontends.source.identity import Phi
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.patterns import (
     Changes,
     FunctionLeaf,
@@ -45,9 +50,6 @@ from torch_anf._frontends.source.values import (
     items_of,
     with_items,
 )
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 
 def _are_equal_sizes(a: Any, b: Any) -> bool:
@@ -83,7 +85,7 @@ def _form(truth: Any) -> Any:
 class Joiner:
     """For one site. `changes` holds what the path in question left in older containers."""
 
-    def __init__(self, m: "Machine", site: Site) -> None:
+    def __init__(self, m: Machine, site: Site) -> None:
         self._m = m
         self._site = site
         self._start = next(m.heap.clock)
@@ -274,7 +276,7 @@ class Joiner:
         if isinstance(old, Condition | TruthLeaf) or isinstance(value, Condition):
             return Same(Lost(self._site, name, is_unbound=False))
         is_unbound = (pattern is None or value is MISSING) and not isinstance(pattern, Optional)
-        is_kept = name == "$result" or (self._site, name) in self._m.lessons.kept
+        is_kept = name == "$result" or (self._site, name) in self._m.hints.kept
         # Most functions that differ are helpers which nothing reads afterwards.
         differs = isinstance(pattern, Same) and callees.is_function(self._m, value)
         if (is_unbound or differs) and not is_kept:
@@ -359,7 +361,7 @@ class Joiner:
                 held: list[Tensor] = []
                 is_there = value is not MISSING
                 if is_there and not self._codes(value) <= pattern.codes:
-                    raise m.lessons.unstage(self._site)
+                    raise m.hints.unstage(self._site)
                 found.operands.append(self._closure(value, held) if is_there else ZERO)
                 found.tensors.append(bundle(m, self._site, held))
             case ListLeaf():
@@ -410,7 +412,7 @@ class Joiner:
         try:
             self._gather_list(self._widen_list(ListLeaf(self._leaf(sample)), items), items, found)
         except Conflict:
-            raise self._m.lessons.unstage(self._site) from None
+            raise self._m.hints.unstage(self._site) from None
         held = found.tensors[0] if found.tensors else None
         return Run(found.operands[0], sample if held is None else held, self._site)
 
@@ -432,7 +434,7 @@ class Joiner:
         new_value: Callable[[], Value],
         paths: list[Leaves],
         also: Sequence[Tensor | None] = (),
-    ) -> tuple[list[Any], Join]:
+    ) -> tuple[list[Any], Phi]:
         """Stand-ins for run-time values, which `new_value` gives in the order of the leaves."""
         leaves = [leaf for pattern in patterns for leaf in _tensor_leaves(pattern)]
         join = make_join(self._m, self._site, leaves, [path.tensors for path in paths], also)

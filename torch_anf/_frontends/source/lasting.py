@@ -1,4 +1,4 @@
-"""The outside values that one check covers, since nothing inside them changes."""
+"""Immutable values from outside, for which one guard on identity or equality is enough."""
 
 import enum
 import functools

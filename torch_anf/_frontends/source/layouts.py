@@ -15,7 +15,7 @@ from torch_anf import _compat
 from torch_anf._capture.assumptions import depends_on_data
 from torch_anf._capture.fallback import Location
 from torch_anf._frontends.source.identity import JoiningRecorder
-from torch_anf._frontends.source.values import Lessons, Restart
+from torch_anf._frontends.source.values import Restart, StagingHints
 
 _READ_STRIDES = {"is_contiguous", "stride", "as_strided", "as_strided_", "as_strided_scatter"}
 _MAY_COPY = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
@@ -29,10 +29,10 @@ class _MaybeCopy(NamedTuple):
 
 class Layouts:
     def __init__(
-        self, recorder: JoiningRecorder, lessons: Lessons, decide: Callable[[Any], Any]
+        self, recorder: JoiningRecorder, hints: StagingHints, decide: Callable[[Any], Any]
     ) -> None:
         self._recorder = recorder
-        self._lessons = lessons
+        self._hints = hints
         self._decide = decide
         self._read: list[Tensor] = []
         self._copies: list[_MaybeCopy] = []
@@ -47,7 +47,7 @@ class Layouts:
         if not (may_copy or name in _READ_STRIDES) or not args or not isinstance(args[0], Tensor):
             return function(*args, **kwargs)
         tensor, location = args[0], self._recorder.location
-        if location in self._lessons.decided or not may_copy:
+        if location in self._hints.decided or not may_copy:
             self._decide_small_sizes(tensor)
         result = function(*args, **kwargs)
         if may_copy:
@@ -61,7 +61,7 @@ class Layouts:
             return function(*args, **kwargs)
         except (RuntimeError, ValueError):
             if site := self._recorder.blame_for_layout(args[0]):  # Eager's strides may allow it.
-                raise self._lessons.peel_first(site) from None
+                raise self._hints.peel_first(site) from None
             raise
 
     def _decide_small_sizes(self, tensor: Tensor) -> None:
@@ -73,7 +73,7 @@ class Layouts:
 
     def check(self) -> None:
         """Restarts the recording if any of this may have gone otherwise in eager."""
-        recorder, lessons = self._recorder, self._lessons
+        recorder, hints = self._recorder, self._hints
         written = {id(recorder.memory(tensor)) for tensor, *_ in recorder.written}
         returned = {id(recorder.memory(tensor)) for tensor in self.results}
         shown = [*self._read, *recorder.drawn_like]
@@ -84,8 +84,8 @@ class Layouts:
                 continue
             shown.append(operand)
             may_be_small = old is not new and any(map(depends_on_data, operand.shape))
-            if may_be_small and location not in lessons.decided:
-                lessons.decided.add(location)
+            if may_be_small and location not in hints.decided:
+                hints.decided.add(location)
                 raise Restart
         for result in self.results:  # A run would give a contiguous copy, in the place of a view.
             if recorder.memory(result).join and recorder.blame_for_layout(result):
@@ -93,4 +93,4 @@ class Layouts:
                 shown += [result] * recorder.may_share_memory(result, others)
         for tensor in shown:
             if site := recorder.blame_for_layout(tensor):
-                raise lessons.peel_first(site)
+                raise hints.peel_first(site)

@@ -1,6 +1,6 @@
 """A tensor's autograd fields, as far as its fake can tell them. nn.Module reads and sets these."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -8,13 +8,11 @@ from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.operators import type_of
 from torch_anf._capture.trace import values_in
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.values import MISSING
 
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
-
-def attribute(m: "Machine", tensor: Tensor, name: str) -> Any:
+def attribute(m: Machine, tensor: Tensor, name: str) -> Any:
     """MISSING for any other attribute, and for one that only the real tensor has."""
     if name == "is_leaf":
         m.attribute(tensor, "requires_grad")  # Settles it, if it depends on the path taken.
@@ -25,7 +23,7 @@ def attribute(m: "Machine", tensor: Tensor, name: str) -> Any:
     return None if name == "grad" and _compat.is_new_parameter(tensor) else MISSING
 
 
-def set_data(m: "Machine", tensor: Tensor, value: Any) -> None:
+def set_data(m: Machine, tensor: Tensor, value: Any) -> None:
     """`tensor.data = value`, for a new parameter that no gradient can reach yet."""
     if value is tensor:
         return
@@ -40,15 +38,15 @@ def set_data(m: "Machine", tensor: Tensor, value: Any) -> None:
     recorder.bind(tensor, recorder.emit("alias", [recorder.operand(detached)], type_of(tensor)))
 
 
-def keep_leaves_out_of_joins(m: "Machine", result: Tensor) -> None:
+def keep_leaves_out_of_joins(m: Machine, result: Tensor) -> None:
     """The result of a staged branch or loop is never a leaf, though eager's may be a new one."""
-    recorder, lessons = m.recorder, m.lessons
+    recorder, hints = m.recorder, m.hints
     todo, seen = [result], {id(result)}
     while todo:
         tensor = todo.pop()
         if tensor.requires_grad and tensor.is_leaf and tensor is not result:
             if not recorder.is_input(tensor):
-                raise lessons.peel_last(recorder.joins[result.grad_fn].site)
+                raise hints.peel_last(recorder.joins[result.grad_fn].site)
         elif join := recorder.joins.get(tensor.grad_fn):
             index = next(i for i, output in enumerate(join.outputs) if output is tensor)
             sources = [path[index] for path in join.paths]

@@ -9,13 +9,13 @@ from torch_anf._capture import interrupts
 from torch_anf._capture.fallback import Location
 from torch_anf._frontends.source.addresses import Identities
 from torch_anf._frontends.source.arrays import Arrays
+from torch_anf._frontends.source.guarded_inputs import GuardedInputs
 from torch_anf._frontends.source.heap import CONTAINERS
 from torch_anf._frontends.source.iterators import Iterators
-from torch_anf._frontends.source.outside import Outside
 from torch_anf._frontends.source.state import State
 from torch_anf._frontends.source.values import (
-    Lessons,
     Number,
+    StagingHints,
     builtin_base,
 )
 
@@ -26,11 +26,11 @@ class Machine(State):
         name: str,
         location: Location,
         root: tuple[Any, ...],
-        lessons: Lessons,
+        hints: StagingHints,
         history: dict[Hashable, Any],
     ) -> None:
-        super().__init__(name, location, lessons)
-        self.outside = Outside(self, root, history)
+        super().__init__(name, location, hints)
+        self.outside = GuardedInputs(self, root, history)
         self.identities = Identities(self, self.outside)
         self.iterators = Iterators(self)
         self.arrays = Arrays(self, self.outside)

@@ -1,20 +1,18 @@
 """Calls of modules and of FX graphs."""
 
 import inspect
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import fx, nn
 
 from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source import operators, registry
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.values import with_items
 
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
-
-def call_module(m: "Machine", module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+def call_module(m: Machine, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     if own_call := registry.find(type(module).__call__):
         return own_call(m, module, *args, **kwargs)
     if _compat.checks_export_inputs(module):
@@ -36,7 +34,7 @@ def call_module(m: "Machine", module: nn.Module, args: Any, kwargs: dict[str, An
 # FX
 
 
-def run_graph(m: "Machine", module: fx.GraphModule, args: Any, kwargs: dict[str, Any]) -> Any:
+def run_graph(m: Machine, module: fx.GraphModule, args: Any, kwargs: dict[str, Any]) -> Any:
     if m.outside.owns(module):
         m.outside.pin(module)
         m.outside.pin(m.outside.inherited(type(module), "forward", vars(type(module))["forward"]))
@@ -70,7 +68,7 @@ def run_graph(m: "Machine", module: fx.GraphModule, args: Any, kwargs: dict[str,
     return None
 
 
-def _run_node(m: "Machine", module: nn.Module, node: fx.Node, args: Any, kwargs: Any) -> Any:
+def _run_node(m: Machine, module: nn.Module, node: fx.Node, args: Any, kwargs: Any) -> Any:
     if marker := m.runner.marker(node):
         m.runner.follow_symbols()
         given = m.convert((args, kwargs), m.for_torch)

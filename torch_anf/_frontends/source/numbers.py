@@ -6,17 +6,15 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.values import Number, Raised
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 _MATH = "sqrt exp log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh erf"
 
@@ -65,13 +63,13 @@ def kind_of(value: Any) -> type | None:
     return type(value) if type(value) in (bool, int, float) else None
 
 
-def operand(m: "Machine", number: Any) -> Any:
+def operand(m: Machine, number: Any) -> Any:
     if isinstance(number, Number):
         return number.value
     return float(number) if isinstance(number, float) else m.recorder.operand(number)
 
 
-def as_number(m: "Machine", number: Any) -> Any:
+def as_number(m: Machine, number: Any) -> Any:
     """A symbol of PyTorch's as one of our numbers, or as a constant if it has become one."""
     if not isinstance(number, _compat.Symbolic):
         return number
@@ -81,7 +79,7 @@ def as_number(m: "Machine", number: Any) -> Any:
     return Number(value, number.node.pytype, made_from=(operator.pos, (number,)))
 
 
-def converted(m: "Machine", number: Any, kind: type) -> Any:
+def converted(m: Machine, number: Any, kind: type) -> Any:
     return as_float(number) if kind_of(number) is kind else apply(m, kind, number)
 
 
@@ -107,15 +105,15 @@ def numpy_class(kind: type) -> Any:
     return sys.modules["numpy"].dtype(kind).type
 
 
-def class_of(m: "Machine", number: Any) -> Any:
+def class_of(m: Machine, number: Any) -> Any:
     """What `type` would say in eager."""
     kind, flag = kind_of(of_one_kind(m, number)), numpy_flag(number)
     if not isinstance(flag, bool):
-        raise m.lessons.peel_first(flag)
+        raise m.hints.peel_first(flag)
     return numpy_class(kind) if flag and kind else kind
 
 
-def exact(m: "Machine", number: Any) -> Any:
+def exact(m: Machine, number: Any) -> Any:
     """`m.static`, and of eager's class."""
     value = m.static(number)
     return (
@@ -142,17 +140,17 @@ def as_float(number: Any) -> Any:
     return dataclasses.replace(number, is_int=None) if may_be_int(number) else number
 
 
-def of_one_kind(m: "Machine", number: Any) -> Any:
+def of_one_kind(m: Machine, number: Any) -> Any:
     """For a use that tells an int from a float. The program then assumes which it is."""
     if not may_be_int(number):
         return number
     flag = number.is_int
     if flag.hint is None and flag.loop in m.regions:
-        raise m.lessons.peel_first(flag.loop)  # As after `t = 0`.
+        raise m.hints.peel_first(flag.loop)  # As after `t = 0`.
     return apply(m, int, as_float(number)) if m.static(flag, lightly=True) else as_float(number)
 
 
-def _both(m: "Machine", a: Any, b: Any) -> Any:
+def _both(m: Machine, a: Any, b: Any) -> Any:
     if a is False or b is False:
         return False
     return b if a is True else a if b is True else apply(m, operator.and_, a, b)
@@ -162,7 +160,7 @@ def _flagged(result: Any, is_int: Any) -> Any:
     return result if is_int is False else dataclasses.replace(result, is_int=is_int)
 
 
-def _mixed_extreme(m: "Machine", function: Any, a: Any, b: Any) -> Any:
+def _mixed_extreme(m: Machine, function: Any, a: Any, b: Any) -> Any:
     """min and max give one of their operands, whose kinds differ here."""
     takes_second = as_number(m, apply(m, operator.lt, *((b, a) if function is min else (a, b))))
     is_exact = not any(kind_of(x) is bool or (type(x) is int and abs(x) > 2**53) for x in (a, b))
@@ -184,7 +182,7 @@ def can_apply(function: Any, operands: tuple[Any, ...]) -> bool:
     return all(map(kind_of, operands)) and any(map(is_dynamic, operands))
 
 
-def apply(m: "Machine", function: Callable[..., Any], *operands: Any) -> Any:
+def apply(m: Machine, function: Callable[..., Any], *operands: Any) -> Any:
     """One of PRIMITIVES, or `>` or `>=`, on any mix of numbers."""
     if not any(map(is_dynamic, operands)):
         return m.run_python(function, *operands)
@@ -237,7 +235,7 @@ def apply(m: "Machine", function: Callable[..., Any], *operands: Any) -> Any:
     return result
 
 
-def _apply_to_numpy(m: "Machine", function: Any, operands: Sequence[Any], flags: list[Any]) -> Any:
+def _apply_to_numpy(m: Machine, function: Any, operands: Sequence[Any], flags: list[Any]) -> Any:
     name, kind = PRIMITIVES[function]
     plain = [
         with_numpy_flag(x, False) if is_dynamic(x) else x.item() if numpy_flag(x) else x
@@ -248,7 +246,7 @@ def _apply_to_numpy(m: "Machine", function: Any, operands: Sequence[Any], flags:
     flag = True if True in flags else next(filter(None, flags))
     if name in ("min", "max") and flags[0] != flags[1]:
         flag = m.recorder.location, name
-        if flag in m.lessons.unstaged:
+        if flag in m.hints.unstaged:
             takes_second = apply(m, operator.lt, *(plain[::-1] if function is min else plain))
             return operands[bool(m.static(takes_second))]
     m.has_numpy_floats = True
@@ -260,7 +258,7 @@ def _apply_to_numpy(m: "Machine", function: Any, operands: Sequence[Any], flags:
     return m.run_python(function, *[exact(m, x) for x in operands])
 
 
-def _apply_to_mixed(m: "Machine", function: Any, operands: tuple[Any, ...]) -> Any:
+def _apply_to_mixed(m: Machine, function: Any, operands: tuple[Any, ...]) -> Any:
     name, kind = PRIMITIVES[function]
     is_int: Any = kind is None
     for number in operands:
@@ -271,13 +269,13 @@ def _apply_to_mixed(m: "Machine", function: Any, operands: tuple[Any, ...]) -> A
     return _flagged(apply(m, function, *map(as_float, operands)), is_int)
 
 
-def _keep(m: "Machine", number: Number) -> None:
+def _keep(m: Machine, number: Number) -> None:
     """A handler waits for this number's error, so it is computed even if nothing reads it."""
     tests = [m.recorder.emit(op, [number.value] * 2, bool) for op in ("num.eq", "num.ne")]
     m.exit_unless(m.recorder.emit("num.or", tests, bool), AssertionError("this always holds"))
 
 
-def item(m: "Machine", tensor: Tensor) -> Number:
+def item(m: Machine, tensor: Tensor) -> Number:
     if tensor.is_complex():
         raise Unsupported("item() of a complex tensor")
     kind = bool if tensor.dtype == torch.bool else float if tensor.is_floating_point() else int
@@ -285,7 +283,7 @@ def item(m: "Machine", tensor: Tensor) -> Number:
     return Number(m.recorder.emit("_local_scalar_dense", [m.recorder.detached(scalar)], kind), kind)
 
 
-def symbol(m: "Machine", number: Number) -> Any:
+def symbol(m: Machine, number: Number) -> Any:
     """What a torch function can take in a number's place."""
     if number.kind is bool or m.can_pin(number):
         return m.static(number)

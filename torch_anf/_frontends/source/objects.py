@@ -6,7 +6,7 @@ import operator
 import types
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ from torch_anf._frontends.source import (
 )
 from torch_anf._frontends.source.heap import CONTAINERS, snapshot
 from torch_anf._frontends.source.lasting import is_library
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.scopes import Closure
 from torch_anf._frontends.source.values import (
     MISSING,
@@ -38,9 +39,6 @@ from torch_anf._frontends.source.values import (
     Text,
     has_run,
 )
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 _REQUIRED: Any = object()
 _METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, Closure)
@@ -59,7 +57,7 @@ class Range(Indexed):
     bounds: tuple[Any, ...] = ()
 
 
-def class_of(m: "Machine", thing: Any) -> Any:
+def class_of(m: Machine, thing: Any) -> Any:
     """What `type` would say in eager."""
     if isinstance(thing, StagedFunction):
         return dispatch.apply(m, thing, functools.partial(class_of, m))
@@ -70,7 +68,7 @@ def class_of(m: "Machine", thing: Any) -> Any:
             _compat.is_new_parameter(x) or isinstance(m.outside.real_of(x), torch.nn.Parameter)
             for x in m.recorder.objects_behind(thing)[1:]
         ):
-            raise m.lessons.peel_first(join[0].site)
+            raise m.hints.peel_first(join[0].site)
         return torch.nn.Parameter if _compat.is_new_parameter(thing) else Tensor
     stand_ins = {
         Closure: types.FunctionType,
@@ -90,16 +88,16 @@ def _find(classes: tuple[type, ...], name: str) -> tuple[type, Any]:
     return next(((c, vars(c)[name]) for c in classes if name in vars(c)), (object, MISSING))
 
 
-def inherited(m: "Machine", kind: type, name: str) -> Any:
+def inherited(m: Machine, kind: type, name: str) -> Any:
     """What a class or its bases define, before any binding."""
     read = m.outside.library_member if is_library(kind.__module__ or "") else m.outside.inherited
     return read(kind, name, _find(kind.__mro__, name)[1])
 
 
-def special(m: "Machine", thing: Any, name: str) -> Any:
+def special(m: Machine, thing: Any, name: str) -> Any:
     """A special method that is not written in C, bound, or None."""
     if isinstance(thing, StagedFunction):
-        raise m.lessons.unstage(thing.site)
+        raise m.hints.unstage(thing.site)
     if isinstance(thing, _compat.Symbolic | Address | Number):  # A plain number has none.
         return None
     if isinstance(_find(type(thing).__mro__, name)[1], _NATIVE):
@@ -109,14 +107,14 @@ def special(m: "Machine", thing: Any, name: str) -> Any:
     return bound(m, inherited(m, type(thing), name), thing, type(thing))
 
 
-def of_class(m: "Machine", thing: Any, name: str) -> Any:
+def of_class(m: Machine, thing: Any, name: str) -> Any:
     """A special method that must be there. Python never looks for one in the instance."""
     if (found := inherited(m, type(thing), name)) is MISSING:
         raise Raised(TypeError(f"{class_of(m, thing).__name__!r} object has no {name}"))
     return bound(m, found, thing, type(thing))
 
 
-def as_index(m: "Machine", thing: Any) -> Any:
+def as_index(m: Machine, thing: Any) -> Any:
     """operator.index."""
     if isinstance(thing, Tensor) and not thing.is_floating_point():
         thing = numbers.item(m, thing)
@@ -126,7 +124,7 @@ def as_index(m: "Machine", thing: Any) -> Any:
     return m.call(method) if method else m.attempt(operator.index, m.fixed(thing))
 
 
-def bound(m: "Machine", found: Any, thing: Any, kind: type) -> Any:
+def bound(m: Machine, found: Any, thing: Any, kind: type) -> Any:
     """Applies the descriptor protocol. `thing` is MISSING for an attribute of the class itself."""
     if isinstance(found, staticmethod | classmethod):
         function = m.outside.attribute(found, "__func__")
@@ -148,7 +146,7 @@ def bound(m: "Machine", found: Any, thing: Any, kind: type) -> Any:
     return m.run_python(found.__get__, thing, kind)
 
 
-def fields(m: "Machine", thing: Any) -> Any:
+def fields(m: Machine, thing: Any) -> Any:
     if type(thing).__dictoffset__ == 0:
         return {}
     if isinstance(thing, types.FunctionType) and not m.outside.owns(thing):
@@ -160,20 +158,20 @@ def fields(m: "Machine", thing: Any) -> Any:
     return m.outside.attribute(thing, "__dict__") if m.outside.owns(thing) else vars(thing)
 
 
-def entry(m: "Machine", table: Any, key: Any) -> Any:
+def entry(m: Machine, table: Any, key: Any) -> Any:
     if m.outside.owns(table):
         return m.outside.entry(table, key)
     return m.run_python(dict.get, table, key, MISSING)
 
 
-def set_entry(m: "Machine", table: Any, key: Any, value: Any) -> None:
+def set_entry(m: Machine, table: Any, key: Any, value: Any) -> None:
     if m.outside.owns(table):
         m.outside.write("item", table, key, value)
     else:
         m.heap.touch(table)[key] = value
 
 
-def plain_attribute(m: "Machine", thing: Any, name: str) -> Any:
+def plain_attribute(m: Machine, thing: Any, name: str) -> Any:
     """object.__getattribute__, with MISSING for no such attribute."""
     if name == "__class__":
         return class_of(m, thing)
@@ -189,7 +187,7 @@ def _getter(name: str) -> Any:
     return lambda thing: getattr(thing, name, MISSING)
 
 
-def _module_attribute(m: "Machine", module: Any, name: str) -> Any:
+def _module_attribute(m: Machine, module: Any, name: str) -> Any:
     names = vars(module)
     if is_library(module.__name__) and name in names:
         return m.outside.library_global(names, name)
@@ -201,7 +199,7 @@ def _module_attribute(m: "Machine", module: Any, name: str) -> Any:
     return m.outside.read(slot)
 
 
-def _class_attribute(m: "Machine", kind: type, name: str) -> Any:
+def _class_attribute(m: Machine, kind: type, name: str) -> Any:
     meta = type(kind)
     of_meta = _find(meta.__mro__, name)[1]
     if not hasattr(type(of_meta), "__set__") and (found := inherited(m, kind, name)) is not MISSING:
@@ -214,7 +212,7 @@ def _class_attribute(m: "Machine", kind: type, name: str) -> Any:
     return m.call(last_resort, name) if last_resort else MISSING
 
 
-def _look_up(m: "Machine", thing: Any, name: str) -> Any:
+def _look_up(m: Machine, thing: Any, name: str) -> Any:
     if isinstance(thing, StagedFunction):
         return dispatch.apply(m, thing, lambda real: _look_up(m, real, name))
     if isinstance(thing, Tensor):
@@ -257,7 +255,7 @@ def _look_up(m: "Machine", thing: Any, name: str) -> Any:
     return found
 
 
-def attribute(m: "Machine", thing: Any, name: str, default: Any = _REQUIRED) -> Any:
+def attribute(m: Machine, thing: Any, name: str, default: Any = _REQUIRED) -> Any:
     try:
         if default is _REQUIRED:
             found = _look_up(m, thing, name)
@@ -277,13 +275,13 @@ def attribute(m: "Machine", thing: Any, name: str, default: Any = _REQUIRED) -> 
     return default
 
 
-def no_attribute(m: "Machine", thing: Any, name: str) -> Raised:
+def no_attribute(m: Machine, thing: Any, name: str) -> Raised:
     return Raised(
         AttributeError(f"{class_of(m, thing).__name__!r} object has no attribute {name!r}")
     )
 
 
-def set_plain_attribute(m: "Machine", thing: Any, name: str, value: Any) -> None:
+def set_plain_attribute(m: Machine, thing: Any, name: str, value: Any) -> None:
     found = inherited(m, type(thing), name)
     if setter := special(m, found, "__set__"):
         m.call(setter, thing, value)
@@ -301,7 +299,7 @@ def set_plain_attribute(m: "Machine", thing: Any, name: str, value: Any) -> None
         m.run_python(object.__setattr__, thing, name, value)
 
 
-def set_attribute(m: "Machine", thing: Any, name: str, value: Any) -> None:
+def set_attribute(m: Machine, thing: Any, name: str, value: Any) -> None:
     if isinstance(thing, Tensor) and name == "requires_grad":
         m.call(Tensor.requires_grad_, thing, value)
     elif isinstance(thing, Tensor) and name == "data":
@@ -316,7 +314,7 @@ def set_attribute(m: "Machine", thing: Any, name: str, value: Any) -> None:
         set_plain_attribute(m, thing, name, value)
 
 
-def delete_plain_attribute(m: "Machine", thing: Any, name: str) -> None:
+def delete_plain_attribute(m: Machine, thing: Any, name: str) -> None:
     found = inherited(m, type(thing), name)
     if hasattr(type(found), "__delete__"):
         raise Unsupported(f"deleting the attribute {name} of a {type(thing).__name__}")
@@ -325,7 +323,7 @@ def delete_plain_attribute(m: "Machine", thing: Any, name: str) -> None:
     m.call(dict.__delitem__, table, name)
 
 
-def delete_attribute(m: "Machine", thing: Any, name: str) -> None:
+def delete_attribute(m: Machine, thing: Any, name: str) -> None:
     if isinstance(thing, Tensor | type | types.ModuleType | torch.jit.ScriptModule):
         raise Unsupported(f"deleting the attribute {name} of a {class_of(m, thing).__name__}")
     if custom := special(m, thing, "__delattr__"):
@@ -337,7 +335,7 @@ def delete_attribute(m: "Machine", thing: Any, name: str) -> None:
 # Iteration
 
 
-def make_range(m: "Machine", *bounds: Any) -> Any:
+def make_range(m: Machine, *bounds: Any) -> Any:
     bounds = tuple(as_index(m, numbers.of_one_kind(m, x)) for x in bounds)
     if not any(map(numbers.is_dynamic, bounds)) or any(map(numbers.is_too_large, bounds)):
         return m.run_python(range, *m.fixed(bounds))
@@ -345,7 +343,7 @@ def make_range(m: "Machine", *bounds: Any) -> Any:
     return _counted(m, start, stop, m.run_python(range, 0, 0, m.static(step)).step)
 
 
-def _counted(m: "Machine", start: Any, stop: Any, step: int) -> Range:
+def _counted(m: Machine, start: Any, stop: Any, step: int) -> Range:
     apply = functools.partial(numbers.apply, m)
     start, length = numbers.as_number(m, start), numbers.as_number(m, stop)
     is_plain = isinstance(start, int) and start == 0
@@ -363,11 +361,11 @@ def _counted(m: "Machine", start: Any, stop: Any, step: int) -> Range:
     return Range(length, item, (start, stop, step))
 
 
-def fixed_range(m: "Machine", items: Indexed) -> Any:
+def fixed_range(m: Machine, items: Indexed) -> Any:
     return range(*m.fixed(items.bounds)) if isinstance(items, Range) else list(iterate(m, items))
 
 
-def indexed(m: "Machine", thing: Any) -> Any:
+def indexed(m: Machine, thing: Any) -> Any:
     """The thing in a form that a loop can count through, if it has one."""
     if isinstance(thing, range):
         return _counted(m, thing.start, thing.stop, thing.step)
@@ -383,12 +381,12 @@ def indexed(m: "Machine", thing: Any) -> Any:
     return thing
 
 
-def _items_of_run(m: "Machine", items: list[Any], source: list[Any], known: Any = None) -> Indexed:
+def _items_of_run(m: Machine, items: list[Any], source: list[Any], known: Any = None) -> Indexed:
     length = lists.length(m, items)
     return Indexed(length, lambda i: lists.item(m, items, i), known=known, lists=(source,))
 
 
-def combined(m: "Machine", function: Any, given: list[Any], rest: list[Any], named: Any) -> Any:
+def combined(m: Machine, function: Any, given: list[Any], rest: list[Any], named: Any) -> Any:
     """zip, enumerate or reversed."""
     if not given or not all(isinstance(x, Indexed) for x in given) or named.get("strict"):
         return m.call(function, *given, *rest, **named)
@@ -409,7 +407,7 @@ def combined(m: "Machine", function: Any, given: list[Any], rest: list[Any], nam
     )
 
 
-def iterate(m: "Machine", thing: Any) -> Iterator[Any]:
+def iterate(m: Machine, thing: Any) -> Iterator[Any]:
     if isinstance(thing, Indexed):
         if thing.known is not None:
             return iterate(m, thing.known)
@@ -425,7 +423,7 @@ def iterate(m: "Machine", thing: Any) -> Iterator[Any]:
         return each(m, Intrinsic(lambda: m.call(method, next(counter))), IndexError)
     if isinstance(thing, list):
         if has_run(items := m.outside.contents(thing)):
-            raise m.lessons.unstage(items[0].site)
+            raise m.hints.unstage(items[0].site)
         return m.iterators.of_list(items)
     if isinstance(thing, CONTAINERS):
         thing = m.outside.contents(thing)
@@ -439,13 +437,13 @@ def iterate(m: "Machine", thing: Any) -> Iterator[Any]:
     return found
 
 
-def iterator_of(m: "Machine", thing: Any) -> Any:
+def iterator_of(m: Machine, thing: Any) -> Any:
     """iter(), which may give an object of the user's."""
     method = None if isinstance(thing, Tensor) else special(m, thing, "__iter__")
     return m.call(method) if method else m.heap.born(iterate(m, thing))
 
 
-def each(m: "Machine", fetch: Any, end: type[Exception]) -> Iterator[Any]:
+def each(m: Machine, fetch: Any, end: type[Exception]) -> Iterator[Any]:
     """What `fetch` gives, until it raises `end`."""
     while True:
         try:
@@ -458,7 +456,7 @@ def each(m: "Machine", fetch: Any, end: type[Exception]) -> Iterator[Any]:
         yield item
 
 
-def pairs(m: "Machine", mapping: Any) -> list[tuple[Any, Any]]:
+def pairs(m: Machine, mapping: Any) -> list[tuple[Any, Any]]:
     if isinstance(mapping, dict):
         return list(snapshot(m.outside.contents(mapping)).items())
     keys = iterate(m, m.call(attribute(m, mapping, "keys")))

@@ -2,7 +2,7 @@
 
 import ast
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from torch_anf._frontends.source import (
     tensors,
 )
 from torch_anf._frontends.source.heap import CONTAINERS
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.objects import special
 from torch_anf._frontends.source.values import (
     MISSING,
@@ -34,9 +35,6 @@ from torch_anf._frontends.source.values import (
     items_of,
 )
 
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
-
 NAMES: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Mod: "mod"},
     **{ast.FloorDiv: "floordiv", ast.Pow: "pow", ast.MatMult: "matmul", ast.BitXor: "xor"},
@@ -51,7 +49,7 @@ def _function(name: str) -> Any:
     return getattr(operator, f"__{name}__")
 
 
-def truth(m: "Machine", value: Any) -> Any:
+def truth(m: Machine, value: Any) -> Any:
     """A bool, or a run-time one."""
     if value is None or type(value) is bool:
         return bool(value)
@@ -73,13 +71,13 @@ def truth(m: "Machine", value: Any) -> Any:
     return m.attempt(bool, _as_it_is(m, value) if has_truth or isinstance(value, Text) else True)
 
 
-def _as_it_is(m: "Machine", thing: Any) -> Any:
+def _as_it_is(m: Machine, thing: Any) -> Any:
     """For Python to take the length or the truth of."""
     is_read = m.outside.owns(thing) or m.arrays.is_array(thing) or isinstance(thing, Text | Number)
     return m.fixed(thing) if is_read else thing
 
 
-def length(m: "Machine", thing: Any) -> Any:
+def length(m: Machine, thing: Any) -> Any:
     if isinstance(thing, Tensor):
         return tensors.size(m, thing, 0)
     if isinstance(thing, Indexed):
@@ -92,7 +90,7 @@ def length(m: "Machine", thing: Any) -> Any:
     return lists.length(m, items) if has_run(items) else m.run_python(len, items)
 
 
-def unary(m: "Machine", op: type, value: Any) -> Any:
+def unary(m: Machine, op: type, value: Any) -> Any:
     function = _function(NAMES[op])
     if isinstance(value, Tensor):
         return m.run_torch(function, value)
@@ -131,7 +129,7 @@ def _takes(builtin: Any, name: str, other: Any) -> bool:
     return is_numpy or (name == "mod" and isinstance(builtin, str))
 
 
-def _by_methods(m: "Machine", name: str, left: Any, right: Any) -> Any:
+def _by_methods(m: Machine, name: str, left: Any, right: Any) -> Any:
     """What the special methods that are written in Python give, or NotImplemented."""
     has_declined = False
     for owner, method_name, other in _order(name, left, right):
@@ -153,7 +151,7 @@ def _by_methods(m: "Machine", name: str, left: Any, right: Any) -> Any:
     return NotImplemented
 
 
-def binary(m: "Machine", op: type, left: Any, right: Any) -> Any:
+def binary(m: Machine, op: type, left: Any, right: Any) -> Any:
     name = NAMES[op]
     function = _function(name)
     if numbers.can_apply(function, (left, right)):
@@ -197,7 +195,7 @@ def binary(m: "Machine", op: type, left: Any, right: Any) -> Any:
     )
 
 
-def _are_equal_ints(m: "Machine", left: Any, right: Any) -> Any:
+def _are_equal_ints(m: Machine, left: Any, right: Any) -> Any:
     """Compares two shapes item by item, so that none need be a constant. None for other values."""
     kinds = {type(left), type(right)}
     if not (kinds <= {tuple, torch.Size} or kinds == {list}):
@@ -214,7 +212,7 @@ def _are_equal_ints(m: "Machine", left: Any, right: Any) -> Any:
     return result
 
 
-def _shallow(m: "Machine", value: Any) -> Any:
+def _shallow(m: Machine, value: Any) -> Any:
     """A container keeps its stand-ins."""
     if isinstance(value, tuple):
         return value
@@ -224,7 +222,7 @@ def _shallow(m: "Machine", value: Any) -> Any:
     return m.outside.contents(value)
 
 
-def in_place(m: "Machine", op: type, left: Any, right: Any) -> Any:
+def in_place(m: Machine, op: type, left: Any, right: Any) -> Any:
     name = f"__i{NAMES[op]}__"
     if isinstance(left, Tensor):
         return m.run_torch(getattr(operator, name), left, right)
@@ -236,7 +234,7 @@ def in_place(m: "Machine", op: type, left: Any, right: Any) -> Any:
     return binary(m, op, left, right)
 
 
-def compare(m: "Machine", op: type, left: Any, right: Any) -> Any:
+def compare(m: Machine, op: type, left: Any, right: Any) -> Any:
     if op in (ast.Is, ast.IsNot):
         return _identical(m, left, right) == (op is ast.Is)
     if op is ast.NotIn:
@@ -244,15 +242,15 @@ def compare(m: "Machine", op: type, left: Any, right: Any) -> Any:
     return contains(m, right, left) if op is ast.In else binary(m, op, left, right)
 
 
-def _identical(m: "Machine", left: Any, right: Any) -> bool:
+def _identical(m: Machine, left: Any, right: Any) -> bool:
     for one, other in ((left, right), (right, left)):
         if isinstance(one, StagedFunction) and callable(other):
-            raise m.lessons.unstage(one.site)
+            raise m.hints.unstage(one.site)
     if numbers.kind_of(left) is bool and numbers.kind_of(right) is bool:
         return bool(numbers.exact(m, left) is numbers.exact(m, right))
     if left is not right and isinstance(left, Tensor) and isinstance(right, Tensor):
         if site := m.recorder.join_between(left, right):
-            raise m.lessons.unstage(site)
+            raise m.hints.unstage(site)
         m.outside.keep_apart(left, right)
     elif left is not right and m.outside.owns(left) and m.outside.owns(right):
         m.outside.keep_apart(left, right)
@@ -262,11 +260,11 @@ def _identical(m: "Machine", left: Any, right: Any) -> bool:
         made = [x for x in (left, right) if m.heap.birth(x) and not m.is_stand_in(x)]
         for part in (part for x in made for part in m.parts_of(x)):
             if site := m.heap.copied_at(part):
-                raise m.lessons.unstage(site)
+                raise m.hints.unstage(site)
     return left is right
 
 
-def _may_be_one(m: "Machine", left: Any, right: Any) -> bool:
+def _may_be_one(m: Machine, left: Any, right: Any) -> bool:
     """Whether these stand for values whose identity is not kept, and that may be equal."""
     if numbers.is_dynamic(left) or numbers.is_dynamic(right):
         kinds = {numbers.kind_of(left), numbers.kind_of(right)}
@@ -276,7 +274,7 @@ def _may_be_one(m: "Machine", left: Any, right: Any) -> bool:
     return isinstance(left, tuple) and type(left) is type(right) and len(left) == len(right)
 
 
-def contains(m: "Machine", container: Any, value: Any) -> Any:
+def contains(m: Machine, container: Any, value: Any) -> Any:
     if method := special(m, container, "__contains__") if _is_users(container) else None:
         return truth(m, m.call(method, value))
     if isinstance(container, Tensor):
@@ -296,7 +294,7 @@ def contains(m: "Machine", container: Any, value: Any) -> Any:
     )
 
 
-def dict_item(m: "Machine", table: Any, key: Any) -> Any:
+def dict_item(m: Machine, table: Any, key: Any) -> Any:
     if (found := objects.entry(m, table, key := m.key(key))) is not MISSING:
         return found
     if hasattr(type(table), "__missing__"):
@@ -304,7 +302,7 @@ def dict_item(m: "Machine", table: Any, key: Any) -> Any:
     raise Raised(KeyError(key))
 
 
-def item(m: "Machine", owner: Any, index: Any) -> Any:
+def item(m: Machine, owner: Any, index: Any) -> Any:
     if isinstance(owner, Tensor):
         return tensors.item(m, owner, index)
     if method := special(m, owner, "__getitem__"):
@@ -322,21 +320,17 @@ def item(m: "Machine", owner: Any, index: Any) -> Any:
     items = m.outside.contents(owner)
     if has_run(items):
         if isinstance(index, slice):
-            raise m.lessons.unstage(items[0].site)
+            raise m.hints.unstage(items[0].site)
         return lists.item(m, items, m.static(index) if m.can_pin(index) else index)
     is_from_data = isinstance(index, Number) and index.hint is None and not index.loop
-    if (
-        is_from_data
-        and items
-        and (site := (m.recorder.location, "index")) not in m.lessons.unstaged
-    ):
+    if is_from_data and items and (site := (m.recorder.location, "index")) not in m.hints.unstaged:
         position = lists.wrapped(m, index, len(items), IndexError("list index out of range"))
         return dispatch.choose(m, site, position, list(items))
     take = m.run_python if isinstance(index, slice) else m.attempt  # A slice is a new list.
     return take(operator.getitem, items, m.fixed(index))
 
 
-def set_item(m: "Machine", owner: Any, index: Any, value: Any) -> None:
+def set_item(m: Machine, owner: Any, index: Any, value: Any) -> None:
     if isinstance(owner, Tensor):
         tensors.set_item(m, owner, index, value)
     else:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,13 +11,11 @@ from torch_anf import _compat
 from torch_anf._capture.operators import is_inexact, type_of
 from torch_anf._capture.trace import Value
 from torch_anf._frontends.source import callees
-from torch_anf._frontends.source.identity import Join, Joined
+from torch_anf._frontends.source.identity import Joined, Phi
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.values import (
     Site,
 )
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 
 @dataclass
@@ -92,12 +90,12 @@ def are_same(a: Any, b: Any) -> bool:
 
 
 def make_join(
-    m: "Machine",
+    m: Machine,
     site: Site,
     leaves: list[TensorLeaf],
     paths: list[Sequence[Tensor | None]],
     also: Sequence[Tensor | None] = (),
-) -> Join:
+) -> Phi:
     """New fakes, with a history that leads to every tensor that any of them may be, and `also`."""
     with m.recorder.paused(), torch.enable_grad():
         outputs = []
@@ -110,12 +108,12 @@ def make_join(
             sources = sources or [torch.empty((), requires_grad=True)]
             for i, output in zip(live, Joined.apply([outputs[i] for i in live], *sources)):
                 outputs[i] = output
-    join = Join(site, outputs, [leaf.requires_grad for leaf in leaves], paths, also)
+    join = Phi(site, outputs, [leaf.requires_grad for leaf in leaves], paths, also)
     m.recorder.add_join(join)
     return join
 
 
-def bundle(m: "Machine", site: Site, tensors: list[Tensor]) -> Tensor | None:
+def bundle(m: Machine, site: Site, tensors: list[Tensor]) -> Tensor | None:
     """A fake that may be any of these, which have one shape."""
     if not tensors:
         return None
@@ -127,7 +125,7 @@ def bundle(m: "Machine", site: Site, tensors: list[Tensor]) -> Tensor | None:
     return make_join(m, site, [leaf], [[tensor] for tensor in tensors]).outputs[0]
 
 
-def bind_opaque(m: "Machine", fake: Tensor, value: Value) -> Tensor:
+def bind_opaque(m: Machine, fake: Tensor, value: Value) -> Tensor:
     """The IR takes every result of a control call to depend on every argument, unless stopped."""
     if is_inexact(fake) and not fake.requires_grad:
         value = m.recorder.emit("stop", [value], type_of(fake))

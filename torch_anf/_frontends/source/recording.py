@@ -19,7 +19,7 @@ from torch_anf._frontends.source import (
 )
 from torch_anf._frontends.source.interpreter import MAX_DECISIONS
 from torch_anf._frontends.source.machine import Machine
-from torch_anf._frontends.source.values import Lessons, Raised, Restart
+from torch_anf._frontends.source.values import Raised, Restart, StagingHints
 
 MAX_RESTARTS = 100
 _PYTHON_FRAMES = 20_000  # The interpreter takes a few dozen for each of the user's calls.
@@ -42,10 +42,10 @@ def call_root(m: Machine) -> Any:
     return m.call(function, *args, **m.outside.contents(kwargs))
 
 
-def record(new_machine: Callable[[Lessons], Machine], program: Program) -> Recording:
-    lessons = Lessons()
+def record(new_machine: Callable[[StagingHints], Machine], program: Program) -> Recording:
+    hints = StagingHints()
     for _ in range(MAX_RESTARTS):
-        m = new_machine(lessons)
+        m = new_machine(hints)
         with (
             recording_lock,
             interrupts.held(),
@@ -93,8 +93,8 @@ def _as_unsupported(error: Exception) -> Unsupported:
 
 
 def _refused(m: Machine, failure: Unsupported) -> Recording:
-    if m.decisions >= MAX_DECISIONS and m.lessons.avoided:  # Each trip assumed its way round that.
-        return Recording(m, refusal=m.lessons.avoided)
+    if m.decisions >= MAX_DECISIONS and m.hints.avoided:  # Each trip assumed its way round that.
+        return Recording(m, refusal=m.hints.avoided)
     refusal = blame.refusal_for(failure, m.recorder.location)
     return Recording(m, refusal=refusal, is_doubtful=isinstance(failure, RecordingError))
 

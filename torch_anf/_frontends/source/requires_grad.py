@@ -2,7 +2,7 @@
 
 After `h = zeros(3); for x in xs: h = cell(h, x)`, h needs one unless the loop made no trip. The
 compiled function gives it a history in either case, so it is detached afterwards if need be. Only
-the outermost branches and loops can be asked then. Inner ones count as if every path had run.
+the outermost branches and loops report which path they took. Inner ones count as if all had run.
 """
 
 import functools
@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_anf._frontends.source.identity import Edge, Join, edge_of
+from torch_anf._frontends.source.identity import Edge, Phi, edge_of
 from torch_anf._frontends.source.state import State
 
 
@@ -50,7 +50,7 @@ class _Flags:
                 seen |= parents
         return self._any([self._of_join(join, edge) for join, edge in choices])
 
-    def _of_join(self, join: Join, edge: Edge) -> Any:
+    def _of_join(self, join: Phi, edge: Edge) -> Any:
         if edge not in self._of_joins:
             sources = [path[join.index_of(edge)] for path in join.paths]
             flags = [x is None or (x.requires_grad and self.of(edge_of(x))) for x in sources]
@@ -60,7 +60,7 @@ class _Flags:
             )
         return self._of_joins[edge]
 
-    def _if_taken(self, join: Join, path: int, flag: Any) -> Any:
+    def _if_taken(self, join: Phi, path: int, flag: Any) -> Any:
         assert join.choice is not None
         value, answers = join.choice
         is_taken = flag and self._recorder.emit("num.eq", [value, answers[path]], bool)

@@ -7,7 +7,7 @@ import types
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.trace import Value
 from torch_anf._frontends.source import closures, exceptions, leaves, lists, numbers, requires_grad
 from torch_anf._frontends.source.heap import refill, snapshot
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.scopes import Closure
 from torch_anf._frontends.source.state import Maker
 from torch_anf._frontends.source.values import (
@@ -30,10 +31,6 @@ from torch_anf._frontends.source.values import (
     has_run,
     like_tuple,
 )
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
-
 
 _CONSTANTS = (
     *(int, float, complex, str, bytes, range, frozenset, type, enum.Enum),
@@ -79,21 +76,21 @@ _Part = Callable[[_Run], Any]
 
 
 class Template:
-    def __init__(self, m: "Machine", value: Any) -> None:
+    def __init__(self, m: Machine, value: Any) -> None:
         self.operands: list[Any] = []  # What the run must give.
         self.values: list[Any] = []  # The fake or the number for each.
         self.flags: set[int] = set()  # The operands that say whether a tensor needs a gradient.
         self.lists: list[tuple[Run, Tensor]] = []  # Each with the result that has its items.
         self.make: Maker = functools.partial(_make, _Describer(m, self).part(value))
 
-    def check_lists(self, m: "Machine") -> None:
+    def check_lists(self, m: Machine) -> None:
         """Restarts if the caller could tell that a staged list's items are copies."""
         for run, rows in self.lists:
             assert isinstance(run.sample, Tensor)
             others = [x for x in self.values if x is not None and x is not rows]
             others += [x.sample for x, _ in self.lists if x is not run]
             if not m.recorder.is_copy_harmless(run.sample, others):
-                raise m.lessons.unstage(run.site)
+                raise m.hints.unstage(run.site)
 
 
 def _make(whole: _Part, results: Sequence[Any], fetched: Sequence[Any]) -> Any:
@@ -107,7 +104,7 @@ def _make(whole: _Part, results: Sequence[Any], fetched: Sequence[Any]) -> Any:
 class _Describer:
     """Its parts outlive the recording, so they hold on to nothing of it."""
 
-    def __init__(self, m: "Machine", template: Template) -> None:
+    def __init__(self, m: Machine, template: Template) -> None:
         self._m = m
         self._template = template
         self._shared: dict[Any, tuple[Any, _Part]] = {}  # Each holds its object, to keep its id.
@@ -140,7 +137,7 @@ class _Describer:
         if isinstance(value, _CONSTANTS):
             return lambda _: value
         if isinstance(value, StagedFunction):
-            raise m.lessons.unstage(value.site)
+            raise m.hints.unstage(value.site)
         if isinstance(value, Indexed):
             return self.part(m.fixed(value))
         if isinstance(value, FromStep):

@@ -3,16 +3,14 @@
 import builtins
 import types
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source.heap import Variables
 from torch_anf._frontends.source.lasting import is_library
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.syntax import Definition
 from torch_anf._frontends.source.values import MISSING, Condition, Lost, Maybe, Number, Raised
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 
 @dataclass(eq=False)
@@ -47,7 +45,7 @@ class Closure:
 
 
 def new_scope(
-    m: "Machine", definition: Definition, parent: Scope | None, function: types.FunctionType
+    m: Machine, definition: Definition, parent: Scope | None, function: types.FunctionType
 ) -> Scope:
     return Scope(definition, parent, function, m.heap.born(Variables({"$jump": 0})))
 
@@ -61,14 +59,14 @@ def _owner(scope: Scope, name: str) -> Scope | None:
     return None
 
 
-def _cell(m: "Machine", scope: Scope, name: str) -> Any:
+def _cell(m: Machine, scope: Scope, name: str) -> Any:
     names = scope.function.__code__.co_freevars
     if name not in names or name in scope.definition.global_names:
         return None
     return m.outside.attribute(scope.function, "__closure__")[names.index(name)]
 
 
-def _builtin(m: "Machine", scope: Scope, name: str) -> Any:
+def _builtin(m: Machine, scope: Scope, name: str) -> Any:
     if scope.is_library:
         return getattr(builtins, name, MISSING)
     return m.outside.library_global(vars(builtins), name)
@@ -80,14 +78,14 @@ def truth_of(scope: Scope, name: str) -> Number | None:
     return value.truth if isinstance(value, Condition) else None
 
 
-def load(m: "Machine", scope: Scope, name: str) -> Any:
+def load(m: Machine, scope: Scope, name: str) -> Any:
     function = scope.function
     if owner := _owner(scope, name):
         value = owner.variables.get(name, MISSING)
         is_local = owner is scope
         error = (UnboundLocalError if is_local else NameError)(f"{name!r} has no value yet")
         if isinstance(value, Lost):
-            raise m.lessons.recover(value)
+            raise m.hints.recover(value)
         if isinstance(value, Maybe):
             m.require(value.is_bound, error)
             return value.value
@@ -106,7 +104,7 @@ def load(m: "Machine", scope: Scope, name: str) -> Any:
     return value
 
 
-def store(m: "Machine", scope: Scope, name: str, value: Any) -> None:
+def store(m: Machine, scope: Scope, name: str, value: Any) -> None:
     if owner := _owner(scope, name):
         m.heap.touch(owner.variables)[name] = value
     elif cell := _cell(m, scope, name):
@@ -115,7 +113,7 @@ def store(m: "Machine", scope: Scope, name: str, value: Any) -> None:
         m.outside.write("item", m.outside.attribute(scope.function, "__globals__"), name, value)
 
 
-def delete(m: "Machine", scope: Scope, name: str) -> None:
+def delete(m: Machine, scope: Scope, name: str) -> None:
     if (owner := _owner(scope, name)) is None:
         raise Unsupported(f"deleting the outer variable {name}")
     value = owner.variables.get(name)

@@ -5,7 +5,7 @@ The reader makes that call again before each run.
 
 import inspect
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -14,18 +14,16 @@ from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.operators import operator_named
 from torch_anf._capture.trace import is_own
 from torch_anf._frontends.source import objects, purity
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
+from torch_anf._frontends.source.machine import Machine
 
 
-def _asking(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
+def _asking(m: Machine, function: Any, args: Any, kwargs: Any) -> Any:
     """The call as a function of the reader's root. The same call gives the same function."""
     key = id(function), args, tuple(map(type, args)), tuple(kwargs.items())
     return m.questions.setdefault(key, lambda _: function(*args, **kwargs))
 
 
-def read(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
+def read(m: Machine, function: Any, args: Any, kwargs: Any) -> Any:
     """The program may have changed the setting since it began, and the guard is for the start."""
     args, kwargs = m.fixed(args), m.fixed(kwargs)
     if function is torch.is_inference_mode_enabled and m.inference_modes:
@@ -37,7 +35,7 @@ def read(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
     return m.run_python(function, *args, **kwargs)
 
 
-def call_cached(m: "Machine", function: Any, args: Any, kwargs: Any) -> Any:
+def call_cached(m: Machine, function: Any, args: Any, kwargs: Any) -> Any:
     """A function under functools.cache or lru_cache, which may be cleared between two calls."""
     name = objects.attribute(m, function, "__name__", "a function")
     given = m.key(tuple(args)), m.key(kwargs)

@@ -9,7 +9,7 @@ import itertools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -18,21 +18,19 @@ from torch_anf._capture.recorder import Bound
 from torch_anf._capture.trace import Trace, Value
 from torch_anf._frontends.source import blame, numbers
 from torch_anf._frontends.source.heap import refill, snapshot
-from torch_anf._frontends.source.identity import Join
+from torch_anf._frontends.source.identity import Phi
 from torch_anf._frontends.source.joiner import Joiner
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.patterns import Changes, Leaves, Pattern, Same
 from torch_anf._frontends.source.values import MISSING, Conflict, Diverges, Number, Raised, Site
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 MAX_PASSES = 12  # Each makes the types of a loop or a recursion wider.
 
 
-class Region:
+class RecordedBody:
     """One recording of a body. It leaves the heap as it was."""
 
-    def __init__(self, m: "Machine", site: Site, name: str) -> None:
+    def __init__(self, m: Machine, site: Site, name: str) -> None:
         self._m = m
         self._site = site
         self.trace = Trace(name, is_body=True)
@@ -41,7 +39,7 @@ class Region:
         self.result: Any = None
         self.is_dead = False  # It never reaches its end.
 
-    def run(self, action: Callable[[], Any]) -> "Region":
+    def run(self, action: Callable[[], Any]) -> "RecordedBody":
         m, has_grad = self._m, torch.is_grad_enabled()
         if m.recorder.trace is not m.recorder.root and not m.recorder.trace.is_body:
             raise Unsupported("a branch or loop on run-time values in a gradient rule")
@@ -57,13 +55,13 @@ class Region:
             except Diverges:
                 self.is_dead = True
             except Unsupported as refusal:  # It may lie on a path that is never taken.
-                m.lessons.avoided = blame.refusal_for(refusal, m.recorder.location)
-                raise m.lessons.unstage(self._site) from None
+                m.hints.avoided = blame.refusal_for(refusal, m.recorder.location)
+                raise m.hints.unstage(self._site) from None
         m.regions.pop()
         self.changes = m.heap.undo()
         # An outer tensor that has become another variable would be that on this path alone.
         if has_grad != torch.is_grad_enabled() or any(map(m.recorder.is_bound, self.bound)):
-            raise m.lessons.unstage(self._site)
+            raise m.hints.unstage(self._site)
         return self
 
     def state(self, containers: list[Any]) -> list[Any]:
@@ -80,18 +78,18 @@ class Region:
         return leaves
 
 
-def _results(m: "Machine", call: Value, first: int = 0) -> Callable[[], Value]:
+def _results(m: Machine, call: Value, first: int = 0) -> Callable[[], Value]:
     positions = itertools.count(first)
     return lambda: m.recorder.emit("getitem", [call, next(positions)])
 
 
-def _restore(m: "Machine", containers: list[Any], states: list[Any]) -> None:
+def _restore(m: Machine, containers: list[Any], states: list[Any]) -> None:
     for container, state in zip(containers, states, strict=True):
         refill(m.heap.touch(container), state)
 
 
 def branch(
-    m: "Machine",
+    m: Machine,
     site: Site,
     condition: Number,
     then: Callable[[], Any],
@@ -100,7 +98,7 @@ def branch(
     return _one_of(m, site, "branch", condition, {"then": then, "otherwise": otherwise})
 
 
-def switch(m: "Machine", site: Site, index: Any, actions: list[Callable[[], Any]]) -> Any:
+def switch(m: Machine, site: Site, index: Any, actions: list[Callable[[], Any]]) -> Any:
     """The result of the action at a run-time index."""
     if len(actions) == 1:
         return actions[0]()
@@ -108,13 +106,13 @@ def switch(m: "Machine", site: Site, index: Any, actions: list[Callable[[], Any]
 
 
 def _one_of(
-    m: "Machine", site: Site, op: str, choice: Number, actions: dict[str, Callable[[], Any]]
+    m: Machine, site: Site, op: str, choice: Number, actions: dict[str, Callable[[], Any]]
 ) -> Any:
     joiner = Joiner(m, site)
-    paths = [Region(m, site, name).run(action) for name, action in actions.items()]
+    paths = [RecordedBody(m, site, name).run(action) for name, action in actions.items()]
     live = [path for path in paths if not path.is_dead]
     if not live:
-        raise m.lessons.unstage(site)
+        raise m.hints.unstage(site)
     changes = functools.reduce(operator.or_, [path.changes for path in live])
     containers = [container for container, _ in changes.values()]
     if len(live) == 1:
@@ -133,7 +131,7 @@ def _one_of(
             joiner.changes = path.changes
             patterns = list(map(joiner.widen, patterns, states[path]))
     except Conflict:
-        raise m.lessons.unstage(site) from None
+        raise m.hints.unstage(site) from None
     nothing = [MISSING] * len(patterns)
     handed = [path.hand_over(joiner, patterns, states.get(path, nothing)) for path in paths]
     call = m.recorder.emit(op, [choice.value, *(path.trace for path in paths)])
@@ -144,16 +142,16 @@ def _one_of(
     return result
 
 
-def condition(m: "Machine", site: Site, truth: Any, can_stage: bool = True) -> bool | Number:
+def condition(m: Machine, site: Site, truth: Any, can_stage: bool = True) -> bool | Number:
     """A bool, unless the site is to be staged on it."""
-    can_stage = can_stage and site not in m.lessons.unstaged
+    can_stage = can_stage and site not in m.hints.unstaged
     if isinstance(truth, Number) and not m.can_pin(truth) and can_stage:
         return truth
     return bool(m.static(truth, lightly=not m.can_pin(truth)))
 
 
 def choose(
-    m: "Machine",
+    m: Machine,
     site: Site,
     truth: Any,
     then: Callable[[], Any],
@@ -166,15 +164,15 @@ def choose(
     return then() if found else otherwise()
 
 
-def _gradient_flags(m: "Machine", since: int) -> int:
+def _gradient_flags(m: Machine, since: int) -> int:
     """A write can give an older tensor a history, which the next trip then starts with."""
     older = {id(x): x for x, *_ in m.recorder.written if m.recorder.memory(x).birth < since}
     return len({id(m.recorder.memory(x)) for x in older.values() if x.requires_grad})
 
 
-def loop(m: "Machine", site: Site, go: Any, first: int, step: Callable[[Number], Any]) -> None:
+def loop(m: Machine, site: Site, go: Any, first: int, step: Callable[[Number], Any]) -> None:
     """Repeats `step` while it returns true. It is given a counter, which starts at `first`."""
-    if site in m.lessons.entered and not (go := m.static(go, lightly=True)):
+    if site in m.hints.entered and not (go := m.static(go, lightly=True)):
         return
     recorder, joiner = m.recorder, Joiner(m, site)
     places: dict[int, tuple[Any, Pattern]] = {}
@@ -185,8 +183,8 @@ def loop(m: "Machine", site: Site, go: Any, first: int, step: Callable[[Number],
         initial = joiner.leaves(patterns, list(map(snapshot, containers)))
         recorder.loop_starts.append(start := next(m.heap.clock))
         flags = _gradient_flags(m, start)
-        region = Region(m, site, "body")
-        entry: list[Join] = []
+        region = RecordedBody(m, site, "body")
+        entry: list[Phi] = []
 
         def body(
             trace: Trace = region.trace, given: Any = (containers, patterns, initial, start, entry)
@@ -212,7 +210,7 @@ def loop(m: "Machine", site: Site, go: Any, first: int, step: Callable[[Number],
                 pattern = places[key][1] if key in places else Same(snapshot(container))
                 places[key] = container, joiner.widen(pattern, state)
         except Conflict:
-            raise m.lessons.learn(m.lessons.first_peeled, site, site) from None
+            raise m.hints.learn(m.hints.first_peeled, site, site) from None
         joiner.changes = {}
         if joiner.has_widened:
             continue
@@ -229,7 +227,7 @@ def loop(m: "Machine", site: Site, go: Any, first: int, step: Callable[[Number],
         if join.may_skip and recorder.trace is recorder.root:
             join.choice = numbers.operand(m, go), (False, True)
         return _restore(m, containers, state)
-    raise m.lessons.unstage(site)
+    raise m.hints.unstage(site)
 
 
 @dataclass
@@ -243,11 +241,11 @@ class Recursion:
     trace: Trace | None = None
     entry: Any = None  # The join of its parameters.
 
-    def invoke(self, m: "Machine", arguments: list[Any]) -> Any:
+    def invoke(self, m: Machine, arguments: list[Any]) -> Any:
         try:
             self.arguments = list(map(self.joiner.widen, self.arguments, arguments))
         except Conflict:
-            raise m.lessons.unstage(self.site) from None
+            raise m.hints.unstage(self.site) from None
         if self.result is None:
             raise Diverges
         given = self.joiner.leaves(self.arguments, arguments)
@@ -259,7 +257,7 @@ class Recursion:
 
 
 def recursion(
-    m: "Machine",
+    m: Machine,
     site: Site,
     name: str,
     arguments: list[Any],
@@ -272,7 +270,7 @@ def recursion(
         m.outside.pins = set(pins)
         joiner.has_widened = False
         given = joiner.leaves(state.arguments, arguments)
-        region, writes = Region(m, site, name), len(m.recorder.written)
+        region, writes = RecordedBody(m, site, name), len(m.recorder.written)
         start = next(m.heap.clock)
 
         def body(trace: Trace = region.trace, given: Leaves = given, start: int = start) -> Any:
@@ -299,4 +297,4 @@ def recursion(
         last = region.hand_over(joiner, [state.result], [region.result])
         call = m.recorder.emit("invoke", [region.trace, *given.operands])
         return joiner.build([state.result], _results(m, call), [last], also=given.tensors)[0][0]
-    raise m.lessons.unstage(site)
+    raise m.hints.unstage(site)

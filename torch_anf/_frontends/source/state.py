@@ -27,11 +27,11 @@ from torch_anf._frontends.source.layouts import Layouts
 from torch_anf._frontends.source.values import (
     Diverges,
     Intrinsic,
-    Lessons,
     Number,
     Raised,
     Restart,
     Site,
+    StagingHints,
 )
 
 # Takes the run's results and the objects that the reader fetched.
@@ -69,12 +69,12 @@ class CodeTable:
 
 
 class State(ABC):
-    def __init__(self, name: str, location: Location, lessons: Lessons) -> None:
-        self.lessons = lessons
-        self.heap = Heap(lessons)
+    def __init__(self, name: str, location: Location, hints: StagingHints) -> None:
+        self.hints = hints
+        self.heap = Heap(hints)
         self.shapes = _compat.OwnShapes()
         self.recorder = JoiningRecorder(name, location, self.heap.clock)
-        self.layouts = Layouts(self.recorder, lessons, self.static)
+        self.layouts = Layouts(self.recorder, hints, self.static)
         self.runner = Runner(self.recorder, trusts_functions=False)
         self.runner.gradients.is_present = lambda value: self.static(Number(value, bool))
         self.hidden_settings = _compat.hidden_settings()

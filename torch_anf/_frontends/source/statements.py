@@ -12,7 +12,7 @@ import itertools
 import operator
 import types
 from collections.abc import Callable, Generator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source import (
@@ -27,11 +27,9 @@ from torch_anf._frontends.source import (
     switches,
 )
 from torch_anf._frontends.source.expressions import Evaluator
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.scopes import Scope
 from torch_anf._frontends.source.values import MISSING, Indexed, Number, Raised, Site, has_run
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 Steps = Generator[Any, Any, None]
 
@@ -59,7 +57,7 @@ def _always_leaves(block: list[ast.stmt]) -> bool:
 
 
 class Executor(Evaluator):
-    def __init__(self, m: "Machine", scope: Scope) -> None:
+    def __init__(self, m: Machine, scope: Scope) -> None:
         super().__init__(m, scope)
         self._variables = scope.variables
 
@@ -189,7 +187,7 @@ class Executor(Evaluator):
     def _run_While(self, node: ast.While) -> Steps:
         m = self.m
         for statement in node.body:
-            is_unstaged = isinstance(statement, ast.If) and statement in m.lessons.unstaged
+            is_unstaged = isinstance(statement, ast.If) and statement in m.hints.unstaged
             if is_unstaged and (block := rotation.rotated(node, statement)):
                 return (yield from self.block(block))
 
@@ -202,7 +200,7 @@ class Executor(Evaluator):
             if go is False:
                 break
             is_due = isinstance(go, Number) or not switches.is_short(trips + 1)
-            if is_due and self._can_roll(node) and trips >= (node in m.lessons.first_peeled):
+            if is_due and self._can_roll(node) and trips >= (node in m.hints.first_peeled):
                 self._roll(node, go, 0, lambda _: self._trip(node), test)
                 break
             if not m.static(go, lightly=True):
@@ -238,7 +236,7 @@ class Executor(Evaluator):
             yield from walk(node, items)
         for walked in items.lists:  # The loop has gone through each as it was at the start.
             if not self.m.outside.is_unchanged(walked, changed):
-                raise self.m.lessons.unstage(walked[0].site if has_run(walked) else node)
+                raise self.m.hints.unstage(walked[0].site if has_run(walked) else node)
 
     def _holds_alone(self, node: ast.expr, items: Any, start: int) -> bool:
         """Whether this is a generator that Python closes as the loop ends."""
@@ -260,7 +258,7 @@ class Executor(Evaluator):
             trip = functools.partial(self._trip, node, lambda item=item: item)  # type: ignore[misc]
             yield from self._unless_jumped(site, trip)
         if isinstance(goes_on, Number):
-            raise m.lessons.unstage(site)  # Only the break can end it.
+            raise m.hints.unstage(site)  # Only the break can end it.
         raise Unsupported(f"a loop that cannot be staged, of over {MAX_UNROLLED} trips")
 
     def _count(self, node: ast.For, items: Indexed) -> Steps:
@@ -272,12 +270,12 @@ class Executor(Evaluator):
                 index.made_from = range, (first, end)
             return self._trip(node, lambda: items.item(index))
 
-        if node in m.lessons.first_peeled:
+        if node in m.hints.first_peeled:
             if not m.static(apply(operator.lt, 0, end), lightly=True):
                 return
             yield from trip(0)
             first = 1
-        peels_last = node in m.lessons.last_peeled
+        peels_last = node in m.hints.last_peeled
         if peels_last:
             if not m.static(apply(operator.lt, first, end), lightly=True):
                 return

@@ -3,7 +3,7 @@
 import functools
 import operator
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +13,8 @@ from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.interpreter import OUTSIDE_THE_IR
 from torch_anf._capture.trace import Value
 from torch_anf._frontends.source import numbers, windows
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.values import MISSING, Number
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 # These do not depend on a tensor's sizes.
 _ATTRIBUTES = {"dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_cpu"}
@@ -37,7 +35,7 @@ _METHODS = {
 }
 
 
-def attribute(m: "Machine", tensor: Tensor, name: str) -> Any:
+def attribute(m: Machine, tensor: Tensor, name: str) -> Any:
     if name in _OF_THE_OBJECT or (name in OUTSIDE_THE_IR and name != "register_hook"):
         raise Unsupported(f"a tensor's {name}")
     found = getattr(Tensor, name, MISSING)
@@ -50,7 +48,7 @@ def attribute(m: "Machine", tensor: Tensor, name: str) -> Any:
     if callable(found):
         return types.MethodType(found, tensor)
     if name == "requires_grad" and (site := m.recorder.join_behind(tensor)):
-        raise m.lessons.unstage(site)  # It may depend on the path taken.
+        raise m.hints.unstage(site)  # It may depend on the path taken.
     if name == "requires_grad":
         m.recorder.use(tensor)  # It may have been set under another name.
     if name in _ATTRIBUTES:
@@ -60,7 +58,7 @@ def attribute(m: "Machine", tensor: Tensor, name: str) -> Any:
     )
 
 
-def size(m: "Machine", tensor: Tensor, dim: Any) -> Any:
+def size(m: Machine, tensor: Tensor, dim: Any) -> Any:
     """An input's size is a number like an argument's: it is guarded only if its value is needed."""
     given, dim = m.outside.input_for(tensor), m.fixed(dim)
     if given is None or type(dim) is not int or not -tensor.dim() <= dim < tensor.dim():
@@ -74,7 +72,7 @@ def size(m: "Machine", tensor: Tensor, dim: Any) -> Any:
     )
 
 
-def call_method(m: "Machine", method: Any, tensor: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def call_method(m: Machine, method: Any, tensor: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     name = method.__name__
     if name == "size" and len(args) + len(kwargs) == 1:
         return size(m, tensor, *args, **kwargs)
@@ -96,13 +94,13 @@ def call_method(m: "Machine", method: Any, tensor: Any, args: Any, kwargs: dict[
     return m.run_torch(method, tensor, *args, **kwargs)
 
 
-def _to_list(m: "Machine", tensor: Tensor) -> Any:
+def _to_list(m: Machine, tensor: Tensor) -> Any:
     if not tensor.dim():
         return numbers.item(m, tensor)
     return m.heap.born([_to_list(m, row) for row in m.iterate(tensor)])
 
 
-def _require_grad(m: "Machine", tensor: Tensor, requires_grad: bool = True) -> Tensor:
+def _require_grad(m: Machine, tensor: Tensor, requires_grad: bool = True) -> Tensor:
     """The real input gains the flag just before each run, unseen by what has read it so far."""
     given = m.outside.input_for(tensor)
     if given is None or requires_grad == tensor.requires_grad:
@@ -131,7 +129,7 @@ def _dims_taken(part: Any) -> int:
     return 0 if part is None or part is ... or numbers.kind_of(part) is bool else 1
 
 
-def _select(m: "Machine", tensor: Tensor, dim: int, index: Any) -> Tensor:
+def _select(m: Machine, tensor: Tensor, dim: int, index: Any) -> Tensor:
     """The result's type is the same for any index, so it is recorded for one that is in range."""
     index = numbers.item(m, index) if isinstance(index, Tensor) else numbers.as_number(m, index)
     if not isinstance(index, Number):
@@ -145,7 +143,7 @@ def _select(m: "Machine", tensor: Tensor, dim: int, index: Any) -> Tensor:
     return result
 
 
-def _read_bounds(m: "Machine", index: Any) -> Any:
+def _read_bounds(m: Machine, index: Any) -> Any:
     """The index, with numbers in the place of tensors that bound its slices."""
     if type(index) is tuple:
         return tuple(_read_bounds(m, part) for part in index)
@@ -157,7 +155,7 @@ def _read_bounds(m: "Machine", index: Any) -> Any:
     )
 
 
-def _take_positions(m: "Machine", tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
+def _take_positions(m: Machine, tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
     """Applies the parts of an index that are ints, and gives the rest."""
     parts = list(index) if type(index) is tuple else [index]
     spare = tensor.dim() - sum(map(_dims_taken, parts))
@@ -182,7 +180,7 @@ def _take_positions(m: "Machine", tensor: Tensor, index: Any) -> tuple[Tensor, A
     return tensor, tuple(rest)
 
 
-def _take_windows(m: "Machine", tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
+def _take_windows(m: Machine, tensor: Tensor, index: Any) -> tuple[Tensor, Any]:
     """Applies the slices of an index that move with a loop's counter, and gives the rest."""
     parts = list(index) if type(index) is tuple else [index]
     spare, dim, view = tensor.dim() - sum(map(_dims_taken, parts)), 0, tensor
@@ -195,7 +193,7 @@ def _take_windows(m: "Machine", tensor: Tensor, index: Any) -> tuple[Tensor, Any
     return (tensor, index) if view is tensor else (view, tuple(parts))
 
 
-def item(m: "Machine", tensor: Tensor, index: Any) -> Any:
+def item(m: Machine, tensor: Tensor, index: Any) -> Any:
     view, rest = _take_windows(m, *_take_positions(m, tensor, _read_bounds(m, index)))
     is_done = view is not tensor and all(
         x is ... or (type(x) is slice and x == slice(None)) for x in rest
@@ -203,7 +201,7 @@ def item(m: "Machine", tensor: Tensor, index: Any) -> Any:
     return view if is_done else m.run_torch(operator.getitem, view, rest)
 
 
-def set_item(m: "Machine", tensor: Tensor, index: Any, value: Any) -> None:
+def set_item(m: Machine, tensor: Tensor, index: Any, value: Any) -> None:
     m.outside.pin_sizes(tensor)
     view, rest = _take_windows(m, *_take_positions(m, tensor, _read_bounds(m, index)))
     if isinstance(value, Number) and not m.can_pin(value):
@@ -211,7 +209,7 @@ def set_item(m: "Machine", tensor: Tensor, index: Any, value: Any) -> None:
     m.run_torch(operator.setitem, view, ... if type(rest) is tuple and not rest else rest, value)
 
 
-def from_data(m: "Machine", function: Any, data: Any, *args: Any, **options: Any) -> Any:
+def from_data(m: Machine, function: Any, data: Any, *args: Any, **options: Any) -> Any:
     """torch.tensor and torch.as_tensor, which may be given run-time numbers and tensors."""
     leaves: list[Any] = []
     if not isinstance(data, Tensor):
@@ -244,7 +242,7 @@ def from_data(m: "Machine", function: Any, data: Any, *args: Any, **options: Any
     return m.run_torch(Tensor.requires_grad_, build(data), requires_grad)
 
 
-def _dtype_of(m: "Machine", data: Any) -> Any:
+def _dtype_of(m: Machine, data: Any) -> Any:
     """The one that torch.tensor gives."""
 
     def sample(leaf: Any) -> Any:

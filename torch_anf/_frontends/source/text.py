@@ -1,16 +1,14 @@
 """Formatted strings. One that holds run-time values is put together only if it is ever needed."""
 
 import string
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from torch_anf._frontends.source import numbers, objects, purity
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.results import CONVERSIONS
 from torch_anf._frontends.source.values import MISSING, Raised, Text, inherits
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 PLAIN, STR, REPR, ASCII = -1, *map(ord, "sra")  # The conversions, as the syntax tree has them.
 
@@ -18,7 +16,7 @@ PLAIN, STR, REPR, ASCII = -1, *map(ord, "sra")  # The conversions, as the syntax
 _METHODS = {PLAIN: ("__format__", "__str__", "__repr__"), STR: ("__str__", "__repr__")}
 
 
-def _own_text(m: "Machine", value: Any, conversion: int, spec: str) -> Any:
+def _own_text(m: Machine, value: Any, conversion: int, spec: str) -> Any:
     """What the methods of the value's class make of it. MISSING if they are not in Python."""
     if isinstance(value, Tensor) or numbers.is_dynamic(value) or m.is_stand_in(value):
         return MISSING
@@ -40,14 +38,14 @@ def _own_text(m: "Machine", value: Any, conversion: int, spec: str) -> Any:
     return MISSING
 
 
-def _shown(m: "Machine", value: Any) -> tuple[Any, bool]:
+def _shown(m: Machine, value: Any) -> tuple[Any, bool]:
     """The value as it is now, and whether only a run can give its text."""
     late: list[Any] = []
 
     def leaf(item: Any) -> Any:
         if isinstance(item, Tensor):
             late.append(item)
-            if m.lessons.copies_shown:
+            if m.hints.copies_shown:
                 return m.run_torch(Tensor.clone, item)
             m.shown.append((item, m.recorder.write_count))
             return item
@@ -61,7 +59,7 @@ def _shown(m: "Machine", value: Any) -> tuple[Any, bool]:
     return now, bool(late)
 
 
-def field(m: "Machine", value: Any, conversion: int = PLAIN, spec: str = "") -> str | Text:
+def field(m: Machine, value: Any, conversion: int = PLAIN, spec: str = "") -> str | Text:
     """One `{value!conversion:spec}`."""
     if isinstance(value, Text) and conversion in (PLAIN, STR) and not spec:
         return value
@@ -74,7 +72,7 @@ def field(m: "Machine", value: Any, conversion: int = PLAIN, spec: str = "") -> 
     return native_field(m, value, conversion, spec)
 
 
-def native_field(m: "Machine", value: Any, conversion: int = PLAIN, spec: str = "") -> str | Text:
+def native_field(m: Machine, value: Any, conversion: int = PLAIN, spec: str = "") -> str | Text:
     """As Python itself formats it, now or after the run."""
     value, is_late = _shown(m, value)
     return (
@@ -88,7 +86,7 @@ def joined(pieces: list[str | Text]) -> str | Text:
     return Text([part for x in pieces for part in (x.parts if isinstance(x, Text) else [x])])
 
 
-def from_template(m: "Machine", template: Any, /, *args: Any, **kwargs: Any) -> Any:
+def from_template(m: Machine, template: Any, /, *args: Any, **kwargs: Any) -> Any:
     """str.format, for the templates whose fields are plain names or positions."""
     if type(template) is not str:
         return MISSING
@@ -111,12 +109,12 @@ def from_template(m: "Machine", template: Any, /, *args: Any, **kwargs: Any) -> 
     return joined(parts)
 
 
-def _native_text(m: "Machine", value: Any, conversion: int, spec: str) -> str:
+def _native_text(m: Machine, value: Any, conversion: int, spec: str) -> str:
     made: str = m.attempt(format, m.attempt(CONVERSIONS[conversion], m.fixed(value)), spec)
     return made
 
 
-def text_of(m: "Machine", text: Text) -> str:
+def text_of(m: Machine, text: Text) -> str:
     def piece(value: Any, conversion: int, spec: str) -> Any:
         if (own := _own_text(m, value, conversion, spec)) is not MISSING:
             return m.fixed(own)

@@ -142,7 +142,7 @@ class Conflict(Exception):
 
 
 class Restart(Exception):
-    """The recording must begin again, with what `Lessons` has just learnt."""
+    """The recording must begin again, with what `StagingHints` has just learnt."""
 
 
 class Diverges(Exception):
@@ -150,7 +150,7 @@ class Diverges(Exception):
 
 
 @dataclass
-class Lessons:
+class StagingHints:
     """Every site is first staged in the cheapest way. These are the ones that needed more."""
 
     unstaged: set[Site] = field(default_factory=set)

@@ -12,7 +12,7 @@ from torch_anf._frontends.source.interpreter import Interpreter
 from torch_anf._frontends.source.linking import Refused, Variant, WrongAssumption
 from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.recording import Program, Recording, record
-from torch_anf._frontends.source.values import Lessons
+from torch_anf._frontends.source.values import StagingHints
 
 MISS: Any = object()
 
@@ -89,8 +89,8 @@ class VariantCache:
     def record_with(
         self, root: Root, program: Program, history: dict[Hashable, Any], probe: Any
     ) -> Recording:
-        def new_machine(lessons: Lessons) -> Machine:
-            m = Interpreter(self.name, self.location, root, lessons, history, probe)
+        def new_machine(hints: StagingHints) -> Machine:
+            m = Interpreter(self.name, self.location, root, hints, history, probe)
             m.outside.guards.log = self.log
             return m
 

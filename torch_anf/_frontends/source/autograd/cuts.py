@@ -1,14 +1,15 @@
 """Finds where a finished recording must be cut into pieces, for autograd's sake.
 
-A leaf that the program makes is only a name in the IR. It must be a real tensor if the caller gets
-hold of it, or of a tensor that has no other history, so the program is cut after it. A gradient
-whose path then crosses a cut becomes a call of the engine, which may need more leaves to be real.
+After `q = x.detach().requires_grad_()`, autograd knows nothing of q, which exists only in the IR.
+That will do for an inner gradient. But if q is returned, or a tensor whose only history is q, the
+caller must see a real leaf. So the program is cut after that line, and PyTorch makes the leaf. A
+gradient whose path then crosses a cut becomes a call of the engine, which may need more leaves.
 """
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,10 +22,8 @@ from torch_anf._capture.trace import Trace, Value
 from torch_anf._frontends.source import leaves
 from torch_anf._frontends.source.autograd.engine import Engine, call_engine
 from torch_anf._frontends.source.guards import Input
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
-    from torch_anf._frontends.source.results import Template
+from torch_anf._frontends.source.machine import Machine
+from torch_anf._frontends.source.results import Template
 
 
 def _new_leaf(values: Sequence[Tensor]) -> list[Tensor]:
@@ -51,7 +50,7 @@ def _with_hidden_leaves(values: Sequence[Tensor]) -> list[Tensor]:
     return [_HiddenLeaves.apply(values[0], torch.empty(0, requires_grad=True))]
 
 
-def cut(m: "Machine", template: "Template") -> None:
+def cut(m: Machine, template: Template) -> None:
     """Turns calls of the root into steps."""
     engine, cutter = Engine.of(m), _Cutter(m)
     engine.adopt_earlier()
@@ -77,7 +76,7 @@ def cut(m: "Machine", template: "Template") -> None:
         raise Unsupported("a write that changes an argument's history, before autograd runs")
 
 
-def _give_hidden_history(m: "Machine", template: "Template", result: Tensor) -> None:
+def _give_hidden_history(m: Machine, template: Template, result: Tensor) -> None:
     plain = m.recorder.operand(result)
     step = m.recorder.emit("step", [[plain]])
     step.step = _with_hidden_leaves
@@ -85,7 +84,7 @@ def _give_hidden_history(m: "Machine", template: "Template", result: Tensor) -> 
     template.operands[:] = [read if operand is plain else operand for operand in template.operands]
 
 
-def written_early(m: "Machine") -> list[Input]:
+def written_early(m: Machine) -> list[Input]:
     """The inputs that a piece before the last writes to. Leaving early must undo that."""
     root = m.recorder.root
     last_cut = max((i for i, call in enumerate(root.calls) if call.step), default=0)
@@ -106,7 +105,7 @@ ASSUMPTION_AFTER_ENGINE = (
 
 
 class _Cutter:
-    def __init__(self, m: "Machine") -> None:
+    def __init__(self, m: Machine) -> None:
         self._m = m
         self._calls = m.recorder.root.calls
         self._real = set(m.recorder.leaves)  # The ids of the leaves that autograd will see.
@@ -161,7 +160,7 @@ class _Cutter:
                 if all(_compat.time_of(node) >= last_cut for node in history.nodes_between(ys, xs)):
                     continue
                 if site := Engine.of(self._m).sites.get(grads):
-                    raise self._m.lessons.unstage(site)
+                    raise self._m.hints.unstage(site)
                 if grads is not call or any(
                     x.op == "present" and x.args[0] is grads for x in self._calls
                 ):

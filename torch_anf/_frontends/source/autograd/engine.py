@@ -7,7 +7,7 @@ The engine runs that part, and reaches the part inside the call through our own 
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,10 +23,8 @@ from torch_anf._frontends.source import patterns
 from torch_anf._frontends.source.autograd.rule_book import Rules
 from torch_anf._frontends.source.autograd.tickets import redeem, ticket_for
 from torch_anf._frontends.source.guards import Input
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.values import Site
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 
 def call_engine(
@@ -84,7 +82,7 @@ torch.library.register_fake(
 class Engine:
     """Decides, for one recording, which gradients the engine takes."""
 
-    def __init__(self, m: "Machine") -> None:
+    def __init__(self, m: Machine) -> None:
         self._m = m
         # Each gradient for inputs, with which of them had a path outside. A guard checks that.
         self.assumed: list[tuple[InnerGradient, tuple[Path, ...]]] = []
@@ -95,7 +93,7 @@ class Engine:
         self.exits_before: int | None = None  # Counted when the caller's graph first runs.
 
     @staticmethod
-    def of(m: "Machine") -> "Engine":
+    def of(m: Machine) -> "Engine":
         gradients = m.runner.gradients
         if not isinstance(gradients.take, Engine):
             gradients.take = Engine(m)
@@ -161,7 +159,7 @@ class Engine:
         if is_cheap and not (request.create_graph or is_opaque or is_written):
             return self._as_operator(request, sources, outside)
         if m.regions:
-            raise m.lessons.unstage(m.regions[-1])
+            raise m.hints.unstage(m.regions[-1])
         return self._between_pieces(request, outside)
 
     def _in_graph(self, request: Request) -> list[Tensor | None]:
@@ -183,7 +181,7 @@ class Engine:
         # Only a run can tell whether a gradient has a history. It is taken to have one, and a
         # program that looks is recorded again, with a check.
         site = "autograd.grad", m.recorder.location
-        is_checked = request.create_graph and site in m.lessons.unstaged
+        is_checked = request.create_graph and site in m.hints.unstaged
         leaves = [
             patterns.TensorLeaf(x.dtype, x.device, list(x.shape), request.create_graph)
             for x in (request.xs[i] for i in present)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,15 +21,13 @@ from torch_anf._frontends.source.autograd import deferred
 from torch_anf._frontends.source.autograd.engine import Engine
 from torch_anf._frontends.source.autograd.inlining import call_in_rule, inlining
 from torch_anf._frontends.source.autograd.rule_book import RuleSite, Waiting
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.registry import intrinsic
 from torch_anf._frontends.source.results import FromStep
 from torch_anf._frontends.source.values import Raised
 
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
-
-def _pinned(m: "Machine", values: Sequence[Any]) -> Sequence[Any]:
+def _pinned(m: Machine, values: Sequence[Any]) -> Sequence[Any]:
     for value in values:
         if isinstance(value, Tensor):
             m.outside.pin_sizes(value)
@@ -54,11 +52,11 @@ def _of_node(context: Context, name: str) -> Any:
 
 
 @intrinsic(_of_node)
-def _refuse_node(m: "Machine", context: Context, name: str) -> Any:
+def _refuse_node(m: Machine, context: Context, name: str) -> Any:
     raise Unsupported(f"ctx.{name}")
 
 
-def _in_order(m: "Machine", forward: Any, args: Any, kwargs: Any, takes_ctx: bool) -> Sequence[Any]:
+def _in_order(m: Machine, forward: Any, args: Any, kwargs: Any, takes_ctx: bool) -> Sequence[Any]:
     """The arguments by position. A Function with `setup_context` is also given its defaults."""
     if takes_ctx and not kwargs:
         return _pinned(m, args)
@@ -84,7 +82,7 @@ def _positions(results: Sequence[Any], marked: Sequence[Any]) -> list[int]:
 
 
 @intrinsic("torch.autograd.function.Function.apply")
-def _apply(m: "Machine", kind: Any, /, *given: Any, **kwargs: Any) -> Any:
+def _apply(m: Machine, kind: Any, /, *given: Any, **kwargs: Any) -> Any:
     forward, setup = m.attribute(kind, "forward"), m.attribute(kind, "setup_context")
     takes_ctx = setup is Function.setup_context
     args = tuple(_in_order(m, forward, given, kwargs, takes_ctx))
@@ -127,7 +125,7 @@ def _apply(m: "Machine", kind: Any, /, *given: Any, **kwargs: Any) -> Any:
 class _Backward:
     """Of one call of a Function."""
 
-    def __init__(self, m: "Machine", kind: Any, context: Context, call: FunctionCall) -> None:
+    def __init__(self, m: Machine, kind: Any, context: Context, call: FunctionCall) -> None:
         self._m, self._name, self._context, self._call = m, kind.__name__, context, call
         self._function = m.attribute(kind, "backward")
         if (vjp := m.attribute(kind, "vjp")) is not Function.vjp:
@@ -216,7 +214,7 @@ class _Backward:
 
 
 @intrinsic(user_rules.with_rule)
-def with_rule(m: "Machine", function: Any, rule: Any, *args: Any) -> Any:
+def with_rule(m: Machine, function: Any, rule: Any, *args: Any) -> Any:
     site = RuleSite(m.recorder.location)
     if Engine.of(m).rules.must_defer(site):
         return m.call(m.attribute(user_rules.Ruled, "apply"), function, rule, *args)

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
@@ -15,12 +15,10 @@ from torch_anf._frontends.source.autograd.engine import Engine
 from torch_anf._frontends.source.autograd.inlining import call_in_rule, inlining
 from torch_anf._frontends.source.autograd.rule_book import RuleSite
 from torch_anf._frontends.source.autograd.tickets import redeem, ticket_for
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.registry import intrinsic
 from torch_anf._frontends.source.results import MadeByCall
 from torch_anf._frontends.source.values import MISSING, Raised
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 
 class HookHandle(MadeByCall):
@@ -47,9 +45,9 @@ def _nothing(*_: Any) -> None:
 
 
 @intrinsic(Tensor.register_hook)
-def _register_hook(m: "Machine", tensor: Tensor, hook: Any) -> HookHandle:
+def _register_hook(m: Machine, tensor: Tensor, hook: Any) -> HookHandle:
     if m.regions:
-        raise m.lessons.unstage(m.regions[-1])
+        raise m.hints.unstage(m.regions[-1])
     if not tensor.requires_grad:
         raise Raised(RuntimeError("a hook needs a tensor that requires a gradient"))
     book, site = Engine.of(m).rules, RuleSite(m.recorder.location)
@@ -67,7 +65,7 @@ def _register_hook(m: "Machine", tensor: Tensor, hook: Any) -> HookHandle:
         return handle
 
     def escapes() -> None:
-        raise m.lessons.unstage(site)
+        raise m.hints.unstage(site)
 
     handle._recipe = escapes
     with inlining(m, site, [hook, handle]) as rule:
@@ -80,7 +78,7 @@ def _register_hook(m: "Machine", tensor: Tensor, hook: Any) -> HookHandle:
 
 
 @intrinsic(RemovableHandle.remove)
-def _remove_hook(m: "Machine", handle: Any) -> Any:
+def _remove_hook(m: Machine, handle: Any) -> Any:
     """It cannot wait for the call to end, since the engine may come to that hook before then.
 
     Removing twice does no harm, so neither does a call that is given up and made again.

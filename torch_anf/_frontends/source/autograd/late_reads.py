@@ -9,21 +9,19 @@ import functools
 import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from torch_anf import _compat
 from torch_anf._capture.fallback import Location, UnsupportedError
 from torch_anf._frontends.source import closures
+from torch_anf._frontends.source.guarded_inputs import GuardedInputs
 from torch_anf._frontends.source.heap import CONTAINERS, snapshot
-from torch_anf._frontends.source.outside import Outside
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.patterns import are_same
 from torch_anf._frontends.source.scopes import Closure
 from torch_anf._frontends.source.values import MISSING, Number
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 # The program's own text is taken to stay as it is between a forward and its backward.
 _CODE = (
@@ -79,7 +77,7 @@ class Reads:
         """Whether the program has left all of it alone so far."""
         return all(_is_same(old, read()) for read, old in self.recorded)
 
-    def note_reachable(self, m: "Machine", roots: Sequence[Any]) -> None:
+    def note_reachable(self, m: Machine, roots: Sequence[Any]) -> None:
         """Of what the program has made, all that these lead to counts as read."""
         todo, seen = list(roots), set()
         while todo:
@@ -105,9 +103,9 @@ class Reads:
 
 
 class _Listener:
-    """Stands in for the machine's `Outside`, and passes everything on to it."""
+    """Stands in for the machine's `GuardedInputs`, and passes everything on to it."""
 
-    def __init__(self, outside: Outside, reads: Reads) -> None:
+    def __init__(self, outside: GuardedInputs, reads: Reads) -> None:
         vars(self).update(_outside=outside, _reads=reads)
 
     def __getattr__(self, name: str) -> Any:
@@ -153,7 +151,7 @@ class _Listener:
 
 
 @contextlib.contextmanager
-def listening(m: "Machine", reads: Reads) -> Iterator[None]:
+def listening(m: Machine, reads: Reads) -> Iterator[None]:
     outside = m.outside
     m.outside = _Listener(outside, reads)  # type: ignore[assignment]
     try:

@@ -6,7 +6,7 @@ Otherwise it is *deferred*: see deferred.py. A failed attempt to inline restarts
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -14,10 +14,8 @@ from torch_anf._capture import history
 from torch_anf._capture.fallback import Location, Unsupported
 from torch_anf._capture.gradients import Request
 from torch_anf._frontends.source.autograd import deferred, late_reads
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.values import Restart
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 MAX_LATE = 16  # Rules that are deferred only for what they read. Each costs a piece.
 
@@ -50,7 +48,7 @@ class Waiting:
 
 
 class Rules:
-    def __init__(self, m: "Machine") -> None:
+    def __init__(self, m: Machine) -> None:
         self._m = m
         self.later = deferred.Later()
         self.inlined: list[Inlined] = []
@@ -62,20 +60,20 @@ class Rules:
     # Choosing
 
     def must_defer(self, site: RuleSite) -> bool:
-        m, lessons = self._m, self._m.lessons
+        m, hints = self._m, self._m.hints
         if site in m.regions:  # Its backward applies it again.
-            raise lessons.unstage(site)
-        if site in lessons.unstaged:
+            raise hints.unstage(site)
+        if site in hints.unstaged:
             if m.regions:
-                raise lessons.unstage(m.regions[-1])
+                raise hints.unstage(m.regions[-1])
             return True
-        if ("late", site) not in lessons.unstaged or ("inline", site) in lessons.unstaged:
+        if ("late", site) not in hints.unstaged or ("inline", site) in hints.unstaged:
             return False
         self.late.append(site)
-        if (m.regions or len(self.late) > MAX_LATE) and ("switch", site) not in lessons.unstaged:
+        if (m.regions or len(self.late) > MAX_LATE) and ("switch", site) not in hints.unstaged:
             self.keep_inline(site)
         if m.regions:
-            raise lessons.unstage(m.regions[-1])
+            raise hints.unstage(m.regions[-1])
         return True
 
     def add_inlined(self, rule: Inlined) -> None:
@@ -84,7 +82,7 @@ class Rules:
         If that would unroll a loop, it is done only for state that is likely to change.
         """
         self.inlined.append(rule)
-        known, site = self._m.lessons.unstaged, rule.site
+        known, site = self._m.hints.unstaged, rule.site
         if not rule.reads.outside or ("inline", site) in known:
             return
         if self._m.regions and not rule.reads.has_switch:
@@ -96,26 +94,26 @@ class Rules:
     def keep_inline(self, *sites: RuleSite) -> None:
         """Restarts with these inlined. What they read is then checked when backward runs."""
         if sites:
-            self._m.lessons.unstaged.update(("inline", site) for site in sites)
+            self._m.hints.unstaged.update(("inline", site) for site in sites)
             raise Restart
 
     def defer_rule_at(self, location: Location | None) -> None:
         for rule in self.inlined:
             if rule.location == location:
-                raise self._m.lessons.unstage(rule.site)
+                raise self._m.hints.unstage(rule.site)
 
     def defer_hooks_on(self, tensors: Sequence[Tensor]) -> None:
         ids = set(map(id, tensors))
         for rule in self.inlined:
             if id(rule.hooked) in ids:
-                raise self._m.lessons.unstage(rule.site)
+                raise self._m.hints.unstage(rule.site)
 
     # Checking
 
     def check_state(self) -> None:
         for rule in self.inlined:
             if not rule.reads.still_hold():
-                raise self._m.lessons.unstage(rule.site)
+                raise self._m.hints.unstage(rule.site)
 
     def check_hooks(self) -> None:
         for _, tensor, edge in self.hooks:

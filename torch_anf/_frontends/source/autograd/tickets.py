@@ -1,4 +1,4 @@
-"""How an outside object reaches a step or an operator.
+"""Passes a Python object through compiled code, as a numeric handle.
 
 A compiled program takes only tensors and numbers, and an operator's arguments have lost their
 histories. So the program is given a number, by which the object is found again.
@@ -6,15 +6,13 @@ histories. So the program is given a number, by which the object is found again.
 
 import itertools
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_anf import _compat
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
+from torch_anf._frontends.source.machine import Machine
 
 _held: dict[int, Any] = {}
 _keys = itertools.count()
@@ -29,7 +27,7 @@ def _new_ticket(thing: Any) -> Tensor:
     return ticket
 
 
-def ticket_for(m: "Machine", thing: Any) -> Tensor:
+def ticket_for(m: Machine, thing: Any) -> Tensor:
     """An input that stands, on each call, for an outside object or for another input."""
     given = m.outside.input_for(thing)
     slot = given.slot if given else m.outside.slot_of(thing)

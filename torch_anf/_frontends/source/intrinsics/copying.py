@@ -6,7 +6,7 @@ import functools
 import types
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source import numbers, objects
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.registry import intrinsic
 from torch_anf._frontends.source.values import (
     MISSING,
@@ -23,9 +24,6 @@ from torch_anf._frontends.source.values import (
     items_of,
     with_items,
 )
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 # A copy of one of these is the value itself, or cannot be told from it.
 _IMMUTABLE = (
@@ -37,14 +35,14 @@ _PROTOCOL = 4
 _STORAGES = "storages"  # In the memo: those of the tensors that have been copied.
 
 
-def _is_immutable(m: "Machine", thing: Any) -> bool:
+def _is_immutable(m: Machine, thing: Any) -> bool:
     kind = objects.class_of(m, thing)
     is_numpy_scalar = kind.__module__ == "numpy" and numbers.kind_of(thing) is float
     return kind in _IMMUTABLE or isinstance(thing, type) or is_numpy_scalar
 
 
 @intrinsic(copy.copy)
-def _copy(m: "Machine", thing: Any) -> Any:
+def _copy(m: Machine, thing: Any) -> Any:
     if _is_immutable(m, thing) or type(thing) is tuple:
         return thing
     if type(thing) in (list, dict, set):
@@ -55,7 +53,7 @@ def _copy(m: "Machine", thing: Any) -> Any:
 
 
 @intrinsic(copy.deepcopy)
-def _deepcopy(m: "Machine", thing: Any, memo: Any = None) -> Any:
+def _deepcopy(m: Machine, thing: Any, memo: Any = None) -> Any:
     if _is_immutable(m, thing):
         return thing
     memo = m.heap.born({}) if memo is None else memo
@@ -91,7 +89,7 @@ def _extras(tensor: Tensor) -> bool:
     return bool(vars(tensor)) or (tensor.is_leaf and tensor.grad is not None)
 
 
-def _tensor_copy(m: "Machine", tensor: Tensor, memo: Any) -> Any:
+def _tensor_copy(m: Machine, tensor: Tensor, memo: Any) -> Any:
     if not m.attribute(tensor, "is_leaf"):
         raise Raised(RuntimeError("only a tensor that is a leaf of the graph supports deepcopy"))
     values = m.run_torch(Tensor.clone, m.run_torch(Tensor.detach, tensor))
@@ -109,7 +107,7 @@ def _tensor_copy(m: "Machine", tensor: Tensor, memo: Any) -> Any:
 
 
 def _rebuild(
-    m: "Machine", thing: Any, part: Callable[[Any], Any], remember: Callable[[Any], Any]
+    m: Machine, thing: Any, part: Callable[[Any], Any], remember: Callable[[Any], Any]
 ) -> Any:
     """A new object from the old one's recipe. `part` gives the new object's share of each piece."""
     if isinstance(thing, Tensor) or type(thing) in copyreg.dispatch_table:
@@ -135,14 +133,14 @@ def _rebuild(
 
 
 @intrinsic(object.__getstate__)
-def _state(m: "Machine", thing: Any) -> Any:
+def _state(m: Machine, thing: Any) -> Any:
     if any(set(vars(c).get("__slots__", ())) - {"__weakref__"} for c in type(thing).__mro__):
         raise Unsupported(f"copying the slots of a {type(thing).__name__}")
     return m.heap.born(dict(objects.pairs(m, objects.fields(m, thing)))) or None
 
 
 @intrinsic(object.__reduce_ex__)
-def _recipe(m: "Machine", thing: Any, protocol: Any) -> Any:
+def _recipe(m: Machine, thing: Any, protocol: Any) -> Any:
     """What to call, its arguments, the state, a list's items and a dict's."""
     if custom := objects.special(m, thing, "__reduce__"):
         return m.call(custom)

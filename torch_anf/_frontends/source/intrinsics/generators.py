@@ -1,6 +1,6 @@
 """Making a torch.Generator, and seeding, reading and setting its state."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,14 +9,12 @@ from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.pure_draws import seeded_state
 from torch_anf._frontends.source.draws import MadeGenerator, own_state, set_state
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.registry import intrinsic
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 
 @intrinsic(torch.Generator)
-def _make(m: "Machine", device: Any = "cpu") -> Any:
+def _make(m: Machine, device: Any = "cpu") -> Any:
     made = m.heap.born(m.run_outside(MadeGenerator, m.fixed(device)))
     with _compat.without_modes():
         state = made.get_state()
@@ -25,7 +23,7 @@ def _make(m: "Machine", device: Any = "cpu") -> Any:
 
 
 @intrinsic(torch.Generator.manual_seed)
-def _manual_seed(m: "Machine", generator: Any, seed: Any) -> Any:
+def _manual_seed(m: Machine, generator: Any, seed: Any) -> Any:
     if type(seed) is int and 2**63 <= seed < 2**64:
         seed -= 2**64  # PyTorch takes both for the same seed, and only this one fits an operand.
     given = own_state(m, generator), m.attribute(generator, "device"), seed
@@ -33,12 +31,12 @@ def _manual_seed(m: "Machine", generator: Any, seed: Any) -> Any:
 
 
 @intrinsic(torch.Generator.get_state)
-def _get_state(m: "Machine", generator: Any) -> Any:
+def _get_state(m: Machine, generator: Any) -> Any:
     return m.run_torch(Tensor.clone, own_state(m, generator))
 
 
 @intrinsic(torch.Generator.set_state)
-def _restore(m: "Machine", generator: Any, state: Tensor) -> Any:
+def _restore(m: Machine, generator: Any, state: Tensor) -> Any:
     old = own_state(m, generator)
     if (state.dtype, state.device, state.shape) != (old.dtype, old.device, old.shape):
         raise Unsupported("a generator's state of another form")

@@ -1,18 +1,16 @@
 """The standard library's helpers for objects: partial functions and cached properties."""
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch_anf._frontends.source import objects
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.registry import intrinsic
 from torch_anf._frontends.source.values import MISSING
 
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
-
 
 @intrinsic(functools.partial.__call__)
-def _call_partial(m: "Machine", partial: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_partial(m: Machine, partial: Any, /, *args: Any, **kwargs: Any) -> Any:
     function, first, named = (
         objects.bound(m, vars(functools.partial)[name], partial, type(partial))
         for name in ("func", "args", "keywords")
@@ -21,7 +19,7 @@ def _call_partial(m: "Machine", partial: Any, /, *args: Any, **kwargs: Any) -> A
 
 
 @intrinsic(functools.cached_property.__get__)
-def _cached(m: "Machine", descriptor: Any, instance: Any, owner: Any = None) -> Any:
+def _cached(m: Machine, descriptor: Any, instance: Any, owner: Any = None) -> Any:
     """Python's own form takes a lock."""
     if instance is None or type(instance).__dictoffset__ == 0:
         return MISSING

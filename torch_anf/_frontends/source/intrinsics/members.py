@@ -1,18 +1,15 @@
 """The parameters, buffers and children of modules."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torch_anf import _compat
 from torch_anf._frontends.source import numbers, objects, operators
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.registry import intrinsic
 from torch_anf._frontends.source.values import MISSING, Number
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
-
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 
@@ -22,7 +19,7 @@ intrinsic("torch._dynamo.mutation_guard.GenerationTracker.tag")(lambda m, *_: No
 
 
 @intrinsic(nn.Module.__getattr__)
-def _member(m: "Machine", module: nn.Module, name: str) -> Any:
+def _member(m: Machine, module: nn.Module, name: str) -> Any:
     fields = objects.fields(m, module)
     # A name is in at most one table, so the others need no guard.
     for table in sorted(_TABLES, key=lambda table: name not in vars(module).get(table, ())):
@@ -33,7 +30,7 @@ def _member(m: "Machine", module: nn.Module, name: str) -> Any:
 
 
 @intrinsic(nn.Module.__setattr__)
-def _set_member(m: "Machine", module: nn.Module, name: str, value: Any) -> Any:
+def _set_member(m: Machine, module: nn.Module, name: str, value: Any) -> Any:
     """The common cases, with few guards. PyTorch's own source does the rest."""
     fields = objects.fields(m, module)
     tables = {table: objects.entry(m, fields, table) for table in _TABLES}
@@ -49,7 +46,7 @@ def _set_member(m: "Machine", module: nn.Module, name: str, value: Any) -> Any:
 
 
 @intrinsic(nn.ModuleList.__getitem__, nn.Sequential.__getitem__, nn.ParameterList.__getitem__)
-def _member_at(m: "Machine", container: Any, index: Any) -> Any:
+def _member_at(m: Machine, container: Any, index: Any) -> Any:
     """PyTorch makes a string of the index, which an index that comes from data can't give."""
     index = numbers.item(m, index) if isinstance(index, Tensor) else index
     if not isinstance(index, Number) or index.hint is not None or index.loop:
@@ -58,7 +55,7 @@ def _member_at(m: "Machine", container: Any, index: Any) -> Any:
 
 
 @intrinsic(nn.Parameter)
-def _parameter(m: "Machine", data: Any = None, requires_grad: Any = True) -> Any:
+def _parameter(m: Machine, data: Any = None, requires_grad: Any = True) -> Any:
     data = m.run_torch(torch.empty, 0) if data is None else data
     made = m.run_torch(Tensor.requires_grad_, m.run_torch(Tensor.detach, data), requires_grad)
     return _compat.mark_as_parameter(made)

@@ -8,7 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,18 +18,16 @@ from torch_anf import _compat
 from torch_anf._capture import rewrites
 from torch_anf._capture.operators import type_of
 from torch_anf._frontends.source import numbers, operators
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.registry import Implementation, intrinsic
 from torch_anf._frontends.source.values import MISSING
 
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
-
-def _varies(m: "Machine", number: Any) -> bool:
+def _varies(m: Machine, number: Any) -> bool:
     return numbers.is_dynamic(number) and not m.can_pin(number)
 
 
-def _is_varying_int(m: "Machine", number: Any) -> bool:
+def _is_varying_int(m: Machine, number: Any) -> bool:
     return numbers.kind_of(number) is int and _varies(m, number)
 
 
@@ -38,7 +36,7 @@ def _have_varying_sizes(*tensors: Any) -> bool:
     return all(isinstance(x, Tensor) for x in tensors) and any(map(_compat.has_symbols, tensors))
 
 
-def _require_count(m: "Machine", count: Any, message: str, least: int = 0) -> Any:
+def _require_count(m: Machine, count: Any, message: str, least: int = 0) -> Any:
     """What torch takes for an int, once a run has checked that it is no less than `least`."""
     m.require(numbers.apply(m, operator.le, least, count), RuntimeError(message))
     _compat.assume((symbol := m.for_torch(count)) >= least)
@@ -49,7 +47,7 @@ intrinsic(torch.Size.numel)(lambda m, sizes: math.prod(sizes))
 
 
 @intrinsic(Tensor.fill_diagonal_)
-def _fill_diagonal(m: "Machine", tensor: Tensor, fill_value: Any, wrap: Any = False) -> Any:
+def _fill_diagonal(m: Machine, tensor: Tensor, fill_value: Any, wrap: Any = False) -> Any:
     if tensor.dim() != 2 or m.fixed(wrap) or isinstance(fill_value, Tensor):
         return MISSING
     m.run_torch(Tensor.fill_, m.run_torch(Tensor.diagonal, tensor), fill_value)
@@ -57,7 +55,7 @@ def _fill_diagonal(m: "Machine", tensor: Tensor, fill_value: Any, wrap: Any = Fa
 
 
 def _triangle_indices(keep: Any) -> Implementation:
-    def implementation(m: "Machine", row: Any, col: Any, offset: Any = 0, **where: Any) -> Any:
+    def implementation(m: Machine, row: Any, col: Any, offset: Any = 0, **where: Any) -> Any:
         if not any([_varies(m, row), _varies(m, col)]) or where.keys() - {"dtype", "device"}:
             return MISSING
         full = m.run_torch(torch.ones, (row, col), dtype=torch.bool, device=where.get("device"))
@@ -73,7 +71,7 @@ intrinsic(torch.triu_indices)(_triangle_indices(Tensor.triu))
 
 
 @intrinsic(torch.arange)
-def _arange(m: "Machine", *bounds: Any, **options: Any) -> Any:
+def _arange(m: Machine, *bounds: Any, **options: Any) -> Any:
     """Up to a float that only a run gives, in whole steps."""
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1, None, None)[:3]
     dtype = options.get("dtype") or torch.get_default_dtype()
@@ -98,7 +96,7 @@ def _arange(m: "Machine", *bounds: Any, **options: Any) -> Any:
 def _spaced(function: Callable[..., Tensor]) -> Implementation:
     """Records the operator for two steps, and then gives it the real number."""
 
-    def implementation(m: "Machine", *args: Any, **options: Any) -> Any:
+    def implementation(m: Machine, *args: Any, **options: Any) -> Any:
         given = dict(zip(("start", "end", "steps", "base"), args))
         if len(given) < len(args) or given.keys() & options.keys() or "out" in options:
             return MISSING
@@ -123,7 +121,7 @@ intrinsic(torch.logspace)(_spaced(torch.logspace))
 
 
 def _frequencies(is_one_sided: bool) -> Implementation:
-    def implementation(m: "Machine", n: Any, d: Any = 1.0, **where: Any) -> Any:
+    def implementation(m: Machine, n: Any, d: Any = 1.0, **where: Any) -> Any:
         dtype, device = where.get("dtype") or torch.get_default_dtype(), where.get("device")
         if isinstance(d, Tensor) and not d.dim() and not d.requires_grad:
             d = numbers.item(m, d)
@@ -154,7 +152,7 @@ intrinsic(torch.fft.rfftfreq)(_frequencies(is_one_sided=True))
 
 
 @intrinsic(F.one_hot, _compat.aten.one_hot, _compat.aten.one_hot.default)
-def _one_hot(m: "Machine", input: Any, num_classes: Any = -1) -> Any:
+def _one_hot(m: Machine, input: Any, num_classes: Any = -1) -> Any:
     if isinstance(num_classes, Tensor) and not num_classes.dim():
         num_classes = numbers.item(m, num_classes)
     is_long = isinstance(input, Tensor) and input.dtype == torch.int64
@@ -169,7 +167,7 @@ def _one_hot(m: "Machine", input: Any, num_classes: Any = -1) -> Any:
 
 
 @intrinsic(torch.combinations)
-def _combinations(m: "Machine", input: Any, r: Any = 2, with_replacement: Any = False) -> Any:
+def _combinations(m: Machine, input: Any, r: Any = 2, with_replacement: Any = False) -> Any:
     if not _have_varying_sizes(input) or input.dim() != 1 or (r := m.fixed(r)) < 1:
         return MISSING
     precedes = operator.le if m.fixed(with_replacement) else operator.lt
@@ -186,7 +184,7 @@ def _combinations(m: "Machine", input: Any, r: Any = 2, with_replacement: Any = 
 
 
 @intrinsic(torch.take_along_dim, Tensor.take_along_dim)
-def _take_along_dim(m: "Machine", input: Any, indices: Any, dim: Any = None, **out: Any) -> Any:
+def _take_along_dim(m: Machine, input: Any, indices: Any, dim: Any = None, **out: Any) -> Any:
     if out or not _have_varying_sizes(input, indices) or indices.dtype != torch.int64:
         return MISSING
     if (dim := m.fixed(dim)) is None:
@@ -204,7 +202,7 @@ def _take_along_dim(m: "Machine", input: Any, indices: Any, dim: Any = None, **o
 
 
 @intrinsic(torch.kron, Tensor.kron)
-def _kron(m: "Machine", input: Any, other: Any, **out: Any) -> Any:
+def _kron(m: Machine, input: Any, other: Any, **out: Any) -> Any:
     if out or not _have_varying_sizes(input, other):
         return MISSING
 
@@ -218,7 +216,7 @@ def _kron(m: "Machine", input: Any, other: Any, **out: Any) -> Any:
 
 
 @intrinsic(torch.block_diag)
-def _block_diag(m: "Machine", *blocks: Any) -> Any:
+def _block_diag(m: Machine, *blocks: Any) -> Any:
     if not _have_varying_sizes(*blocks) or any(x.dim() > 2 for x in blocks):
         return MISSING
 
@@ -233,7 +231,7 @@ def _block_diag(m: "Machine", *blocks: Any) -> Any:
 
 
 @intrinsic(F.max_pool1d, torch.max_pool1d)
-def _max_pool1d(m: "Machine", input: Any, *args: Any, **options: Any) -> Any:
+def _max_pool1d(m: Machine, input: Any, *args: Any, **options: Any) -> Any:
     """As pooling in two dimensions, over a height of one."""
     names = "kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices"
     given = dict(zip(names, args))
@@ -260,7 +258,7 @@ def _max_pool1d(m: "Machine", input: Any, *args: Any, **options: Any) -> Any:
 
 
 @intrinsic(torch.einsum)
-def _einsum(m: "Machine", equation: Any, *operands: Any) -> Any:
+def _einsum(m: Machine, equation: Any, *operands: Any) -> Any:
     """The order of the products is chosen for this call's sizes, and is right for any."""
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = tuple(m.iterate(operands[0]))

@@ -13,7 +13,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -29,13 +29,11 @@ from torch_anf._frontends.source import (
     text,
 )
 from torch_anf._frontends.source.heap import CONTAINERS
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.registry import Implementation
 from torch_anf._frontends.source.registry import intrinsic as intrinsic
 from torch_anf._frontends.source.scopes import Closure
 from torch_anf._frontends.source.values import MISSING, Address, Intrinsic, Raised, Text, inherits
-
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
 # Attributes and classes
 
@@ -62,14 +60,14 @@ intrinsic("typing.cast")(lambda m, kind, value: value)
 
 
 @intrinsic(object.__getattribute__)
-def _getattribute(m: "Machine", thing: Any, name: str) -> Any:
+def _getattribute(m: Machine, thing: Any, name: str) -> Any:
     if (found := objects.plain_attribute(m, thing, name)) is MISSING:
         raise objects.no_attribute(m, thing, name)
     return found
 
 
 @intrinsic(dir)
-def _dir(m: "Machine", thing: Any) -> Any:
+def _dir(m: Machine, thing: Any) -> Any:
     if not inherits(type(thing), "__dir__") or m.is_stand_in(thing):
         return MISSING
     own = objects.pairs(m, objects.fields(m, thing))
@@ -77,7 +75,7 @@ def _dir(m: "Machine", thing: Any) -> Any:
 
 
 @intrinsic(isinstance)
-def _isinstance(m: "Machine", thing: Any, classes: Any) -> Any:
+def _isinstance(m: Machine, thing: Any, classes: Any) -> Any:
     if isinstance(thing, Tensor) and classes is Tensor:
         return True
     if isinstance(thing, Tensor) and classes is nn.Buffer:  # Any tensor that carries this mark.
@@ -103,7 +101,7 @@ def _isinstance(m: "Machine", thing: Any, classes: Any) -> Any:
 
 
 def _of_numbers(function: Any) -> Implementation:
-    def implementation(m: "Machine", *args: Any, **kwargs: Any) -> Any:
+    def implementation(m: Machine, *args: Any, **kwargs: Any) -> Any:
         method = args and objects.special(m, args[0], f"__{function.__name__}__")
         if method and not kwargs and (len(args) == 1 or function is round):
             return m.call(method, *args[1:])
@@ -145,7 +143,7 @@ intrinsic(pow)(lambda m, a, b, *modulus: MISSING if modulus else operators.binar
 
 
 @intrinsic(divmod)
-def _divmod(m: "Machine", *args: Any) -> Any:
+def _divmod(m: Machine, *args: Any) -> Any:
     if not all(map(numbers.kind_of, args)):
         return MISSING
     return tuple(operators.binary(m, op, *args) for op in (ast.FloorDiv, ast.Mod))
@@ -154,7 +152,7 @@ def _divmod(m: "Machine", *args: Any) -> Any:
 def _on_numbers(formula: Callable[..., Any], is_numpy: bool = False) -> Implementation:
     """For a function that Python can run itself on numbers that are known."""
 
-    def implementation(m: "Machine", *args: Any, **kwargs: Any) -> Any:
+    def implementation(m: Machine, *args: Any, **kwargs: Any) -> Any:
         if kwargs or not all(map(numbers.kind_of, args)) or not any(map(numbers.is_dynamic, args)):
             return MISSING
         result = formula(functools.partial(numbers.apply, m), *args)
@@ -198,7 +196,7 @@ for _name, _formula in {
 
 
 def _extreme(function: Any, is_better: type) -> Implementation:
-    def implementation(m: "Machine", *args: Any, key: Any = None, default: Any = MISSING) -> Any:
+    def implementation(m: Machine, *args: Any, key: Any = None, default: Any = MISSING) -> Any:
         items = m.iterate(args[0] if len(args) == 1 else args)
         # Each key is taken before the next item is.
         pairs = [(item, item if key is None else m.call(key, item)) for item in items]
@@ -280,7 +278,7 @@ intrinsic(collections.defaultdict)(
 
 
 @intrinsic(functools.update_wrapper)
-def _update_wrapper(m: "Machine", wrapper: Any, wrapped: Any, *lists: Any, **named: Any) -> Any:
+def _update_wrapper(m: Machine, wrapper: Any, wrapped: Any, *lists: Any, **named: Any) -> Any:
     """The wrapped function's names are read only if the program asks for them."""
     usual = functools.WRAPPER_ASSIGNMENTS, functools.WRAPPER_UPDATES
     if not isinstance(wrapper, Closure) or any(x not in usual for x in (*lists, *named.values())):
@@ -290,7 +288,7 @@ def _update_wrapper(m: "Machine", wrapper: Any, wrapped: Any, *lists: Any, **nam
 
 
 @intrinsic(hash)
-def _hash(m: "Machine", thing: Any) -> Any:
+def _hash(m: Machine, thing: Any) -> Any:
     method = objects.special(m, thing, "__hash__")
     return m.call(method) if method and purity.is_users(method.__func__) else MISSING
 
@@ -300,7 +298,7 @@ def _of_iterables(
 ) -> Implementation:
     """Its arguments from `first` to `end` are iterables. Those before are functions."""
 
-    def implementation(m: "Machine", *args: Any, **kwargs: Any) -> Any:
+    def implementation(m: Machine, *args: Any, **kwargs: Any) -> Any:
         rest = args[len(args) if end is None else end :]
         given = [*map(m.callable, args[:first]), *map(m.iterate, args[first:end])]
         return m.run_python(
@@ -332,20 +330,20 @@ intrinsic(itertools.repeat)(
 
 
 @intrinsic(list)
-def _list(m: "Machine", items: Any = ()) -> Any:
+def _list(m: Machine, items: Any = ()) -> Any:
     return m.run_python(
         list, m.outside.contents(items) if type(items) is list else m.iterate(items)
     )
 
 
 @intrinsic(dict)
-def _dict(m: "Machine", /, *args: Any, **kwargs: Any) -> Any:
+def _dict(m: Machine, /, *args: Any, **kwargs: Any) -> Any:
     m.call(dict.update, made := m.heap.born({}), *args, **kwargs)
     return made
 
 
 @intrinsic(filter)
-def _filter(m: "Machine", keep: Any, items: Any) -> Any:
+def _filter(m: Machine, keep: Any, items: Any) -> Any:
     def is_kept(item: Any) -> Any:
         return m.static(operators.truth(m, item if keep is None else m.call(keep, item)))
 
@@ -353,7 +351,7 @@ def _filter(m: "Machine", keep: Any, items: Any) -> Any:
 
 
 @intrinsic(reversed)
-def _reversed(m: "Machine", items: Any) -> Any:
+def _reversed(m: Machine, items: Any) -> Any:
     if method := objects.special(m, items, "__reversed__"):
         return m.call(method)
     if isinstance(items, CONTAINERS):
@@ -365,7 +363,7 @@ def _reversed(m: "Machine", items: Any) -> Any:
 
 
 @intrinsic(next)
-def _next(m: "Machine", iterator: Any, *default: Any) -> Any:
+def _next(m: Machine, iterator: Any, *default: Any) -> Any:
     if method := objects.special(m, iterator, "__next__"):
         if not default:
             return m.call(method)
@@ -377,7 +375,7 @@ def _next(m: "Machine", iterator: Any, *default: Any) -> Any:
 
 def _bisection(goes_right_of_equals: bool) -> Implementation:
     def implementation(
-        m: "Machine", a: Any, x: Any, lo: Any = 0, hi: Any = None, *, key: Any = None
+        m: Machine, a: Any, x: Any, lo: Any = 0, hi: Any = None, *, key: Any = None
     ) -> Any:
         site = m.recorder.location, "bisect"
 
@@ -401,7 +399,7 @@ def _bisection(goes_right_of_equals: bool) -> Implementation:
 
 
 def _insertion(find: Any) -> Implementation:
-    def implementation(m: "Machine", a: Any, x: Any, *args: Any, **kwargs: Any) -> None:
+    def implementation(m: Machine, a: Any, x: Any, *args: Any, **kwargs: Any) -> None:
         key = kwargs.get("key")
         position = m.call(find, a, x if key is None else m.call(key, x), *args, **kwargs)
         m.call(m.attribute(a, "insert"), position, x)
@@ -424,7 +422,7 @@ intrinsic("dataclasses.fields")(
 
 
 @intrinsic("dataclasses.replace")
-def _replace(m: "Machine", record: Any, /, **changes: Any) -> Any:
+def _replace(m: Machine, record: Any, /, **changes: Any) -> Any:
     fields = [x.name for x in type(record).__dataclass_fields__.values() if x.init]
     return m.call(type(record), **{name: m.attribute(record, name) for name in fields} | changes)
 
@@ -433,7 +431,7 @@ def _replace(m: "Machine", record: Any, /, **changes: Any) -> Any:
 
 
 def _as_text(conversion: int) -> Implementation:
-    def implementation(m: "Machine", *args: Any, **kwargs: Any) -> Any:
+    def implementation(m: Machine, *args: Any, **kwargs: Any) -> Any:
         return text.field(m, args[0], conversion) if len(args) == 1 and not kwargs else MISSING
 
     return implementation
@@ -446,7 +444,7 @@ intrinsic(format)(lambda m, value, spec="": text.field(m, value, text.PLAIN, m.f
 
 
 @intrinsic(str.join)
-def _join(m: "Machine", separator: Any, items: Any) -> Any:
+def _join(m: Machine, separator: Any, items: Any) -> Any:
     items = list(m.iterate(items))
     if not all(isinstance(item, str | Text) for item in items):
         return m.attempt(str.join, m.fixed(separator), m.fixed(items))
@@ -456,10 +454,10 @@ def _join(m: "Machine", separator: Any, items: Any) -> Any:
 # Effects
 
 
-def _later(m: "Machine", function: Any, *args: Any, **kwargs: Any) -> None:
+def _later(m: Machine, function: Any, *args: Any, **kwargs: Any) -> None:
     """Runs after the compiled code."""
     if m.regions:
-        raise m.lessons.unstage(m.regions[-1])
+        raise m.hints.unstage(m.regions[-1])
     m.effects.append((_apply_later, function, args, kwargs))
 
 
@@ -468,21 +466,21 @@ def _apply_later(function: Any, args: Any, kwargs: Any) -> None:
 
 
 @intrinsic(print)
-def _print(m: "Machine", *args: Any, **options: Any) -> None:
+def _print(m: Machine, *args: Any, **options: Any) -> None:
     if options.get("file") is not None and not m.outside.owns(options["file"]):
         raise Unsupported("printing to a file that the program has made")
     _later(m, print, *[text.field(m, x, text.STR) for x in args], **options)
 
 
 @intrinsic(warnings.warn)
-def _warn(m: "Machine", *args: Any, **options: Any) -> None:
+def _warn(m: Machine, *args: Any, **options: Any) -> None:
     if m.open_handlers:  # A filter may make an exception of it.
         raise Unsupported("warnings.warn inside `try`")
     _later(m, warnings.warn, *args, **options)
 
 
 @intrinsic(contextvars.ContextVar.get)
-def _get_variable(m: "Machine", variable: Any, *default: Any) -> Any:
+def _get_variable(m: Machine, variable: Any, *default: Any) -> Any:
     m.outside.pin(variable)
     found = m.context.get(variable, MISSING)
     if found is MISSING and (found := m.outside.result_of(_value_of, variable)) is MISSING:
@@ -500,7 +498,7 @@ def _value_of(variable: contextvars.ContextVar[Any]) -> Any:
 
 
 @intrinsic(contextvars.ContextVar.set)
-def _set_variable(m: "Machine", variable: Any, value: Any) -> Any:
+def _set_variable(m: Machine, variable: Any, value: Any) -> Any:
     m.outside.pin(variable)
     token = (m.context.get(variable, MISSING),)
     m.heap.touch(m.context)[variable] = value
@@ -508,7 +506,7 @@ def _set_variable(m: "Machine", variable: Any, value: Any) -> Any:
 
 
 @intrinsic(contextvars.ContextVar.reset)
-def _reset_variable(m: "Machine", variable: Any, token: Any) -> None:
+def _reset_variable(m: Machine, variable: Any, token: Any) -> None:
     m.heap.touch(m.context)[variable] = token[0]
     if token[0] is MISSING:
         del m.context[variable]

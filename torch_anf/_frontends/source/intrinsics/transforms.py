@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,14 +14,12 @@ from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source import objects
 from torch_anf._frontends.source.autograd import eager
 from torch_anf._frontends.source.autograd.engine import Engine
+from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.registry import intrinsic
 from torch_anf._frontends.source.values import Intrinsic
 
-if TYPE_CHECKING:
-    from torch_anf._frontends.source.machine import Machine
 
-
-def _tree(m: "Machine", value: Any) -> Any:
+def _tree(m: Machine, value: Any) -> Any:
     def leaf(item: Any) -> Any:
         if isinstance(item, Tensor):
             m.outside.pin_sizes(item)
@@ -35,7 +33,7 @@ def _on_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
 
 
 @intrinsic(torch.autograd.grad)
-def _autograd_grad(m: "Machine", *args: Any, **kwargs: Any) -> Any:
+def _autograd_grad(m: Machine, *args: Any, **kwargs: Any) -> Any:
     def listed(value: Any) -> Any:
         return list(m.iterate(value)) if m.is_stand_in(value) else value
 
@@ -51,7 +49,7 @@ def _autograd_grad(m: "Machine", *args: Any, **kwargs: Any) -> Any:
 
 
 @intrinsic(eager.pull_back)
-def _pull_back(m: "Machine", function: Any, primals: Any, has_aux: Any, weights: Any = ()) -> Any:
+def _pull_back(m: Machine, function: Any, primals: Any, has_aux: Any, weights: Any = ()) -> Any:
     gradients = m.runner.gradients
     Engine.of(m)
     level = gradients.enter_transform()
@@ -80,7 +78,7 @@ intrinsic(eager.map_tensors)(lambda m, f, tree: _on_tensors(m.callable(f), _tree
 
 
 @intrinsic(eager.recomputed, checkpoint)
-def _recomputed(m: "Machine", function: Any, *args: Any, **kwargs: Any) -> Any:
+def _recomputed(m: Machine, function: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs.pop("use_reentrant", False) or "context_fn" in kwargs:
         raise Unsupported("a reentrant or selective checkpoint")
     for option in ("preserve_rng_state", "determinism_check", "debug", "early_stop"):
@@ -94,7 +92,7 @@ def _recomputed(m: "Machine", function: Any, *args: Any, **kwargs: Any) -> Any:
 
 @intrinsic(torch.func.functional_call)
 def _functional_call(
-    m: "Machine", module: Any, given: Any, args: Any = (), kwargs: Any = None, **options: Any
+    m: Machine, module: Any, given: Any, args: Any = (), kwargs: Any = None, **options: Any
 ) -> Any:
     tables = given if isinstance(given, tuple | list) else [given]
     replaced = dict(pair for table in m.iterate(tables) for pair in objects.pairs(m, table))
@@ -130,6 +128,6 @@ def _functional_call(
 
 
 @intrinsic(*_compat.DUAL_FUNCTIONS)
-def _dual(m: "Machine", *args: Any, **kwargs: Any) -> Any:
+def _dual(m: Machine, *args: Any, **kwargs: Any) -> Any:
     """A tangent would neither enter nor leave the program."""
     raise Unsupported("a dual tensor")

@@ -39,7 +39,7 @@ MAX_ITEMS = 100_000  # Of a container that is read whole.
 _LOWEST_ADDRESS = 2**22  # No object lies below this.
 
 
-class Outside:
+class GuardedInputs:
     def __init__(self, m: State, root: tuple[Any, ...], history: dict[Hashable, Any]) -> None:
         self._m = m
         self.guards = Guards(m, self, history)
@@ -325,7 +325,7 @@ class Outside:
     def _mirror(self, real: Any) -> Any:
         slot = self.slot_of(real)
         if id(real) in self._appended:
-            raise self._m.lessons.learn(self._m.lessons.read, self.paths[slot], None)
+            raise self._m.hints.learn(self._m.hints.read, self.paths[slot], None)
         if isinstance(real, list):
             return self._items(slot, real)
         if isinstance(real, set | deque):
@@ -418,7 +418,7 @@ class Outside:
 
     def append(self, items: list[Any], item: Any) -> None:
         """A list that is only appended to, such as a log, is not read, and so may keep growing."""
-        if self._m.regions or self.paths[self.slot_of(items)] in self._m.lessons.read:
+        if self._m.regions or self.paths[self.slot_of(items)] in self._m.hints.read:
             self._m.heap.touch(self.contents(items)).append(item)
         else:
             self._m.effects.append((type(items).append, items, item))
