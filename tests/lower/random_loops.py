@@ -91,6 +91,12 @@ def loop(a, b, v, s, w, xs, picks, trips):
 """
 
 
+def is_chaotic(loop, args):
+    """Whether eager itself magnifies a tiny change, so that rounding alone would fail the check."""
+    nudged = [x * (1 + 1e-13) if torch.is_tensor(x) and x.is_floating_point() else x for x in args]
+    return any((x - y).abs().max() > 1e-9 for x, y in zip(loop(*args), loop(*nudged)))
+
+
 def check(seed, folder):
     """Says whether the forward and the backward loop both had machine code."""
     path = Path(folder) / f"loop_{seed}.py"
@@ -104,6 +110,9 @@ def check(seed, folder):
         return a, b, v, s, w, xs, torch.randint(rows, (rows,)), trips
 
     calls = [(10,), (1,), (19,)] + [(9, rows + 1), (9, rows + 14)] * (seed % 4 == 0)
+    torch.manual_seed(2)
+    if is_chaotic(loop, arguments(19)):
+        calls = [(3,), (1,)]
     assert_parity(loop, *(lambda x=x: arguments(*x) for x in calls), build=source, tolerance=1e-6)
     return "no machine code" not in bytecode(loop, *arguments(10))
 
