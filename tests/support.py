@@ -1,5 +1,6 @@
 """What the test files share."""
 
+import contextlib
 import functools
 import warnings
 
@@ -48,6 +49,16 @@ def assert_parity(fn, *makers, build=backend, tolerance=1e-7):
                 equal_nan=True,
                 msg=lambda message, what=what, seed=seed: f"call {seed}, {what}: {message}",
             )
+
+
+@contextlib.contextmanager
+def taylor_mode(policy):
+    """For the plans that are made meanwhile: "ALWAYS" where it is valid, "NEVER" or "BY_WORK"."""
+    before = torch_anf._C.set_taylor_policy(getattr(torch_anf._C.TaylorPolicy, policy))
+    try:
+        yield
+    finally:
+        torch_anf._C.set_taylor_policy(before)
 
 
 def bytecode(function, *args):

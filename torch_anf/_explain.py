@@ -30,6 +30,7 @@ class Report:
     name: str
     fallbacks: list[Fallback]
     stages: dict[str, str] = field(default_factory=lambda: dict.fromkeys(_STAGES, ""))
+    _modes: list[str] = field(default_factory=list)
     _drawings: dict[str, str] = field(default_factory=dict)
     _counts: Counter[str] = field(default_factory=Counter)
     _seconds: dict[str, float] = field(default_factory=dict)
@@ -54,6 +55,7 @@ class Report:
                 f"  forward and backward: {some('kernels', 'fused kernel')}, "
                 f"{some('operators', 'ATen call')}, {some('loops', 'loop')}{native}",
                 f"  autograd: {some('nodes', 'node')}, saving {some('saved_bytes', 'byte')}{tapes}",
+                *(f"  nested gradients at {mode}" for mode in self._modes),
             ]
         times = ", ".join(
             f"{stage} {1e3 * seconds:.0f} ms" for stage, seconds in self._seconds.items()
@@ -99,5 +101,6 @@ def explain(obj: Any, /, *args: Any, **kwargs: Any) -> Report:
         report.stages = {stage: facts["texts"][stage] for stage in _STAGES}
         if kernels := facts["texts"]["kernels"]:
             report.stages["kernels"] = kernels
+        report._modes = facts["texts"]["modes"].splitlines()
         report._drawings, report._counts = facts["drawings"], Counter(facts["counts"])
     return report

@@ -7,6 +7,7 @@
 #include <list>
 
 #include "autograd/node.h"
+#include "runtime/draws.h"
 #include "runtime/loan.h"
 
 namespace anf {
@@ -16,8 +17,9 @@ namespace autograd = torch::autograd;
 
 class Call {
  public:
-  Call(const std::shared_ptr<const Compiled>& compiled, std::vector<IValue> arguments)
-      : compiled_(compiled), plan_(compiled->plan), slots_(std::move(arguments)) {}
+  Call(const std::shared_ptr<const Compiled>& compiled, std::vector<IValue> arguments,
+       vm::DrawLog* draws = nullptr)
+      : compiled_(compiled), plan_(compiled->plan), slots_(std::move(arguments)), draws_(draws) {}
 
   std::vector<IValue> run() {
     if (!plan_.segments.empty()) {
@@ -71,7 +73,7 @@ class Call {
         arguments[borrowed.position] =
             loans.emplace_back(slots_[borrowed.position].toTensor()).stand_in();
       }
-      return vm::unpack_tuple(compiled_->forward.run(std::move(arguments)));
+      return vm::unpack_tuple(compiled_->forward.run(std::move(arguments), draws_));
     } catch (...) {
       for (vm::Loan& loan : loans) loan.undo();
       throw;
@@ -177,6 +179,7 @@ class Call {
   const std::shared_ptr<const Compiled>& compiled_;
   const Plan& plan_;
   std::vector<IValue> slots_;
+  vm::DrawLog* draws_;
   std::vector<autograd::Edge> edges_;  // Of each slot.
 };
 
@@ -184,7 +187,15 @@ class Call {
 
 std::vector<IValue> call(const std::shared_ptr<const Compiled>& compiled,
                          std::vector<IValue> arguments) {
-  return Call(compiled, std::move(arguments)).run();
+  if (!compiled->plan.uses_taylor_mode) return Call(compiled, std::move(arguments)).run();
+  vm::DrawLog draws;
+  try {
+    return Call(compiled, arguments, &draws).run();
+  } catch (const vm::Exit& exit) {
+    if (exit.number != taylor::kNotFinite) throw;
+  }
+  draws.position = 0;
+  return Call(compiled->in_reverse_mode(), std::move(arguments), &draws).run();
 }
 
 }  // namespace anf

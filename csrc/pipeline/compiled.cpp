@@ -7,11 +7,20 @@ namespace anf {
 Compiled::Compiled(Graph* source, const Signature& signature, const std::shared_ptr<Host>& host)
     : plan(source, signature, host),
       forward(std::move(plan.forward), host),
+      source_(source),
+      signature_(signature),
       backwards_(16 * plan.segments.size()) {
   for (const Plan::Step& step : plan.steps) {
     std::optional<vm::AtenCall>& view = views.emplace_back();
     if (step.view && step.view->op == Op::Aten) view.emplace(*step.view);
   }
+}
+
+std::shared_ptr<const Compiled> Compiled::in_reverse_mode() const {
+  if (auto found = reverse_.find({})) return found;
+  Signature signature = signature_;
+  signature.allows_taylor_mode = false;
+  return reverse_.put({}, std::make_shared<const Compiled>(source_, signature, plan.module.host()));
 }
 
 std::shared_ptr<const Backward> Compiled::backward(size_t index, c10::ArrayRef<at::Tensor> douts,

@@ -15,6 +15,12 @@ Explanation::Explanation(Graph* source, const Compiled& compiled) {
   texts["gradient"];
   texts["kernels"];
   drawings["gradient"];
+  std::string& modes = texts["modes"];
+  for (const taylor::Choice& choice : plan.modes) {
+    const std::string line = choice.origin.str() + (choice.is_taylor ? ": Taylor" : ": reverse") +
+                             " mode (" + choice.reason + ")\n";
+    if (modes.find(line) == std::string::npos) modes += line;
+  }
   for (const Segment& segment : plan.segments) {
     Module module(plan.module.host());
     const std::vector wanted(segment.inputs().size(), true);

@@ -11,7 +11,8 @@ struct Explanation {
   // Backward is shown for the usual call: a dout for each result, and every gradient wanted.
   Explanation(Graph* source, const Compiled& compiled);
 
-  // By stage: "imported", "gradient", "optimized" and, as text only, "bytecode".
+  // By stage: "imported", "gradient", "optimized" and, as text only, "bytecode". Besides,
+  // "modes" has a line for each choice between Taylor mode and reverse mode.
   std::map<std::string, std::string> texts;
   std::map<std::string, std::string> drawings;
   std::map<std::string, int64_t> counts;

@@ -37,6 +37,8 @@ Function::Function(std::shared_ptr<const Module> module, Graph* graph, std::shar
       plans_(kMaxPlans) {}
 
 std::shared_ptr<const Function::Outcome> Function::compile(Signature signature) const {
+  // Whatever watches the ATen tier would see a second run as well.
+  signature.allows_taylor_mode = signature.tier == vm::Tier::Fused;
   const auto outcome = std::make_shared<Outcome>(Outcome{std::move(signature)});
   const std::shared_ptr<const Outcome> last = plans_.latest();
   const PlanTimer timer(host_.get(), graph_->name,

@@ -25,12 +25,19 @@ class Compiled {
                                            const std::vector<bool>& wanted,
                                            bool create_graph) const;
 
+  // The same call without Taylor mode, compiled when it is first needed. The source must still be
+  // alive.
+  std::shared_ptr<const Compiled> in_reverse_mode() const;
+
   Plan plan;
   vm::Executable forward;
   std::vector<std::optional<vm::AtenCall>> views;  // For each of the plan's steps that calls one.
 
  private:
+  Graph* source_;
+  Signature signature_;
   mutable Cache<const Backward> backwards_;
+  mutable Cache<const Compiled> reverse_{1};
 };
 
 class Function {

@@ -142,6 +142,11 @@ Plan::Plan(Graph* source, const Signature& signature, std::shared_ptr<Host> host
   std::vector<WrittenInput> written =
       run_pass("functionalize", functionalize, typed, signature.placements);
   run_pass("pin_observed", pin_observed, typed);
+  if (signature.allows_taylor_mode) {
+    taylor::Outcome chosen = taylor::choose_modes(typed);
+    modes = std::move(chosen.choices);
+    uses_taylor_mode = std::exchange(typed, chosen.graph) != chosen.graph;
+  }
   differentiate(typed);
   graph = clone(typed, module);
 

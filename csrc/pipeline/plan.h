@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pipeline/segment.h"
+#include "transforms/taylor/taylor.h"
 
 namespace anf {
 
@@ -10,6 +11,8 @@ struct Signature {
   std::vector<bool> requires_grad;
   std::vector<Placement> placements;
   vm::Tier tier = vm::Tier::Fused;
+  // Whoever runs such a plan must be ready for its `exit`. See transforms/taylor/taylor.h.
+  bool allows_taylor_mode = false;
 };
 
 // A call works on a list of slots: the arguments, what the steps make, and what forward returns.
@@ -56,6 +59,8 @@ struct Plan {
   size_t slots = 0;
   // Every gradient comes from a rule.
   bool is_covered = true;
+  std::vector<taylor::Choice> modes;  // Of its nested gradients.
+  bool uses_taylor_mode = false;
 };
 
 // Lowers a copy of the graph, which stays as it is.

@@ -135,6 +135,12 @@ PYBIND11_MODULE(_C, module) {
              [](const std::string& text) { return to_llvm(anf::kernels::ir::parse(text)); });
   module.def("set_verifying", [](bool is_on) { anf::is_verifying = is_on; });
   module.def("set_optimizing", [](bool is_on) { anf::is_optimizing = is_on; });
+  py::enum_<anf::taylor::Policy>(module, "TaylorPolicy")
+      .value("BY_WORK", anf::taylor::Policy::ByWork)
+      .value("ALWAYS", anf::taylor::Policy::Always)
+      .value("NEVER", anf::taylor::Policy::Never);
+  module.def("set_taylor_policy",
+             [](anf::taylor::Policy policy) { return anf::taylor::policy.exchange(policy); });
   py::class_<PythonFunction>(module, "Function", py::dynamic_attr())
       .def(py::init<const GraphRecorder&, py::object, const py::sequence&, const py::sequence&,
                     std::vector<std::optional<bool>>, py::object>(),

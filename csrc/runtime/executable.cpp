@@ -55,11 +55,12 @@ struct Executable::Prepared {
 // One run. A call switches frames inside one loop, so depth costs no native stack.
 class Executable::Machine {
  public:
-  explicit Machine(const Executable& executable)
+  Machine(const Executable& executable, DrawLog* draws)
       : executable_(executable),
         bytecode_(executable.bytecode_),
         constants_(executable.prepared_->constants.data()),
-        workspace_(bytecode_.workspace_bytes) {
+        workspace_(bytecode_.workspace_bytes),
+        draws_(draws) {
     if (bytecode_.symbols == 0) return;
     bindings_.reset(executable.prepared_->bindings.exchange(nullptr));
     if (!bindings_) bindings_ = std::make_unique<Bindings>(bytecode_);
@@ -536,12 +537,12 @@ Executable::Executable(Bytecode bytecode, std::shared_ptr<Host> host)
   prepared_ = prepared;
 }
 
-IValue Executable::run(std::vector<IValue> arguments) const {
+IValue Executable::run(std::vector<IValue> arguments, DrawLog* draws) const {
   RECORD_USER_SCOPE("anf::run");
   const c10::NoGradGuard no_grad;
   const c10::impl::ExcludeDispatchKeyGuard below(
       c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
-  return Machine(*this).run(std::move(arguments));
+  return Machine(*this, draws).run(std::move(arguments));
 }
 
 }  // namespace anf::vm

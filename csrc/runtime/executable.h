@@ -6,6 +6,8 @@
 
 namespace anf::vm {
 
+struct DrawLog;
+
 // Of calls and branches that are under way. Frames live on the heap, so this only stops runaway
 // recursion.
 inline constexpr size_t kMaxCallDepth = 1'000'000;
@@ -27,7 +29,7 @@ class Executable {
   Executable(Bytecode bytecode, std::shared_ptr<Host> host);
 
   // Runs below autograd and autocast. Errors from operators name the user's file and line.
-  IValue run(std::vector<IValue> arguments) const;
+  IValue run(std::vector<IValue> arguments, DrawLog* draws = nullptr) const;
 
   const Bytecode& bytecode() const { return bytecode_; }
 
