@@ -1,6 +1,7 @@
 """Solves a Poisson equation on the unit square with a physics-informed network.
 
-The loss holds second derivatives of the network, so each training step takes a third.
+The loss holds second derivatives of the network, so each training step takes a third. The whole
+step is compiled, with backward() and the optimiser.
 """
 
 import argparse
@@ -10,9 +11,7 @@ import time
 import torch
 from torch import Tensor, nn
 
-# Keeps autograd.grad inside the compiled graph. Without this the answers are the same, but Dynamo
-# breaks the graph at each derivative.
-torch._dynamo.config.trace_autograd_ops = True
+import torch_anf
 
 
 def solution(points: Tensor) -> Tensor:
@@ -42,27 +41,32 @@ def train(steps: int, compiled: bool) -> float:
     """Returns the seconds that a step takes."""
     torch.manual_seed(0)
     model = Pinn()
-    loss_of = torch.compile(model, backend="anf", options={"strict": True}) if compiled else model
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    times = []
-    for step in range(steps):
-        points = torch.rand(512, 2)
+
+    def step(points: Tensor) -> float:
         source = 2 * math.pi**2 * solution(points)
-        start = time.perf_counter()
         optimizer.zero_grad()
-        loss = loss_of(points.requires_grad_(), source)
+        loss = model(points.detach().requires_grad_(), source)
         loss.backward()
         optimizer.step()
+        return loss.item()
+
+    take_step = torch_anf.compile(step, strict=True) if compiled else step
+    times = []
+    for number in range(steps):
+        points = torch.rand(512, 2)
+        start = time.perf_counter()
+        residual = take_step(points)
         times.append(time.perf_counter() - start)
         schedule.step()
-        if step % max(steps // 5, 1) == 0:
-            print(f"  step {step:5}  residual {loss.item():.2e}")
+        if number % max(steps // 5, 1) == 0:
+            print(f"  step {number:5}  residual {residual:.2e}")
     points = torch.rand(10_000, 2)
     error = (model.field(points) - solution(points)).abs().max().item()
     step_time = sorted(times)[steps // 2]
     print(f"  largest error {error:.1e}")
-    print(f"  first step {times[0]:.2f} s, then {1e3 * step_time:.2f} ms")
+    print(f"  first two steps {sum(times[:2]):.2f} s, then {1e3 * step_time:.2f} ms")
     return step_time
 
 
@@ -72,7 +76,7 @@ def main() -> None:
     steps = parser.parse_args().steps
     print("eager")
     eager = train(steps, compiled=False)
-    print('torch.compile(model, backend="anf")')
+    print("torch_anf.compile(step)")
     print(f"{eager / train(steps, compiled=True):.1f}x eager")
 
 

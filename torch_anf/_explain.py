@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_anf._capture.fallback import Location, Reporter, describe
+from torch_anf._capture.fallback import SPLIT, Location, Reporter, describe
 
 _STAGES = ("imported", "gradient", "optimized", "bytecode")
 
@@ -70,7 +70,8 @@ class _Collector(Reporter):
         self.found: list[Fallback] = []
 
     def report(self, construct: str, location: Location, caller: Location | None = None) -> None:
-        if (fallback := Fallback(*location, construct)) not in self.found:
+        fallback = Fallback(*location, construct)
+        if construct is not SPLIT and fallback not in self.found:
             self.found.append(fallback)
 
 

@@ -13,6 +13,16 @@ inline constexpr c10::DispatchKey kTapeKey = c10::DispatchKey::DeferredInit;
 
 inline constexpr std::string_view kReentrantCheckpoint = "CheckpointFunctionBackward";
 
+// Recent releases let a leaf's gradient have another dtype than the leaf.
+template <typename Meta>
+bool has_own_grad_dtype(const Meta& meta) {
+  if constexpr (requires { meta.grad_dtype_; }) {
+    return meta.grad_dtype_.has_value() || meta.allow_grad_dtype_mismatch_;
+  } else {
+    return false;
+  }
+}
+
 template <typename T, typename... Args>
 auto make_node(Args&&... args) {
   if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, T>) {

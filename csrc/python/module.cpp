@@ -13,6 +13,7 @@
 #include "python/reader.h"
 #include "python/recording.h"
 #include "python/tape.h"
+#include "python/training.h"
 #include "runtime/memory.h"
 
 namespace anf::python {
@@ -128,6 +129,7 @@ PYBIND11_MODULE(_C, module) {
   bind_recording(module);
   bind_sizes(module);
   bind_tape(module);
+  bind_training(module);
   module.def("free_spare_memory", anf::vm::free_spare_memory);
   module.def("kernel_text",
              [](const std::string& text) { return print(anf::kernels::ir::parse(text)); });

@@ -14,7 +14,7 @@ from support import may_fall_back, slow_except
 
 SLOW = {"gpt2", "llama", "t5", "resnet", "deep_loop", "gru_variable_lengths", "adaptive_rk45"}
 # How many each has in libraries.py.
-LIBRARY_CASES = {"torchdiffeq": 3, "deepxde": 3, "schnet": 1, "e3nn": 1, "mace": 2}
+LIBRARY_CASES = {"torchdiffeq": 3, "deepxde": 3, "schnet": 1, "e3nn": 1, "mace": 2, "step_": 2}
 
 
 def cases(*modules, slow=SLOW):

@@ -50,6 +50,16 @@ class Unsupported(Exception):
     location: Location | None = None
 
 
+class Split(Unsupported):
+    """The statement is a call of PyTorch's engine or of DDP, whose work was never ours.
+
+    Python runs it between two compiled programs, and that is no fallback.
+    """
+
+
+SPLIT = "a split"  # The construct of a refusal that is no fallback.
+
+
 @functools.lru_cache(maxsize=1024)
 def frames(stack_trace: str) -> tuple[tuple[Location, str], ...]:
     """Each frame's place and function name in a formatted stack, outermost first."""
@@ -104,6 +114,8 @@ class Reporter:
 
     def report(self, construct: str, location: Location, caller: Location | None = None) -> None:
         """`caller` is the user's line that led to a library's. By default, it is running now."""
+        if construct is SPLIT:
+            return
         others = () if self.strict else _enclosing.get()
         if any((construct, location) in reporter.warned for reporter in (self, *others)):
             return

@@ -81,8 +81,8 @@ class _Level:
 
 class Gradients:
     def __init__(self, recorder: Recorder) -> None:
-        # Says whether a gradient is there, where only a run can tell.
-        self.is_present: Callable[[Value], bool] = lambda present: True
+        # Gives the values of run-time bools, which say whether gradients are there.
+        self.decide: Callable[[list[Value]], list[bool]] = lambda flags: [True] * len(flags)
         # A front end that can call PyTorch's engine takes over from here.
         self.take: Callable[[Request], list[Tensor | None]] = self._take_in_graph
         self.recorder = recorder
@@ -158,10 +158,11 @@ class Gradients:
         grads = self.emit(request)
         self.taken[grads] = request, history.edges_of(ys), history.edges_of(xs)
         results: list[Tensor | None] = []
+        doubtful = [i for i, fake in enumerate(fakes) if may_vary and fake is not None]
+        flags = self.decide([recorder.emit("present", [grads, i], bool) for i in doubtful])
+        absent = {i for i, is_present in zip(doubtful, flags) if not is_present}
         for index, fake in enumerate(fakes):
-            if fake is None or (
-                may_vary and not self.is_present(recorder.emit("present", [grads, index], bool))
-            ):
+            if fake is None or index in absent:
                 results.append(None)
                 continue
             value = recorder.emit("getitem", [grads, index])

@@ -1,7 +1,7 @@
 """Questions about autograd's graph, of fake tensors or of real ones."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 from torch import Tensor
@@ -46,12 +46,16 @@ def parents_of(tensors: Iterable[Tensor]) -> list[Edge]:
     return [edge for tensor in tensors if tensor.grad_fn for edge in _parents(tensor.grad_fn)]
 
 
-def edges_behind(start: Iterable[Edge]) -> dict[Edge, list[Any]]:
-    """Every edge that a gradient passes from these on, with the nodes that send it there."""
+def edges_behind(start: Iterable[Edge], stops: Container[Any] = ()) -> dict[Edge, list[Any]]:
+    """Every edge that a gradient passes from these on, with the nodes that send it there.
+
+    It is not followed through the nodes in `stops`.
+    """
     senders: dict[Edge, list[Any]] = defaultdict(list, {edge: [] for edge in start})
     todo = list(seen := {node: None for node, _ in senders})
     while todo:
-        for edge in _parents(node := todo.pop()):
+        node = todo.pop()
+        for edge in () if node in stops else _parents(node):
             senders[edge].append(node)
             if edge[0] not in seen:
                 seen[edge[0]] = None

@@ -20,6 +20,7 @@ from torch_anf._compat.dynamo import *
 from torch_anf._compat.functions import *
 from torch_anf._compat.modes import *
 from torch_anf._compat.modules import *
+from torch_anf._compat.optimizers import *
 from torch_anf._compat.script import *
 from torch_anf._compat.shapes import *
 from torch_anf._compat.tensors import *

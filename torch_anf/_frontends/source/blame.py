@@ -16,7 +16,7 @@ import torch
 
 from torch_anf import _compat
 from torch_anf._capture.compiler import RecordingError
-from torch_anf._capture.fallback import Location, Refusal, Unsupported, is_installed
+from torch_anf._capture.fallback import SPLIT, Location, Refusal, Split, Unsupported, is_installed
 
 _PRIVATE_NAME = re.compile(r"\b_(?!_)\w")
 _LONGEST_QUOTE = 60
@@ -62,12 +62,19 @@ def refusal_for(failure: Unsupported, place: Location) -> Refusal:
     source = failure if "trail" in vars(failure) else failure.__cause__
     trail: list[_Step] = getattr(source, "trail", [])  # The innermost comes first.
     caller = next((x.location for x in trail if not is_installed(x.location.file)), None)
+    if isinstance(failure, Split) and all(map(_can_split, trail)):
+        return Refusal(SPLIT, place, caller)
     inside = list(itertools.takewhile(lambda step: not is_tensor_code(step.function), trail))
     if len(inside) == len(trail):
         return Refusal(_plain(failure) or "this code", failure.location or place, caller)
     entry = trail[len(inside)]
     place = entry.location if inside else failure.location or place
     return Refusal(_construct(failure, entry.node, inside), place, caller)
+
+
+def _can_split(step: _Step) -> bool:
+    """Whether the code round it can be outlined. Otherwise Python runs more than one statement."""
+    return is_tensor_code(step.function) and not isinstance(step.node, ast.Try)
 
 
 def _plain(failure: Unsupported) -> str | None:

@@ -218,6 +218,9 @@ def _call_function(m: Machine, function: types.FunctionType, args: Any, kwargs: 
         return call(m, m.attribute(function, "__wrapped__"), args, kwargs)
     if m.outside.owns(function):
         m.outside.pin(m.outside.attribute(function, "__code__"))
+        if (position := _compat.cell_of_hidden_function(function)) is not None:
+            cell = m.outside.attribute(function, "__closure__")[position]
+            return call(m, m.outside.variable(cell, function.__name__), args, kwargs)
     definition = definition_of(function.__code__, function.__globals__)
     return _interpret(m, function, definition, args, kwargs)
 

@@ -47,7 +47,8 @@ class GuardedInputs:
         self.reals: list[Any] = [root]
         self.inputs: list[Input] = []
         self.pins: set[Any] = set()  # Inputs, and (input, dimension) pairs.
-        self.losing_grad: list[Input] = []  # Those whose requires_grad is cleared after the run.
+        # Those whose requires_grad is cleared after the run, each with its count of writes so far.
+        self.losing_grad: dict[Input, int] = {}
         self.addresses: list[Address] = []  # What id() has given for objects from outside.
         self._fetched: dict[tuple[str, int, Any], int] = {}
         self._cell_names: dict[Hashable, str] = {}  # By each cell's path.
@@ -192,6 +193,10 @@ class GuardedInputs:
             real = MISSING
         return self.read(self._fetch("attribute", self.slot_of(thing), name, real))
 
+    def grad_of(self, given: Input) -> Any:
+        """The `.grad` that an input has when the call begins."""
+        return self.read(self._fetch("attribute", given.slot, "grad", given.real.grad))
+
     def variable(self, cell: types.CellType, name: str) -> Any:
         """What a closure's cell holds, or MISSING."""
         self._cell_names[self.paths[self.slot_of(cell)]] = name
@@ -208,7 +213,11 @@ class GuardedInputs:
             is_new = not all(self.owns(x) or self.input_for(x) for x in parts)
             return MISSING if is_new else dict.get(self.contents(table), key, MISSING)
         real = dict.get(table, key, MISSING)
-        return self.read(self._fetch("item", self.slot_of(table), key, real))
+        found = self.read(self._fetch("item", self.slot_of(table), key, real))
+        if type(real) is float and key == "lr" and dict.__contains__(table, "params"):
+            for given in found.sources:
+                given.is_rate = True
+        return found
 
     def state(self, generator: torch.Generator, key: None = None) -> Any:
         """The tensor that a torch.Generator's next draw starts from. MISSING for a default one."""
@@ -302,7 +311,8 @@ class GuardedInputs:
 
     def keep_grad(self, given: Input) -> None:
         """The fake of an input in `losing_grad` is the input itself again."""
-        self.losing_grad.remove(given)
+        if self.losing_grad.pop(given) != self._m.recorder.writes_to(given.value):
+            raise Unsupported("a write to an input whose requires_grad has been cleared")
         with self._m.recorder.paused():
             given.stand_in.requires_grad_()
         self._m.recorder.bind(given.stand_in, given.value)

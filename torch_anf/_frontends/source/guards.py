@@ -38,6 +38,7 @@ class Input:
     selected: set[int] = field(default_factory=set)
     walked: set[int] = field(default_factory=set)
     gains_grad: bool = False
+    is_rate: bool = False  # An optimiser's learning rate, which is taken to vary from the start.
 
 
 class Reads(Protocol):
@@ -84,6 +85,8 @@ class Guards:
     def has_varied(self, source: Any) -> bool:
         """Whether a number or a size has differed from one recording to another."""
         given, dim = source if isinstance(source, tuple) else (source, None)
+        if given.is_rate:
+            return True
         return self._differs(given, dim, repr(given.real) if dim is None else given.real.size(dim))
 
     def _differs(self, given: Input, part: Hashable, now: Any) -> bool:

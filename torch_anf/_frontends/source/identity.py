@@ -133,6 +133,7 @@ class JoiningRecorder(Recorder):
         self.deferred: set[Any] = set()  # The nodes of Functions, which have real edges.
         self.gradients: list[_Gradient] = []
         self._memory: dict[int, _Memory] = {}
+        self._autograd_times: dict[int, int] = {}  # By the start of each region.
         self._has_joins = False
         self._changed: list[tuple[Tensor, int, list[int]]] = []  # Like writes, to metadata.
         self._rewritten: Site | None = None  # To blame for an inner gradient.
@@ -215,7 +216,8 @@ class JoiningRecorder(Recorder):
 
     @contextlib.contextmanager
     def region(self, site: Site) -> Iterator[None]:
-        self.regions.append((site, next(self.clock)))
+        self.regions.append((site, start := next(self.clock)))
+        self._autograd_times[start] = _compat.autograd_time()
         try:
             yield
         finally:
@@ -435,13 +437,23 @@ class JoiningRecorder(Recorder):
             older = [edge_of(x) for x in gradient.xs if self.memory(x).birth < start]
             is_loop = isinstance(site, ast.For | ast.While)
             reached = _edges(gradient.ys) if older and is_loop and self.written else set()
-            for write in self.written if reached else ():
-                is_carried = (site, start) in write.regions and self.memory(
-                    write.tensor
-                ).birth < start
-                is_on_path = is_carried and write.edge_before in reached
-                if is_on_path and _edges([_compat.base_of(write.tensor)]).intersection(older):
+            carried = [
+                write
+                for write in (self.written if reached else ())
+                if (site, start) in write.regions and self.memory(write.tensor).birth < start
+            ]
+            for write in carried:
+                base = _compat.base_of(write.tensor)
+                is_on_path = write.edge_before in reached and not base.is_leaf
+                if is_on_path and _edges([base]).intersection(older):
                     return site
+            # A write that gives no history, as an optimiser's, makes a carry of its target. The
+            # gradient is then taken for this trip's value, which earlier work has not read.
+            updated = {id(self.memory(write.tensor)) for write in carried}
+            targets = history.edges_of(x for x in gradient.xs if id(self.memory(x)) in updated)
+            nodes = history.nodes_between(history.edges_of(gradient.ys), targets) if targets else ()
+            if any(_compat.time_of(node) < self._autograd_times[start] for node in nodes):
+                return site
         return None
 
     def blame_for_results(self, results: Sequence[Tensor], skips_first: bool) -> Site | None:
@@ -465,7 +477,7 @@ class JoiningRecorder(Recorder):
         writes = [write for write in self.written if self.memory(write.tensor) is memory]
         regions = [x for x in writes[-1].regions if x not in self.regions] if writes else []
         around = [site for site, start in regions if start > memory.birth]
-        if not around or not x.requires_grad:
+        if not around or x.grad_fn is None:
             return None
         others = [y for y in ys if self.memory(y) is not memory]
         earlier = {write.edge_before for write in writes if write.edge_before}

@@ -19,13 +19,12 @@ def attribute(m: Machine, tensor: Tensor, name: str) -> Any:
         return tensor.is_leaf
     if name == "grad_fn" and tensor.is_leaf:
         return None
-    # No backward has run since a parameter was made.
-    return None if name == "grad" and _compat.is_new_parameter(tensor) else MISSING
+    return m.grads.get(tensor) if name == "grad" else MISSING
 
 
 def set_data(m: Machine, tensor: Tensor, value: Any) -> None:
     """`tensor.data = value`, for a new parameter that no gradient can reach yet."""
-    if value is tensor:
+    if isinstance(value, Tensor) and _is_same_view(m, tensor, value):  # As by `p.data -= step`.
         return
     recorder = m.recorder
     uses = (call.args for call in recorder.trace.calls if call.op != "detach")
@@ -36,6 +35,13 @@ def set_data(m: Machine, tensor: Tensor, value: Any) -> None:
     with recorder.paused():
         m.run_python(setattr, tensor, "data", detached)
     recorder.bind(tensor, recorder.emit("alias", [recorder.operand(detached)], type_of(tensor)))
+
+
+def _is_same_view(m: Machine, tensor: Tensor, value: Tensor) -> bool:
+    made = m.recorder.operand(m.recorder.faked(value))
+    while made.op == "detach" and made is not m.recorder.operand(tensor):
+        made = made.args[0]
+    return made is m.recorder.operand(tensor)
 
 
 def keep_leaves_out_of_joins(m: Machine, result: Tensor) -> None:

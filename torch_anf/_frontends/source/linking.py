@@ -1,7 +1,9 @@
 """Turns a finished recording into what each later call runs."""
 
+import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,6 +52,11 @@ def _refuse(location: Location | None, args: Any) -> Any:
     raise Refused(location)
 
 
+def _carry_out(effects: Sequence[Any]) -> None:
+    for function, *args in effects:
+        function(*args)
+
+
 class _Snapshot:
     """An argument as it was, since a run that leaves early must have written nothing."""
 
@@ -94,14 +101,22 @@ class Variant:
         state = _compat.random_state(fetched) if self.may_rerun_draws else None
         before = [_Snapshot(fetched[i]) for i in self.written_early]
         self._set_flags(others, True)
+        ended: list[Any] = []
+        made = None
         try:
-            results = self.function(*fetched[: self.inputs])
-        except Exception as error:
+            # No signal is handled between the function's return and the list's growth.
+            ended.extend(itertools.starmap(self.function, (fetched[: self.inputs],)))
+            result, writes, effects = made = self.make(ended[0], others)
+            _carry_out(writes)
+        except BaseException as error:
+            if ended:  # The tensors have been written, so the objects that go with them must be.
+                with interrupts.held(), contextlib.suppress(Exception):
+                    _carry_out((made or self.make(ended[0], others))[1])
+            if ended or not isinstance(error, Exception):
+                raise
             failure = error
         else:
-            result, effects = self.make(results, others)
-            for function, *args in effects:
-                function(*args)
+            _carry_out(effects)
             return result
         way = self.exits[failure.args[0]] if isinstance(failure, _C.Exit) else None
         is_wrong = way is not None and way.error is None
@@ -258,9 +273,12 @@ def finish(m: Machine, result: Any) -> tuple[Template, list[bool | None]]:
     rules.check_hooks()
     if m.recorder.effect and m.handlers:
         raise Unsupported(f"a try statement in code that calls {m.recorder.effect}")
-    effects = *m.outside.writes(), *m.effects
-    m.has_effects = bool(effects)
-    template = Template(m, (result, effects))
+    writes = *m.outside.writes(), *m.grads.writes()
+    template = Template(m, (result, writes, tuple(m.effects)))
+    if more := m.grads.writes_to_new_leaves(template.values):
+        m.grads.freed.clear()  # A freed history leads only to inputs.
+        template = Template(m, (result, writes := (*writes, *more), tuple(m.effects)))
+    m.has_effects = bool(writes or m.effects)
     try:
         m.recorder.finish([])
     except Unsupported as refusal:  # A write to a tensor that a rule reads.
@@ -277,7 +295,7 @@ def finish(m: Machine, result: Any) -> tuple[Template, list[bool | None]]:
         raise Unsupported("a hook on a tensor that leaves the graph")
     if checks := rules.late_checks(results):
         m.effects += checks
-        template = Template(m, (result, (*effects, *checks)))
+        template = Template(m, (result, writes, tuple(m.effects)))
     cuts.cut(m, template)
     # After a join, the fakes need a gradient if they may.
     flags = [None if x is None else x.requires_grad for x in template.values]
@@ -335,6 +353,7 @@ def link(
         function,
         is_plain=isinstance(result, Tensor)
         and len(template.operands) == 1
+        and not m.grads.freed
         and not (is_cut or m.wanted_slots or m.exits or m.handlers or m.effects),
         inputs=len(inputs),
         make=template.make,

@@ -9,6 +9,7 @@ from torch_anf._capture import interrupts
 from torch_anf._capture.fallback import Location
 from torch_anf._frontends.source.addresses import Identities
 from torch_anf._frontends.source.arrays import Arrays
+from torch_anf._frontends.source.grads import Grads
 from torch_anf._frontends.source.guarded_inputs import GuardedInputs
 from torch_anf._frontends.source.heap import CONTAINERS
 from torch_anf._frontends.source.iterators import Iterators
@@ -32,6 +33,7 @@ class Machine(State):
         super().__init__(name, location, hints)
         self.outside = GuardedInputs(self, root, history)
         self.identities = Identities(self, self.outside)
+        self.grads = Grads(self, self.outside, self.identities)
         self.iterators = Iterators(self)
         self.arrays = Arrays(self, self.outside)
 

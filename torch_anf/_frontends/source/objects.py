@@ -304,6 +304,8 @@ def set_attribute(m: Machine, thing: Any, name: str, value: Any) -> None:
         m.call(Tensor.requires_grad_, thing, value)
     elif isinstance(thing, Tensor) and name == "data":
         leaves.set_data(m, thing, value)
+    elif isinstance(thing, Tensor) and name == "grad":
+        m.grads.set(thing, value)
     elif isinstance(thing, Closure):
         closures.set_attribute(m, thing, name, value)
     elif isinstance(thing, Tensor | type | types.ModuleType | torch.jit.ScriptModule):

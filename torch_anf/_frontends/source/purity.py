@@ -32,7 +32,7 @@ _PURE_NAMES = {
     "re": "Match Pattern compile escape findall fullmatch match search split sub subn",
     "textwrap": "dedent fill indent shorten wrap",
     "posixpath": "basename dirname join normpath split splitext",
-    "inspect": "Parameter Signature getfullargspec isclass isfunction ismethod signature",
+    "inspect": "Parameter Signature getfullargspec isfunction ismethod signature",
     "typing": "_tp_cache get_args get_origin",
     "packaging": "Version _BaseVersion parse",
     "torch": "device dtype finfo iinfo",

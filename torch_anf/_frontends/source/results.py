@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_anf import _C
+from torch_anf._capture import history
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.trace import Value
 from torch_anf._frontends.source import closures, exceptions, leaves, lists, numbers, requires_grad
@@ -21,6 +23,7 @@ from torch_anf._frontends.source.scopes import Closure
 from torch_anf._frontends.source.state import Maker
 from torch_anf._frontends.source.values import (
     MISSING,
+    Fetched,
     Indexed,
     Intrinsic,
     Number,
@@ -118,7 +121,10 @@ class _Describer:
     def part(self, value: Any) -> _Part:
         m = self._m
         if isinstance(value, Tensor):
-            tensor = self._result(value, m.recorder.operand(m.recorder.faked(value)))
+            if m.grads.is_freed(value):
+                tensor = self._once(id(value), value, self._freed)
+            else:
+                tensor = self._result(value, m.recorder.operand(m.recorder.faked(value)))
             if (flag := requires_grad.of_result(m, value)) is None:
                 return tensor
             self._template.flags.add(len(self._template.operands))
@@ -131,8 +137,10 @@ class _Describer:
         if numbers.is_dynamic(value):
             return self._result(None, numbers.operand(m, value))
         if m.outside.owns(value):
+            value = Fetched(m.outside.slot_of(value))
+        if isinstance(value, Fetched):
             position = len(m.wanted_slots)
-            m.wanted_slots.append(m.outside.slot_of(value))
+            m.wanted_slots.append(value.slot)
             return lambda run: run.fetched[position]
         if isinstance(value, _CONSTANTS):
             return lambda _: value
@@ -157,6 +165,14 @@ class _Describer:
             self._shared[key] = value, shared
             first = describe(value, number)
         return self._shared[key][1]
+
+    def _freed(self, tensor: Tensor, number: int) -> _Part:
+        """A result that backward() has been through, and for which nothing need be saved."""
+        m = self._m
+        inputs = map(m.outside.input_for, history.leaves_behind([tensor]).values())
+        sources = [Fetched(given.slot) for given in inputs if given]
+        new = self._call(_C.with_freed_history, [m.run_torch(Tensor.detach, tensor), *sources])
+        return lambda run: run.made.setdefault(number, new(run))
 
     def _call(self, function: Callable[..., Any], arguments: Sequence[Any]) -> _Part:
         parts = [self.part(argument) for argument in arguments]

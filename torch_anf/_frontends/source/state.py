@@ -37,6 +37,7 @@ from torch_anf._frontends.source.values import (
 # Takes the run's results and the objects that the reader fetched.
 Maker = Callable[[Sequence[Any], Sequence[Any]], Any]
 
+_BITS = 62  # That a run-time int can hold.
 _OURS = (Raised, Restart, Diverges, Unsupported, RecursionError)
 
 
@@ -76,7 +77,7 @@ class State(ABC):
         self.recorder = JoiningRecorder(name, location, self.heap.clock)
         self.layouts = Layouts(self.recorder, hints, self.static)
         self.runner = Runner(self.recorder, trusts_functions=False)
-        self.runner.gradients.is_present = lambda value: self.static(Number(value, bool))
+        self.runner.gradients.decide = self._decide_together
         self.hidden_settings = _compat.hidden_settings()
         self.questions: dict[Hashable, Callable[[Any], Any]] = {}  # See settings.py.
         self.inference_modes: list[bool] = []  # The grad mode from before each that is open.
@@ -105,6 +106,18 @@ class State(ABC):
     def callable(self, function: Any) -> Any:
         """A form that Python's own functions can call back."""
         return None if function is None else Intrinsic(functools.partial(self.call, function))
+
+    def _decide_together(self, flags: list[Value]) -> list[bool]:
+        """As the bits of one int, since each decision runs the program so far."""
+        answers = []
+        for start in range(0, len(flags), _BITS):
+            word: Any = 0
+            for flag in reversed(part := flags[start : start + _BITS]):
+                doubled = self.recorder.emit("num.mul", [word, 2], int)
+                word = self.recorder.emit("num.add", [doubled, flag], int)
+            bits = self.static(Number(word, int))
+            answers += [bool(bits >> i & 1) for i in range(len(part))]
+        return answers
 
     def is_outer_size(self, size: Any) -> bool:
         return not isinstance(size, torch.SymInt) or bool(size.node.has_hint())

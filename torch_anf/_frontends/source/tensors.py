@@ -24,6 +24,7 @@ _OF_THE_OBJECT = {
     *("_is_view", "_cdata", "_backward_hooks", "apply_", "map_", "map2_", "__dict__", "__array__"),
     *("__dlpack__", "__repr__", "__str__", "__format__", "__hash__", "__reduce_ex__"),
 }
+_INTRINSICS = ("backward", "register_hook")
 _METHODS = {
     "dim",
     "is_floating_point",
@@ -36,7 +37,7 @@ _METHODS = {
 
 
 def attribute(m: Machine, tensor: Tensor, name: str) -> Any:
-    if name in _OF_THE_OBJECT or (name in OUTSIDE_THE_IR and name != "register_hook"):
+    if name in _OF_THE_OBJECT or (name in OUTSIDE_THE_IR and name not in _INTRINSICS):
         raise Unsupported(f"a tensor's {name}")
     found = getattr(Tensor, name, MISSING)
     if found is MISSING:

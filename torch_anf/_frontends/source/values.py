@@ -121,6 +121,13 @@ class Address:
 
 
 @dataclass(eq=False)
+class Fetched:
+    """Among a run's results, the object that the reader has fetched into this slot."""
+
+    slot: int
+
+
+@dataclass(eq=False)
 class Intrinsic:
     """A callable that works on stand-ins as they are."""
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torch_anf import _compat
 from torch_anf._capture import history
-from torch_anf._capture.fallback import Unsupported
+from torch_anf._capture.fallback import Split, Unsupported
 from torch_anf._capture.gradients import InnerGradient, Path, Request
 from torch_anf._capture.operators import type_of
 from torch_anf._capture.pieces import BadStep
@@ -123,6 +123,16 @@ class Engine:
         has_deferred = self.rules.waiting or self.rules.hooks
         ends = self._ends(request, self._outside_targets(request)) if has_deferred else []
         return self.rules.differentiate(request, ends, self._take)
+
+    def for_backward(self, request: Request) -> list[Tensor | None]:
+        """As a call, where the reader checks that no part of the path lies outside the graph."""
+        ys, ends = history.edges_of(request.ys), history.edges_of(request.xs)
+        behind = history.edges_behind(ys)
+        hooks = [site for site, _, edge in self.rules.hooks if edge in behind]
+        self.rules.keep_inline(*set(hooks).intersection(self.rules.late))
+        if hooks or any(node in self.opaque for node, _ in behind):
+            raise Split("backward() through a hook, or through a gradient that the engine took")
+        return self.rules.differentiate(request, ends, self._in_graph)
 
     def _outside_targets(self, request: Request) -> list[Tensor]:
         """The inputs whose gradients go on through the caller's graph."""

@@ -5,7 +5,7 @@ The interpreter finds them through registry.py, and imports none of them.
 
 # ruff: noqa: F401
 
-from torch_anf._frontends.source.autograd import functions, hooks, inlining
+from torch_anf._frontends.source.autograd import backward, functions, hooks, inlining
 from torch_anf._frontends.source.intrinsics import (
     control,
     copying,
@@ -13,6 +13,7 @@ from torch_anf._frontends.source.intrinsics import (
     grad_modes,
     instances,
     members,
+    optimizers,
     packing,
     recurrent,
     size_functions,

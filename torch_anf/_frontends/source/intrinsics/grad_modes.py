@@ -47,8 +47,7 @@ def _set_requires_grad(m: Machine, tensor: Tensor, requires_grad: Any = True) ->
         return tensor
     if not tensor.requires_grad or not tensor.is_leaf:
         return MISSING
-    m.outside.losing_grad.append(given)
-    recorder.freeze(given.value, 0, "a write to an input whose requires_grad changes")
+    m.outside.losing_grad[given] = recorder.writes_to(given.value)
     with recorder.paused():
         tensor.requires_grad_(False)
     recorder.bind(tensor, recorder.emit("detach", [given.value], type_of(tensor)))

@@ -6,6 +6,7 @@ import collections
 import contextvars
 import dataclasses
 import functools
+import inspect
 import itertools
 import math
 import operator
@@ -55,6 +56,11 @@ intrinsic(super)(lambda m, after, instance: objects.Super(after, instance))
 intrinsic(type)(lambda m, thing, *rest: MISSING if rest else objects.class_of(m, thing))
 intrinsic(callable)(lambda m, thing: callable(thing))
 intrinsic(types.MethodType)(lambda m, function, instance: types.MethodType(function, instance))
+intrinsic(types.FunctionType.__get__)(
+    lambda m, function, instance, kind=None: (
+        function if instance is None else types.MethodType(function, instance)
+    )
+)
 intrinsic(BaseException.with_traceback)(lambda m, error, traceback: error)
 intrinsic("typing.cast")(lambda m, kind, value: value)
 
@@ -95,6 +101,22 @@ def _isinstance(m: Machine, thing: Any, classes: Any) -> Any:
     if isinstance(thing, Tensor | Address) or numbers.is_dynamic(thing) or m.is_stand_in(thing):
         return m.run_python(issubclass, objects.class_of(m, thing), m.fixed(classes))
     return m.run_python(isinstance, thing, m.fixed(classes))
+
+
+intrinsic(inspect.isclass)(lambda m, thing: _isinstance(m, thing, type))
+
+
+@intrinsic(inspect.isgeneratorfunction)
+def _is_generator_function(m: Machine, thing: Any) -> Any:
+    if isinstance(thing, Closure):
+        return thing.definition.is_generator
+    if isinstance(thing, types.FunctionType):
+        m.outside.pin_attribute(thing, "__code__")
+        return inspect.isgeneratorfunction(thing)
+    if isinstance(thing, types.MethodType | functools.partial):
+        name = "__func__" if isinstance(thing, types.MethodType) else "func"
+        return _is_generator_function(m, m.attribute(thing, name))
+    return MISSING
 
 
 # Numbers

@@ -1,0 +1,33 @@
+"""The private functions that torch.optim and the clipping of gradients are written with."""
+
+import types
+
+import torch
+
+_FOREACH = "_foreach_"
+
+# Each function that maps an operator over lists of tensors, with that operator's name.
+FOREACH = {
+    function: name.removeprefix(_FOREACH)
+    for name, function in vars(torch).items()
+    if name.startswith(_FOREACH)
+}
+fused_adam = torch._fused_adam_
+fused_adamw = torch._fused_adamw_
+fused_adagrad = torch._fused_adagrad_
+fused_sgd = torch._fused_sgd_
+group_by_device_and_dtype = torch._C._group_tensors_by_device_and_dtype
+# It raises if a CUDA graph is being captured, and the optimiser is not made for that.
+check_graph_capture = torch.optim.Optimizer._accelerator_graph_capture_health_check
+
+_HIDING_WRAPPERS = {
+    ("torch._compile", "_disable_dynamo.<locals>.inner"),
+    ("torch._dynamo.eval_frame", "DisableContext.__call__.<locals>._fn"),
+}
+
+
+def cell_of_hidden_function(wrapper: types.FunctionType) -> int | None:
+    """Its position, if all that this does is to hide a function such as `zero_grad` from Dynamo."""
+    code = wrapper.__code__
+    is_hiding = (wrapper.__globals__.get("__name__"), code.co_qualname) in _HIDING_WRAPPERS
+    return code.co_freevars.index("fn") if is_hiding else None
