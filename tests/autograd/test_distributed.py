@@ -3,6 +3,7 @@
 Each test runs this file as a script, once for each rank.
 """
 
+import contextlib
 import copy
 import faulthandler
 import itertools
@@ -138,7 +139,42 @@ def check(wrap, route, net_class, loss_of):
             optimizer.zero_grad()
 
 
+def check_whole_step(wrap, net_class, loss_of):
+    print(wrap.__name__, "whole step", net_class.__name__, loss_of.__name__, file=sys.stderr)
+    torch.manual_seed(0)
+    twin = copy.deepcopy(net := net_class())
+    model = wrap(net)
+
+    def step(model, optimizer, x):
+        optimizer.zero_grad()
+        with getattr(model, "no_sync", contextlib.nullcontext)():
+            plain(model, 2 * x).backward()
+        loss = loss_of(model, x)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        return loss
+
+    # FSDP2's weights are DTensors, so PyTorch runs its clipping and its optimiser.
+    compiled = torch_anf.compile(step, strict=wrap is ddp)
+    optimizers = [torch.optim.Adam(each.parameters(), eps=1e-4) for each in (net, twin)]
+    for batch in torch.randn(4, 2, 4, WIDTH, dtype=torch.float64):
+        loss = compiled(model, optimizers[0], batch[dist.get_rank()].requires_grad_())
+        if wrap is not fsdp_by_block:  # A block by itself is too small to compile.
+            assert "AnfBackward" in node_names(loss) and "TanhBackward0" not in node_names(loss)
+        step(twin, optimizers[1], batch.flatten(0, 1).requires_grad_())
+    weights = [p.detach() if wrap is ddp else p.full_tensor().detach() for p in net.parameters()]
+    assert_close(weights, list(twin.parameters()), rtol=1e-9, atol=1e-12)
+    for weight in weights:
+        dist.broadcast(first := weight.clone(), 0)
+        assert torch.equal(weight, first)
+
+
 def check_engine(wrap):
+    check_whole_step(wrap, Net, plain)
+    check_whole_step(wrap, Net, penalised)
+    if wrap is not fsdp_by_block:
+        check_whole_step(wrap, NetWithSlope, plain)
     routes = backend_outside, backend_by_block, compile_by_block
     if wrap is not fsdp_by_block:  # A block's own hooks gather its weights, outside any graph.
         routes += (compile_whole,)

@@ -5,6 +5,7 @@ private function of torch. Such a failure is put down to the call that entered t
 """
 
 import ast
+import contextlib
 import functools
 import itertools
 import re
@@ -49,6 +50,17 @@ def is_tensor_code(function: types.FunctionType) -> bool:
     return _is_built_on_torch(str(function.__globals__.get("__name__")).partition(".")[0])
 
 
+def leads_to_tensor_code(function: types.FunctionType) -> bool:
+    """Of a library's function: it is a layer's method, or the wrapper that a decorator made."""
+    home = str(function.__globals__.get("__name__"))
+    if home.startswith("torch_anf"):
+        return home.endswith(".outlining.sequential")
+    is_wrapper = bool(function.__closure__) and "__wrapped__" in vars(function)
+    is_method = home.startswith("torch.nn.modules.") and home != torch.nn.Module.__module__
+    is_method |= function.__name__ == "forward" or _compat.calls_replica(function)
+    return (is_wrapper or is_method) and not _compat.is_recordable(function)
+
+
 @functools.cache
 def _is_built_on_torch(package: str) -> bool:
     modules = [x for name, x in list(sys.modules.items()) if name.partition(".")[0] == package]
@@ -74,7 +86,10 @@ def refusal_for(failure: Unsupported, place: Location) -> Refusal:
 
 def _can_split(step: _Step) -> bool:
     """Whether the code round it can be outlined. Otherwise Python runs more than one statement."""
-    return is_tensor_code(step.function) and not isinstance(step.node, ast.Try)
+    function = step.function
+    is_on_the_way = leads_to_tensor_code(function) or function is _compat.call_with_hooks
+    is_on_the_way |= function.__globals__ is vars(contextlib)  # As to DDP's `no_sync`.
+    return (is_on_the_way or is_tensor_code(function)) and not isinstance(step.node, ast.Try)
 
 
 def _plain(failure: Unsupported) -> str | None:

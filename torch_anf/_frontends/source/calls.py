@@ -15,7 +15,7 @@ from torch import Tensor, fx, nn
 
 from torch_anf import _compat
 from torch_anf._capture import user_rules
-from torch_anf._capture.fallback import Unsupported
+from torch_anf._capture.fallback import Split, Unsupported
 from torch_anf._capture.operators import type_of
 from torch_anf._frontends.script import graphs
 from torch_anf._frontends.source import (
@@ -201,6 +201,8 @@ def _call_function(m: Machine, function: types.FunctionType, args: Any, kwargs: 
         return m.run_torch(function, *args, **kwargs)
     if purity.is_pure(function):
         return _run_pure(m, function, args, kwargs)
+    if _compat.coordinates_ranks(function):
+        raise Split(f"a call of {purity.name_of(function)}")
     if home.partition(".")[0] in _NOT_FROM_SOURCE:
         raise Unsupported(f"a call of {purity.name_of(function)}")
     if "_tuple_new" in function.__globals__:  # A named tuple's __new__, which has no source.

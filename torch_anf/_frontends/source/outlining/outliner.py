@@ -94,7 +94,7 @@ class Outliner:
     def _add(self, function: types.FunctionType) -> tuple[types.CodeType, Outline | None]:
         code, outline = function.__code__, None
         is_tensor_code = blame.is_tensor_code(function)
-        if (is_tensor_code or _leads_to_tensor_code(function)) and not registry.find(function):
+        if (is_tensor_code or blame.leads_to_tensor_code(function)) and not registry.find(function):
             try:
                 source = syntax.source_of(code, function.__globals__)
             except Unsupported:
@@ -107,14 +107,3 @@ class Outliner:
 def _has_usual_call(kind: type[nn.Module]) -> bool:
     """Each graph module has a `__call__` of its own, but only to explain errors."""
     return kind.__call__ is _MODULE_CALL or issubclass(kind, fx.GraphModule)
-
-
-def _leads_to_tensor_code(function: types.FunctionType) -> bool:
-    """Of a library's function: it is a layer's method, or the wrapper that a decorator made."""
-    home = str(function.__globals__.get("__name__"))
-    if home.startswith("torch_anf"):
-        return home == sequential.__name__
-    is_wrapper = bool(function.__closure__) and "__wrapped__" in vars(function)
-    is_method = home.startswith("torch.nn.modules.") and home != nn.Module.__module__
-    is_method |= function.__name__ == "forward"
-    return (is_wrapper or is_method) and not _compat.is_recordable(function)
