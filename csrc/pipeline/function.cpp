@@ -66,10 +66,15 @@ std::shared_ptr<const Function::Outcome> Function::plan_for(Arguments arguments,
   const Key key = guards_.key(arguments, sizes);
   if (auto found = plans_.find(key)) return found;
   std::shared_ptr<const Outcome> outcome = compile(guards_.signature(arguments, sizes));
-  if (sizes == Guards::Sizes::Symbolic && !options_.varying.empty() && !outcome->is_covered()) {
-    // A few rules unroll along a dimension, or compare two. Those need a plan for each size.
+  if (sizes == Guards::Sizes::Symbolic && !options_.varying.empty() &&
+      (!outcome->is_covered() || outcome->compiled->plan.wants_exact_sizes)) {
+    // A few rules unroll along a dimension, or compare two, and Taylor mode numbers the columns.
+    // Those need a plan for each size.
     const auto exact = plan_for(arguments, Guards::Sizes::Exact);
-    if (exact->is_covered() || (exact->compiled && !outcome->compiled)) {
+    const bool is_better = outcome->is_covered()
+                               ? exact->is_covered() && exact->compiled->plan.uses_taylor_mode
+                               : exact->is_covered() || (exact->compiled && !outcome->compiled);
+    if (is_better) {
       outcome = std::make_shared<Outcome>(
           Outcome{.signature = outcome->signature, .needs_exact_sizes = true});
     }

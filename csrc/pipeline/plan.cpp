@@ -145,6 +145,7 @@ Plan::Plan(Graph* source, const Signature& signature, std::shared_ptr<Host> host
   if (signature.allows_taylor_mode) {
     taylor::Outcome chosen = taylor::choose_modes(typed);
     modes = std::move(chosen.choices);
+    wants_exact_sizes = chosen.wants_exact_sizes;
     uses_taylor_mode = std::exchange(typed, chosen.graph) != chosen.graph;
   }
   differentiate(typed);

@@ -61,6 +61,7 @@ struct Plan {
   bool is_covered = true;
   std::vector<taylor::Choice> modes;  // Of its nested gradients.
   bool uses_taylor_mode = false;
+  bool wants_exact_sizes = false;  // Taylor mode needs them.
 };
 
 // Lowers a copy of the graph, which stays as it is.

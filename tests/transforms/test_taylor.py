@@ -213,6 +213,31 @@ def test_layer_matches_eager(name):
     assert_taylor_parity(stacked, lambda: (leaf(5, 4), leaf(4, 6)))
 
 
+@pytest.mark.parametrize("columns", [2, 5])
+def test_determinants_match_eager(columns):
+    def function(x, w):
+        matrices = torch.tanh(x @ w).view(-1, 2, 3, 3) + 2 * torch.eye(3)
+        sign, size = torch.linalg.slogdet(matrices)
+        u = matrices[:, 1].det() + (sign * size.exp()).sum(1).square().log()
+        return laplacian(u, x) + 3 * slope(slope(u, x)[:, 0], x)[:, 0], slope(u, x)
+
+    assert_taylor_parity(function, lambda: (leaf(5, columns), leaf(columns, 18)))
+
+
+def test_a_piece_that_is_not_read_keeps_its_gradient_of_zeros():
+    def velocity(x, w, v, other):
+        first = slope(torch.tanh(x @ w), x)
+        second = slope(torch.tanh(x @ v), x) if other else first
+        return slope(torch.stack([first[:, 1], -second[:, 0]], 1)[:, 0], x)
+
+    def make(other):
+        return lambda: (leaf(4, 2), leaf(2, 3), leaf(2, 3), other)
+
+    assert_taylor_parity(velocity, make(False))
+    with taylor_mode("ALWAYS"):
+        assert_parity(velocity, make(True), build=source)
+
+
 def test_layer_norm_matches_its_formula():
     """Eager's own third derivative of layer_norm is wrong."""
 
@@ -329,6 +354,18 @@ def test_the_program_does_not_grow_with_the_dimensions(function):
     reports = [torch_anf.explain(function, *wide(columns)) for columns in (12, 40)]
     assert len({report.stages["optimized"].count("\n") for report in reports}) == 1
     assert "= loop(" not in reports[0].stages["optimized"]
+
+
+@pytest.mark.parametrize("function", [poisson, summed_in_a_loop])
+def test_a_width_that_varies_gets_a_plan_in_taylor_mode(function):
+    compiled = source(function)
+    for columns in (12, 14, 16):
+        args = wide(columns)
+        saved = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x, s=saved: s.append(x), lambda x: x):
+            got = compiled(*args)
+        torch.testing.assert_close(got, function(*args))
+        assert 256 * columns * 32 in [x.numel() for x in saved]  # The stacked first derivatives.
 
 
 def test_reverse_mode_is_kept_where_it_is_less_work():

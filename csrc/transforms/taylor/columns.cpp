@@ -1,5 +1,6 @@
 #include "transforms/taylor/columns.h"
 
+#include "ops/aliasing.h"
 #include "ops/infer.h"
 #include "ops/shapes.h"
 
@@ -14,7 +15,7 @@ struct Reading {
 };
 using Readings = std::optional<std::vector<Reading>>;
 
-constexpr int64_t kMostParts = 1 << 16;  // A sum that reuses its terms can have very many.
+constexpr int64_t kMostParts = 1 << 18;  // A sum that reuses its terms can have very many.
 
 // The sizes within a row, and a column's index along each.
 struct Place {
@@ -154,6 +155,7 @@ Readings read_view(const Node* call, int64_t column) {
 // The columns that a call's column is a sum of. Whether there are any doesn't depend on `column`.
 Readings read(const Node* call, const Link& link, int64_t column) {
   if (link.sort == Link::Sort::Elementwise) return read_arithmetic(call, column);
+  if (link.sort == Link::Sort::Determinant) return {};
   for (const Node* operand : link.operands) {
     if (!columns_of(operand, sizes_of(call)[0]) || sizes_of(operand)[0] != sizes_of(call)[0] ||
         operand->type.tensor()->dtype != call->type.tensor()->dtype) {
@@ -286,21 +288,76 @@ std::vector<Columns::Part> Columns::parts_of(const Part& whole) {
   return {{algebra_.call(node->primitive(), operands), 0, whole.op}};
 }
 
-Form Columns::form_of(Node* node, int64_t column, const Operator& op) {
-  const Origin before = algebra_.builder.origin;
-  Form form;
-  std::unordered_map<const Node*, size_t> positions;
-  std::vector<Part> todo = {{node, column, op}};
-  for (int64_t count = 0; !todo.empty(); ++count) {
-    if (count > kMostParts) throw NotCovered("a sum has too many terms", node->origin);
-    const Part part = std::move(todo.back());
+// Which tensors a derivative reads depends on the sources that it is taken along, and not on their
+// columns.
+std::set<Monomial> Columns::kinds_in(const Part& part) {
+  std::set<Monomial> kinds;
+  for (const auto& term : part.op) {
+    Monomial sources = term.first;
+    for (int& x : sources) x = static_cast<int>(coordinates_.source_of(x));
+    const auto is_constant = [&](int source) {
+      return rows_.dependence(part.node, coordinates_.sources[source]) == Dependence::None;
+    };
+    if (std::ranges::none_of(sources, is_constant)) kinds.insert(std::move(sources));
+  }
+  return kinds;
+}
+
+// Follows parts back to the tensors that are not traced. `root` is where they started.
+std::vector<Columns::Part> Columns::trace(const Node* root, std::vector<Part> todo, Trail& trail) {
+  std::vector<Part> ends;
+  while (!todo.empty()) {
+    if (++trail.steps > kMostParts) throw NotCovered("a sum has too many terms", root->origin);
+    Part part = std::move(todo.back());
     todo.pop_back();
+    for (const Monomial& kind : kinds_in(part)) trail.visited.emplace(part.node, kind);
     const Use use = part.op.contains({}) ? Use::Value : Use::Derivative;
-    const bool is_held = use == Use::Value && part.node->pinned && part.node != node;
-    if (!is_held && is_traced(part.node, use)) {
-      std::ranges::move(parts_of(part), std::back_inserter(todo));
+    const bool is_held = use == Use::Value && part.node->pinned && part.node != root;
+    if (is_held || !is_traced(part.node, use)) {
+      ends.push_back(std::move(part));
       continue;
     }
+    std::ranges::move(parts_of(part), std::back_inserter(todo));
+    if (!part.node->calls(Family::Concat) && !part.node->calls("select_scatter")) continue;
+    for (Node* piece : rows_.link(part.node).operands) {
+      Part passed = {piece, 0, part.op};
+      if (trail.noted.emplace(piece, kinds_in(passed)).second) trail.pieces.push_back(passed);
+    }
+  }
+  return ends;
+}
+
+// A column of cat(a, b) is a column of a, but eager gives what b was made from a gradient of zeros,
+// and not None. So leaving b out is exact only if it reads nothing that the form doesn't.
+void Columns::check_pieces(const Node* root, Trail& trail) {
+  const auto read = trail.visited;
+  const auto is_among = [&](const Part& part, const Trail::Visits& visits) {
+    return std::ranges::all_of(
+        kinds_in(part), [&](const Monomial& kind) { return visits.contains({part.node, kind}); });
+  };
+  while (!trail.pieces.empty()) {
+    const Part piece = std::move(trail.pieces.back());
+    trail.pieces.pop_back();
+    if (is_among(piece, trail.visited)) continue;
+    for (const Part& end : trace(root, {piece}, trail)) {
+      const Node* owner = memory_owner(end.node);
+      if (is_among(end, read) || owner->is_constant() || owner->calls(Family::Fill) ||
+          owner->calls("empty_like") || owner->calls("empty.memory_format")) {
+        continue;
+      }
+      throw NotCovered("only a part of a concatenation is read", root->origin);
+    }
+  }
+}
+
+Form Columns::form_of(Node* node, int64_t column, const Operator& op) {
+  const Origin before = algebra_.builder.origin;
+  Trail trail;
+  const std::vector<Part> ends = trace(node, {{node, column, op}}, trail);
+  if (!trail.pieces.empty()) check_pieces(node, trail);
+  Form form;
+  std::unordered_map<const Node*, size_t> positions;
+  for (const Part& part : ends) {
     if (part.node->is_call()) algebra_.builder.origin = part.node->origin;
     Node* base = column_node(part.node, part.column);
     const auto [entry, is_new] = positions.try_emplace(base, form.size());

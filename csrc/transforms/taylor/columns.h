@@ -8,6 +8,8 @@
 // So the columns that nothing reads are never asked for, and a sum is asked for as one.
 #pragma once
 
+#include <set>
+
 #include "transforms/taylor/operator.h"
 #include "transforms/taylor/rows.h"
 
@@ -51,6 +53,19 @@ class Columns {
     Operator op;
   };
 
+  // What has been seen on the way back from one column.
+  struct Trail {
+    using Visits = std::set<std::pair<const Node*, Monomial>>;
+
+    Visits visited;
+    std::vector<Part> pieces;  // Of each concatenation, whether it was read or passed over.
+    std::set<std::pair<const Node*, std::set<Monomial>>> noted;
+    int64_t steps = 0;
+  };
+
+  std::set<Monomial> kinds_in(const Part& part);
+  std::vector<Part> trace(const Node* root, std::vector<Part> todo, Trail& trail);
+  void check_pieces(const Node* root, Trail& trail);
   bool is_gradient(const Node* node) const;
   bool is_traced(Node* node, Use use);
   std::vector<Part> parts_of(const Part& whole);

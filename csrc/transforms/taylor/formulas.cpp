@@ -85,6 +85,15 @@ Found product_along(const Named& x) {
   return y;
 }
 
+// The sign of a real determinant has no derivative.
+Found sign_of_determinant(const Named& x) {
+  return x["A"].call("_linalg_slogdet")[0].call("detach");
+}
+
+Found determinant(const Named& x) {
+  return sign_of_determinant(x).value() * x["A"].call("_linalg_slogdet")[1].call("exp");
+}
+
 struct Formula {
   Found (*build)(const Named&);
   // The operator's own rule reads its result, and so differs from the formula for a user who holds
@@ -100,6 +109,8 @@ Node* formula_of(Algebra& algebra, Node* call) {
       {"mv", {matrix_times_vector, false}},
       {"bmm", {batched_product, false}},
       {"native_layer_norm", {layer_norm, false}},
+      {"_linalg_slogdet", {sign_of_determinant, false}},
+      {"_linalg_det", {determinant, true}},
       {"linalg_vector_norm", {euclidean_norm, true}},
       {"_softmax", {softmax, true}},
       {"_log_softmax", {log_softmax, true}},

@@ -77,6 +77,9 @@ Link link_of(Algebra& algebra, Node* call) {
   const Node* inner = without_getitem(call);
   if (!inner->primitive() || inner->primitive()->has_effect || inner->operands().empty()) return {};
   if (Node* formula = formula_of(algebra, call)) return {Reshape, {formula}};
+  if (inner->calls("_linalg_slogdet") && inner != call && call->operand(1)->type.integer() == 1) {
+    return {Determinant, {inner->operand(0)}};
+  }
   if (inner != call && !inner->calls(Family::Split)) return {};
   if (call->calls(Family::Concat)) return link_of_concat(call);
   if (call->calls(Family::Elementwise) && Registry::instance().covers(*call->primitive())) {
@@ -96,6 +99,10 @@ Link link_of(Algebra& algebra, Node* call) {
   if (call->calls("expand")) return {Expand, {first}};
   if (call->calls("copy")) return {Expand, {call->operand(1)}, {first}};
   if (!is_linear_within_rows(inner, first->type.tensor()->rank())) return {};
+  // u[:, 0] of one column. As a reshape, its gradient is a view too.
+  if (call->calls("select.int") && !drops_elements(call) && call->operand(2)->type.integer() == 0) {
+    return {Reshape, {first}};
+  }
   if (call->calls("mm")) return {Linear, {first}, {call->operand(1)}};
   return {Linear, replaces_part(call) ? Nodes{first, call->operand(1)} : Nodes{first}};
 }

@@ -12,6 +12,7 @@ struct Link {
     Expand,       // The operand, broadcast to the result's sizes.
     Linear,       // The same call serves for derivatives, with any number of rows.
     Elementwise,  // slopes.h has its derivatives.
+    Determinant,  // The logarithm of the absolute value of each matrix's.
   };
 
   Sort sort = Sort::Unknown;

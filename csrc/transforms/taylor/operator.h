@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <optional>
 #include <vector>
 
 namespace anf::taylor {
@@ -40,6 +41,14 @@ inline double normalize(Operator& op) {
   }
   for (auto& term : op) term.second = largest == 0 ? 1 : term.second / largest;
   return largest;
+}
+
+// The stack of a source's first derivatives is asked for as one along a coordinate below 0.
+inline Operator stack_of(size_t source) { return {{{-1 - static_cast<int>(source)}, 1}}; }
+
+inline std::optional<size_t> stacked_source(const Operator& op) {
+  const Monomial& first = op.begin()->first;
+  return !first.empty() && first[0] < 0 ? std::optional<size_t>(-1 - first[0]) : std::nullopt;
 }
 
 }  // namespace anf::taylor

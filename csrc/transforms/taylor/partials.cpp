@@ -1,5 +1,6 @@
 #include "transforms/taylor/partials.h"
 
+#include "ops/aliasing.h"
 #include "transforms/taylor/work.h"
 
 namespace anf::taylor {
@@ -9,14 +10,6 @@ constexpr int kLeastStacked = 4;
 constexpr size_t kHighestOrder = 6;
 constexpr int kDeepest = 1000;  // Of the recursion, which follows the program's longest path.
 constexpr size_t kMostCalls = 100'000;
-
-// The stack of a source's first derivatives is asked for as one along a coordinate below 0.
-Operator stack_of(size_t source) { return {{{-1 - static_cast<int>(source)}, 1}}; }
-
-std::optional<size_t> stacked_source(const Operator& op) {
-  const Monomial& first = op.begin()->first;
-  return !first.empty() && first[0] < 0 ? std::optional<size_t>(-1 - first[0]) : std::nullopt;
-}
 
 // Calls `visit` with each way to deal the monomial's coordinates out into blocks, and the blocks to
 // operands. These are the terms of Faà di Bruno's formula.
@@ -85,6 +78,12 @@ Node* Partials::aligned(Node* slope, const Node* call, int64_t directions) {
 }
 
 void Partials::witness(Node* derivative) {
+  // A view shows nothing that its base doesn't, if that is a witness already or has no more.
+  for (Node* base = derivative; aliased(base) && algebra_.is_new(base);) {
+    base = aliased(base);
+    if (witnessed_.contains(base)) return;
+    if (base->type.tensor()->numel() == derivative->type.tensor()->numel()) derivative = base;
+  }
   if (witnessed_.insert(derivative).second) witnesses_.push_back(derivative);
 }
 
@@ -139,6 +138,7 @@ Node* Partials::compute(Node* node, const Operator& op) {
   }
   const Link& link = rows_.link(node);
   if (link.sort == Link::Sort::Elementwise) return through_elementwise(node, op);
+  if (link.sort == Link::Sort::Determinant) return through_determinant(node, op);
   if (link.sort == Link::Sort::Linear) return through_linear(node, op);
   Node* inner = derivative(link.operands.at(0), op);
   if (!inner) return nullptr;
@@ -273,23 +273,22 @@ Terms Partials::sum_of_products(Node* call, const Products& products) {
     const auto [first, second, source] = key;
     Node* a = derivative(call->operand(first), stack_of(source));
     Node* b = a ? derivative(call->operand(second), stack_of(source)) : nullptr;
-    if (b) sum.push_back(inner_product(a, b, weights));
+    if (!b) continue;
+    const auto [scale, each] = weighted(algebra_.product({1, a}, {1, b}), 1, weights);
+    sum.push_back({scale, algebra_.call("sum.dim_IntList", {algebra_(each), Ints{1}})});
   }
   return sum;
 }
 
-// The weighted sum over the directions of a product of two stacks.
-Scaled Partials::inner_product(Node* a, Node* b, const std::vector<double>& weights) {
-  Scaled product = algebra_.product({1, a}, {1, b});
+// Multiplies each direction, along dimension `dim`, by its weight.
+Scaled Partials::weighted(const Scaled& stack, size_t dim, const std::vector<double>& weights) {
   if (std::ranges::count(weights, weights[0]) == std::ssize(weights)) {
-    product.scale = weights[0];
-  } else {
-    Shape sizes(sizes_of(a).size() - 1, 1);
-    sizes[0] = std::ssize(weights);
-    Node* column = algebra_.reshaped(algebra_.vector(weights, *a->type.tensor()), sizes);
-    product = algebra_.product(product, {1, column});
+    return {stack.scale * weights[0], stack.node};
   }
-  return {product.scale, algebra_.call("sum.dim_IntList", {algebra_(product.node), Ints{1}})};
+  Shape sizes(sizes_of(stack.node).size() - dim, 1);
+  sizes[0] = std::ssize(weights);
+  Node* column = algebra_.vector(weights, *stack.node->type.tensor());
+  return algebra_.product(stack, {1, algebra_.reshaped(column, sizes)});
 }
 
 // A vector with an element for each row, or one for all.

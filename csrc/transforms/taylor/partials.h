@@ -50,7 +50,9 @@ class Partials {
   Node* through_linear(Node* call, const Operator& op);
   Node* through_elementwise(Node* call, const Operator& op);
   Terms sum_of_products(Node* call, const Products& products);
-  Scaled inner_product(Node* a, Node* b, const std::vector<double>& weights);
+  Node* through_determinant(Node* call, const Operator& op);
+  Node* times_inverse(Node* matrices, Node* inverse, const Operator& op);
+  Scaled weighted(const Scaled& stack, size_t dim, const std::vector<double>& weights);
   Node* from_forms(Node* node, const Operator& op);
   Node* whole_stack(const std::vector<Form>& forms);
   Node* evaluate(const Form& form);

@@ -10,6 +10,8 @@
 namespace anf::taylor {
 namespace {
 
+constexpr int64_t kMostColumns = 1024;
+
 Nodes elements_of(const Node* tuple) {
   Nodes elements;
   for (size_t i = 0; tuple->calls(Op::Tuple) && i < tuple->operands().size(); ++i) {
@@ -30,7 +32,8 @@ std::optional<double> uniform_value(const Node* dout) {
 bool can_be_source(const Node* node) {
   const TensorType* type = node->type.tensor();
   return type && type->rank() > 0 && type->device.is_cpu() && is_float_or_double(type->dtype) &&
-         type->sizes[0].is_at_least(1) && columns_of(node, type->sizes[0]);
+         type->sizes[0].is_at_least(1) &&
+         columns_of(node, type->sizes[0]).value_or(INT64_MAX) <= kMostColumns;
 }
 
 }  // namespace

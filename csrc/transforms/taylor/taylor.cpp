@@ -105,6 +105,17 @@ class Chooser {
     return choices;
   }
 
+  bool wants_exact_sizes() const {
+    const auto has_varying_width = [](const Node* node) {
+      const TensorType* type = node->type.tensor();
+      return type && type->rank() > 1 && type->sizes[0].constant() && type->numel().is_symbolic();
+    };
+    return std::ranges::any_of(rows_.requests(), [&](const Request& request) {
+      return request.obstacle && (has_varying_width(request.obstacle) ||
+                                  std::ranges::any_of(request.sources, has_varying_width));
+    });
+  }
+
  private:
   Choice choose(const Group& group) {
     const Origin& origin = group.requests.back()->call->origin;
@@ -217,8 +228,11 @@ Outcome choose_modes(Graph* root) {
   // Loops stay as they were if reverse mode wins.
   Graph* copy = clone(root, *root->module);
   unroll_gradient_loops(copy);
-  std::vector<Choice> choices = Chooser(copy).run();
-  if (std::ranges::none_of(choices, &Choice::is_taylor)) return {root, std::move(choices)};
+  Chooser chooser(copy);
+  std::vector<Choice> choices = chooser.run();
+  if (std::ranges::none_of(choices, &Choice::is_taylor)) {
+    return {root, std::move(choices), chooser.wants_exact_sizes()};
+  }
   if (is_verifying) verify_after("Taylor mode", copy);
   return {copy, std::move(choices)};
 }

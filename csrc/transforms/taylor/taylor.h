@@ -37,6 +37,8 @@ struct Choice {
 struct Outcome {
   Graph* graph;  // The root itself, unless some choice is Taylor mode.
   std::vector<Choice> choices;
+  // The count of rows is constant but some width varies, and a plan for one width might do better.
+  bool wants_exact_sizes = false;
 };
 
 // The root must be typed, functional and pinned. Other calls of `grad` are left for K.

@@ -21,6 +21,11 @@ double rule_work(Rows& rows, Node* call) {
   if (!call->type.tensor()) return 0;
   const Link::Sort sort = rows.link(call).sort;
   if (sort == Link::Sort::Reshape) return 0;
+  if (sort == Link::Sort::Determinant) {
+    const Node* matrices = rows.link(call).operands[0];
+    const auto depth = static_cast<double>(sizes_of(matrices).back().hint());
+    return kCallWork + elements_in(matrices) * depth * kElementWork;
+  }
   if (sort != Link::Sort::Elementwise) return work_of(call);
   const bool is_sum = call->calls("add.Tensor") || call->calls("sub.Tensor");
   return is_sum ? 0 : work_of(call) * kStepsInRule;
@@ -33,8 +38,8 @@ double work_of(const Node* call) {
   const double read = call->operands().empty() ? 0 : elements_in(call->operand(0));
   // A view is free, but the gradient of a part fills a whole tensor.
   if (view_call(call) && read <= elements_in(call)) return 0;
-  if (call->calls("mm")) {
-    const auto depth = static_cast<double>(sizes_of(call->operand(0))[1].hint());
+  if (call->calls("mm") || call->calls("bmm")) {
+    const auto depth = static_cast<double>(sizes_of(call->operand(0)).back().hint());
     return kCallWork + elements_in(call) * (depth + kElementWork) + read * kElementWork;
   }
   return kCallWork + std::max(read, elements_in(call)) * kElementWork;
