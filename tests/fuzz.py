@@ -1,6 +1,6 @@
 """Compiles random programs, and compares them with CPython to third order.
 
-    python tests/fuzz.py --first 0 --count 1000 [--small 1]
+    python tests/fuzz.py --first 0 --count 1000 [--small 1 | --gradients]
 
 Each is compiled with every loop staged, with none staged, and from TorchScript if it is that. One
 that fails is printed, cut down to the statements that its failure needs.
@@ -22,6 +22,7 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+import random_gradients
 import torch
 from random_python import ONLY_PYTHON, program
 from torch.utils._pytree import tree_leaves
@@ -244,6 +245,7 @@ def main():
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--tries", type=int, default=200, help="for cutting down each failure")
     parser.add_argument("--small", type=int, help="with at most so many loops, branches and defs")
+    parser.add_argument("--gradients", action="store_true", help="nested gradients over rows")
     options = parser.parse_args()
     torch.set_num_threads(1)
     faulthandler.enable()
@@ -251,16 +253,22 @@ def main():
     outcomes = Counter()
     for seed in range(options.first, options.first + options.count):
         print(f"seed {seed}: {dict(outcomes)}", end="\r", file=sys.stderr)
-        source = program(seed, options.small)
+        source = (
+            random_gradients.program(seed) if options.gradients else program(seed, options.small)
+        )
         with tempfile.TemporaryDirectory() as folder:
             signal.setitimer(signal.ITIMER_VIRTUAL, SECONDS)
-            outcome, reason = check(source, Path(folder), seed)
+            if options.gradients:
+                outcome, reason = random_gradients.check(load(source, Path(folder)))
+            else:
+                outcome, reason = check(source, Path(folder), seed)
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             outcomes[outcome] += 1
-            if outcome != "passed":
+            if reason:
                 print(f"\nseed {seed} {outcome}: {' '.join(reason.split())[:300]}", flush=True)
             if outcome == "failed" and options.tries:
-                reduced = reduce(source, Path(folder), options.tries, seed)
+                tries = 0 if options.gradients else options.tries  # Those are short already.
+                reduced = reduce(source, Path(folder), tries, seed) if tries else source
                 print(reduced[reduced.index("def program(") :], flush=True)
         if seed == options.first:
             gc.freeze()  # Collections would otherwise walk all of torch's modules.

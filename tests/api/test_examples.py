@@ -67,6 +67,15 @@ def test_mace_learns_from_batches_of_different_sizes(tmp_path):
     assert len(set(re.findall(r"(\d+) atoms", output))) > 3
 
 
+@pytest.mark.slow
+def test_wave_function_finds_the_exact_energy(example):
+    output = example("wave_function", 200)
+    assert_learns(output)
+    assert "Taylor mode" in output
+    found, exact = re.search(r"energy (\S+) .* exactly (\S+)", output).groups()
+    assert float(found) == pytest.approx(float(exact), abs=0.03)
+
+
 def test_poisson_pinn_learns_as_in_eager(example):
     output = example("poisson_pinn", 50)
     residuals = [float(number) for number in re.findall(r"residual (\S+)", output)]

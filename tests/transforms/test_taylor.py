@@ -3,7 +3,9 @@
 import math
 import re
 
+import fuzz
 import pytest
+import random_gradients
 import torch
 import torch.nn.functional as F
 from support import assert_parity, backend, data, leaf, source, taylor_mode
@@ -334,6 +336,33 @@ def test_a_second_run_repeats_no_draw_and_no_write():
 
     scales = [torch.tensor(x).double() for x in ([1, 1], [0, 1])]
     assert_taylor_parity(function, *(lambda x=x: (x, data(3)) for x in scales))
+
+
+def test_a_whole_training_step_updates_once():
+    def step(optimizer, points, *weights):
+        optimizer.zero_grad()
+        x = points.detach().requires_grad_()
+        loss = laplacian(net(x.square().sqrt(), *weights), x).nan_to_num().square().mean()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    seen = []
+    for function in (step, source(step)):
+        torch.manual_seed(0)
+        points, *weights = arguments(2)()
+        optimizer = torch.optim.SGD(weights, lr=0.1, momentum=0.9)
+        with taylor_mode("ALWAYS"):
+            losses = [function(optimizer, points, *weights) for _ in range(3)]
+            assert "Taylor" in modes(step, optimizer, points, *weights)
+            trained = [x.detach().clone() for x in weights]
+            seen.append((losses, trained, function(optimizer, points.relu(), *weights), weights))
+    torch.testing.assert_close(*seen, equal_nan=True)
+
+
+def test_random_programs_match_eager(tmp_path):
+    programs = [fuzz.load(random_gradients.program(seed), tmp_path) for seed in range(16)]
+    assert set(map(random_gradients.check, programs)) == {("Taylor mode", ""), ("reverse mode", "")}
 
 
 def wide(columns):
