@@ -118,6 +118,21 @@ def part_is_detached(x, *weights):
     return laplacian(u, x) + slope(u, x).detach()[:, 0]
 
 
+def without_a_graph(x, *weights):
+    u = net(x, *weights)
+    first = slope(u, x)
+    for i, column in enumerate(first.T):
+        u = u + torch.autograd.grad(column.sum(), x, retain_graph=True)[0][:, i]
+    return u + slope(first[:, 0], x)[:, 0]
+
+
+def picked_by_douts(x, *weights):
+    first, basis = slope(net(x, *weights), x), torch.eye(x.size(1), dtype=x.dtype)
+    douts = basis[0].expand_as(x), basis[1].repeat(len(x), 1), basis[2, :, None].expand(3, 3)
+    rows = [torch.autograd.grad(first, x, dout, create_graph=True)[0] for dout in douts]
+    return sum(row[:, i] for i, row in enumerate(rows))
+
+
 def summed_in_a_loop(x, *weights):
     total = net(x, *weights)
     first = slope(total, x)
@@ -155,6 +170,7 @@ OPERATORS = [
     (weighted_outputs, 4),
     (everything_is_returned, 2),
     (part_is_detached, 3),
+    (without_a_graph, 4),
     (summed_in_a_loop, 10),
     (gathered_in_a_loop, 10),
 ]
@@ -163,6 +179,10 @@ OPERATORS = [
 @pytest.mark.parametrize(("function", "columns"), OPERATORS)
 def test_operator_matches_eager(function, columns):
     assert_taylor_parity(function, arguments(columns))
+
+
+def test_columns_picked_by_rows_of_an_identity():
+    assert_taylor_parity(picked_by_douts, arguments(3, rows=3))
 
 
 @pytest.mark.parametrize("columns", [2, 5])
@@ -194,6 +214,13 @@ LAYERS = {
     "softmax": lambda h: h.softmax(1) * h.log_softmax(1) + h.logsumexp(1, keepdim=True),
     "prod": lambda h: h.prod(1, keepdim=True),
     "pieces": lambda h: torch.cat([a * a.cumsum(1) for a in h.split(2, 1)][::-1], 1),
+    "einsum": lambda h: torch.einsum("bi,ji->bj", h, h.detach()).tanh(),
+    "transposed einsum": lambda h: torch.einsum("ji,bi->bj", h.detach()[:3], h),
+    "transposed product": lambda h: (h.detach() @ h.T).T,
+    "spread": lambda h: h.var(1) * h.std(-1, correction=0),
+    "gates": lambda h: F.glu(F.logsigmoid(h)),
+    "cross": lambda h: torch.cross(h[:, :3], h[:, 3:].exp(), dim=1),
+    "padding": lambda h: F.pad(h, (1, -1)) * h[:, :2].repeat(1, 3),
     "pairs": pair_distances,
     "particles": lambda h: F.linear(h.view(-1, 3, 2), h.detach()[:4, :2], h.detach()[0, :4]),
     "batched product": lambda h: h.view(-1, 3, 2) @ h.view(-1, 3, 2).transpose(1, 2),
@@ -300,7 +327,7 @@ def test_a_source_made_from_another_stays_in_reverse_mode():
 
 def test_relu_keeps_eagers_nones():
     def function(x, w, v, b):
-        return laplacian(torch.relu(torch.tanh(x @ w) @ v) @ b, x)
+        return laplacian(torch.relu(torch.relu(x @ w) @ v) @ b, x)
 
     with taylor_mode("ALWAYS"):
         assert_parity(function, arguments(2), build=source)
@@ -365,6 +392,13 @@ def test_random_programs_match_eager(tmp_path):
     assert set(map(random_gradients.check, programs)) == {("Taylor mode", ""), ("reverse mode", "")}
 
 
+def undifferentiated(x, *weights):
+    first, total = slope(net(x, *weights), x), 0
+    for i in range(x.size(1)):
+        total = total + torch.autograd.grad(first[:, i].sum(), x, retain_graph=True)[0][:, i]
+    return total
+
+
 def wide(columns):
     return arguments(columns, rows=256, width=32)()
 
@@ -378,7 +412,9 @@ def test_each_partial_and_each_sum_takes_one_product(function, columns, count):
     assert products(function, *wide(columns)) == count + 1  # The first layer's is the value's.
 
 
-@pytest.mark.parametrize("function", [poisson, summed_in_a_loop, gathered_in_a_loop])
+@pytest.mark.parametrize(
+    "function", [poisson, summed_in_a_loop, gathered_in_a_loop, undifferentiated]
+)
 def test_the_program_does_not_grow_with_the_dimensions(function):
     reports = [torch_anf.explain(function, *wide(columns)) for columns in (12, 40)]
     assert len({report.stages["optimized"].count("\n") for report in reports}) == 1

@@ -152,6 +152,8 @@ Readings read_view(const Node* call, int64_t column) {
   return {{{inner->operand(0), *offset.constant()}}};
 }
 
+bool stops_gradient(const Node* call) { return call->calls("detach") || call->calls(Op::Stop); }
+
 // The columns that a call's column is a sum of. Whether there are any doesn't depend on `column`.
 Readings read(const Node* call, const Link& link, int64_t column) {
   if (link.sort == Link::Sort::Elementwise) return read_arithmetic(call, column);
@@ -163,10 +165,7 @@ Readings read(const Node* call, const Link& link, int64_t column) {
     }
   }
   Node* first = link.operands[0];
-  if (link.sort == Link::Sort::Reshape) {
-    // A formula has the call's derivatives, but need not have its value.
-    return first == call->operand(0) ? Readings({{first, column}}) : std::nullopt;
-  }
+  if (link.sort == Link::Sort::Reshape) return {{{first, column}}};
   if (link.sort == Link::Sort::Expand) {
     if (!spans_rows(first, call)) return {};
     return {{{first, broadcast_column(first, call, column)}}};
@@ -216,8 +215,11 @@ bool Columns::is_traced(Node* node, Use use) {
   const auto leads_on = [&](Node* operand) {
     return (use == Use::Derivative || !operand->pinned) && is_traced(operand, use);
   };
+  if (stops_gradient(node)) return known[node] = use == Use::Value && leads_on(node->operand(0));
   const Link& link = rows_.link(node);
-  if (std::ranges::none_of(link.operands, leads_on)) return known[node] = false;
+  if (link.sort == Link::Sort::Formula || std::ranges::none_of(link.operands, leads_on)) {
+    return known[node] = false;
+  }
   // The derivative of one column of k * grad(u, x) needs only that column of the gradient.
   const bool splits = use == Use::Derivative && link.sort == Link::Sort::Elementwise &&
                       columns > 1 && !node->pinned;
@@ -263,6 +265,7 @@ std::vector<Columns::Part> Columns::parts_of_gradient(const Part& whole) {
 std::vector<Columns::Part> Columns::parts_of(const Part& whole) {
   Node* node = whole.node;
   if (is_gradient(node)) return parts_of_gradient(whole);
+  if (stops_gradient(node)) return {{node->operand(0), whole.column, whole.op, true}};
   std::vector<Part> parts;
   if (const Readings readings = read(node, rows_.link(node), whole.column)) {
     for (const Reading& x : *readings) {
@@ -310,18 +313,24 @@ std::vector<Columns::Part> Columns::trace(const Node* root, std::vector<Part> to
     if (++trail.steps > kMostParts) throw NotCovered("a sum has too many terms", root->origin);
     Part part = std::move(todo.back());
     todo.pop_back();
-    for (const Monomial& kind : kinds_in(part)) trail.visited.emplace(part.node, kind);
+    for (const Monomial& kind : kinds_in(part)) {
+      trail.visited.emplace(part.node, kind, part.is_detached);
+    }
     const Use use = part.op.contains({}) ? Use::Value : Use::Derivative;
     const bool is_held = use == Use::Value && part.node->pinned && part.node != root;
     if (is_held || !is_traced(part.node, use)) {
       ends.push_back(std::move(part));
       continue;
     }
-    std::ranges::move(parts_of(part), std::back_inserter(todo));
+    for (Part& inner : parts_of(part)) {
+      inner.is_detached |= part.is_detached;
+      todo.push_back(std::move(inner));
+    }
     if (!part.node->calls(Family::Concat) && !part.node->calls("select_scatter")) continue;
     for (Node* piece : rows_.link(part.node).operands) {
-      Part passed = {piece, 0, part.op};
-      if (trail.noted.emplace(piece, kinds_in(passed)).second) trail.pieces.push_back(passed);
+      const Part passed = {piece, 0, part.op, part.is_detached};
+      if (trail.noted.emplace(piece, kinds_in(passed), part.is_detached).second)
+        trail.pieces.push_back(passed);
     }
   }
   return ends;
@@ -332,8 +341,9 @@ std::vector<Columns::Part> Columns::trace(const Node* root, std::vector<Part> to
 void Columns::check_pieces(const Node* root, Trail& trail) {
   const auto read = trail.visited;
   const auto is_among = [&](const Part& part, const Trail::Visits& visits) {
-    return std::ranges::all_of(
-        kinds_in(part), [&](const Monomial& kind) { return visits.contains({part.node, kind}); });
+    return std::ranges::all_of(kinds_in(part), [&](const Monomial& kind) {
+      return visits.contains({part.node, kind, part.is_detached});
+    });
   };
   while (!trail.pieces.empty()) {
     const Part piece = std::move(trail.pieces.back());
@@ -356,14 +366,14 @@ Form Columns::form_of(Node* node, int64_t column, const Operator& op) {
   const std::vector<Part> ends = trace(node, {{node, column, op}}, trail);
   if (!trail.pieces.empty()) check_pieces(node, trail);
   Form form;
-  std::unordered_map<const Node*, size_t> positions;
+  std::map<std::pair<const Node*, bool>, size_t> positions;
   for (const Part& part : ends) {
     if (part.node->is_call()) algebra_.builder.origin = part.node->origin;
     Node* base = column_node(part.node, part.column);
-    const auto [entry, is_new] = positions.try_emplace(base, form.size());
-    if (is_new) form.emplace_back(base, Operator());
+    const auto [entry, is_new] = positions.try_emplace({base, part.is_detached}, form.size());
+    if (is_new) form.push_back({base, {}, part.is_detached});
     for (const auto& [monomial, coefficient] : part.op) {
-      form[entry->second].second[monomial] += coefficient;
+      form[entry->second].op[monomial] += coefficient;
     }
   }
   algebra_.builder.origin = before;

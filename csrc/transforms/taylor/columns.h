@@ -27,9 +27,17 @@ struct Coordinates {
   Size rows;
 };
 
-// A sum of operators, each on a vector with one element for each row. If the operator is the
-// identity, the node may instead be a number, or a vector of one element.
-using Form = std::vector<std::pair<Node*, Operator>>;
+// An operator on a vector with one element for each row. If the operator is the identity, the base
+// may instead be a number, or a vector of one element.
+struct Applied {
+  Node* base;
+  Operator op;
+  bool is_detached = false;  // As a gradient is without create_graph.
+
+  bool operator==(const Applied&) const = default;
+};
+
+using Form = std::vector<Applied>;  // Their sum.
 
 class Columns {
  public:
@@ -51,15 +59,16 @@ class Columns {
     Node* node;
     int64_t column;
     Operator op;
+    bool is_detached = false;
   };
 
   // What has been seen on the way back from one column.
   struct Trail {
-    using Visits = std::set<std::pair<const Node*, Monomial>>;
+    using Visits = std::set<std::tuple<const Node*, Monomial, bool>>;
 
     Visits visited;
     std::vector<Part> pieces;  // Of each concatenation, whether it was read or passed over.
-    std::set<std::pair<const Node*, std::set<Monomial>>> noted;
+    std::set<std::tuple<const Node*, std::set<Monomial>, bool>> noted;
     int64_t steps = 0;
   };
 

@@ -73,6 +73,38 @@ Found layer_norm(const Named& x) {
   return x["bias"].is_none() ? y : y + x["bias"];
 }
 
+Found variance(const Named& x) {
+  if (x["dim"].is_none() || x["dim"].length() == 0) return std::nullopt;
+  const Ints dims = x["dim"].integers();
+  double count = 1;
+  for (const int64_t dim : dims) count *= x["self"].size(dim).real();
+  count -= x["correction"].is_none() ? 1 : x["correction"].real();
+  const Expr centred = x["self"] - x["self"].call("mean.dim", {dims, true});
+  return count > 0 ? sum(square(centred), dims) / count : Found();
+}
+
+Found deviation(const Named& x) {
+  const Found spread = variance(x);
+  return spread ? spread->call("sqrt") : spread;
+}
+
+// With this threshold, softplus is exact in float64.
+Found log_sigmoid(const Named& x) { return -(-x["self"]).call("softplus", {1, 40}); }
+
+Found gated_unit(const Named& x) {
+  const int64_t dim = x["dim"].integer();
+  const int64_t half = x["self"].size(dim).integer() / 2;
+  const Expr gate = rules::slice(x["self"], dim, half, 2 * half).call("sigmoid");
+  return rules::slice(x["self"], dim, 0, half) * gate;
+}
+
+Found cross_product(const Named& x) {
+  const auto turned = [&](const char* name, int64_t by) {
+    return x[name].call("roll", {Ints{by}, Ints{x["dim"].integer()}});
+  };
+  return turned("self", -1) * turned("other", 1) - turned("self", 1) * turned("other", -1);
+}
+
 // Halves are multiplied until one factor is left.
 Found product_along(const Named& x) {
   const int64_t dim = x["dim"].integer();
@@ -94,7 +126,7 @@ Found determinant(const Named& x) {
   return sign_of_determinant(x).value() * x["A"].call("_linalg_slogdet")[1].call("exp");
 }
 
-struct Formula {
+struct Recipe {
   Found (*build)(const Named&);
   // The operator's own rule reads its result, and so differs from the formula for a user who holds
   // that result and takes a gradient with respect to it.
@@ -104,7 +136,7 @@ struct Formula {
 }  // namespace
 
 Node* formula_of(Algebra& algebra, Node* call) {
-  static const std::unordered_map<std::string_view, Formula> formulas = {
+  static const std::unordered_map<std::string_view, Recipe> formulas = {
       {"addmm", {affine_map, false}},
       {"mv", {matrix_times_vector, false}},
       {"bmm", {batched_product, false}},
@@ -113,6 +145,12 @@ Node* formula_of(Algebra& algebra, Node* call) {
       {"_linalg_det", {determinant, true}},
       {"linalg_vector_norm", {euclidean_norm, true}},
       {"_softmax", {softmax, true}},
+      {"_safe_softmax", {softmax, true}},
+      {"var.correction", {variance, false}},
+      {"std.correction", {deviation, true}},
+      {"log_sigmoid_forward", {log_sigmoid, false}},
+      {"glu", {gated_unit, false}},
+      {"linalg_cross", {cross_product, false}},
       {"_log_softmax", {log_softmax, true}},
       {"logsumexp", {logsumexp, true}},
       {"prod.dim_int", {product_along, true}},

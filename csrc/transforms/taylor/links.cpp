@@ -5,6 +5,7 @@
 #include "ops/shapes.h"
 #include "transforms/rules/registry.h"
 #include "transforms/taylor/formulas.h"
+#include "transforms/taylor/rearrange.h"
 
 namespace anf::taylor {
 namespace {
@@ -51,6 +52,15 @@ bool is_linear_within_rows(const Node* call, int64_t rank) {
   if (call->calls("mm")) return true;
   if (call->calls("index.Tensor")) return indexes_within_rows(call);
   if (is_one_of(call, {"triu", "tril"})) return rank > 2;
+  if (call->calls("repeat")) {
+    const std::vector<Type>& counts = call->operand(1)->type.elements();
+    return std::ssize(counts) == rank && counts[0].integer() == 1;
+  }
+  if (call->calls("constant_pad_nd")) {
+    const Value* filling = call->operand(2)->type.constant();
+    return std::ssize(call->operand(1)->type.elements()) < 2 * rank && filling &&
+           filling->number() == 0;
+  }
   if (call->calls("permute")) return wrap_dim(call->operand(1)->type.elements().at(0), rank) == 0;
   const bool is_linear = call->calls(Family::Sum) || call->calls(Family::Mean) ||
                          call->calls(Family::Split) || replaces_part(call) ||
@@ -76,7 +86,8 @@ Link link_of_concat(const Node* call) {
 Link link_of(Algebra& algebra, Node* call) {
   const Node* inner = without_getitem(call);
   if (!inner->primitive() || inner->primitive()->has_effect || inner->operands().empty()) return {};
-  if (Node* formula = formula_of(algebra, call)) return {Reshape, {formula}};
+  if (Node* same = without_rearrangement(algebra, call); same != call) return {Reshape, {same}};
+  if (Node* formula = formula_of(algebra, call)) return {Formula, {formula}};
   if (inner->calls("_linalg_slogdet") && inner != call && call->operand(1)->type.integer() == 1) {
     return {Determinant, {inner->operand(0)}};
   }
@@ -91,18 +102,10 @@ Link link_of(Algebra& algebra, Node* call) {
   }
   Node* first = inner->operand(0);
   if (!first->type.tensor() || first->type.tensor()->rank() == 0) return {};
-  if (call->calls(Family::Reshape) || call->calls(Op::Materialize) || call->calls(Op::After) ||
-      is_one_of(call, {"alias", "clone", "_to_copy", "unsqueeze", "squeeze", "squeeze.dim",
-                       "squeeze.dims"})) {
-    return {Reshape, {first}};
-  }
+  if (call->calls(Op::After) || call->calls("_to_copy")) return {Reshape, {first}};
   if (call->calls("expand")) return {Expand, {first}};
   if (call->calls("copy")) return {Expand, {call->operand(1)}, {first}};
   if (!is_linear_within_rows(inner, first->type.tensor()->rank())) return {};
-  // u[:, 0] of one column. As a reshape, its gradient is a view too.
-  if (call->calls("select.int") && !drops_elements(call) && call->operand(2)->type.integer() == 0) {
-    return {Reshape, {first}};
-  }
   if (call->calls("mm")) return {Linear, {first}, {call->operand(1)}};
   return {Linear, replaces_part(call) ? Nodes{first, call->operand(1)} : Nodes{first}};
 }
@@ -121,7 +124,7 @@ Node* call_linear(Algebra& algebra, const Node* call, const Nodes& operands) {
 
 bool drops_elements(const Node* call) {
   if (call->calls(Op::GetItem) || replaces_part(call) ||
-      is_one_of(call, {"index.Tensor", "index_select", "triu", "tril"})) {
+      is_one_of(call, {"index.Tensor", "index_select", "triu", "tril", "constant_pad_nd"})) {
     return true;
   }
   return call->primitive()->is_view &&

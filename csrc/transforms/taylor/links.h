@@ -9,18 +9,20 @@ struct Link {
   enum class Sort : uint8_t {
     Unknown,      // It may mix rows, or Taylor mode has no way through it.
     Reshape,      // The operand's elements, in order.
+    Formula,      // The operand's derivatives, in order. formulas.h builds it from simpler calls.
     Expand,       // The operand, broadcast to the result's sizes.
     Linear,       // The same call serves for derivatives, with any number of rows.
     Elementwise,  // slopes.h has its derivatives.
     Determinant,  // The logarithm of the absolute value of each matrix's.
   };
 
+  bool keeps_order() const { return sort == Sort::Reshape || sort == Sort::Formula; }
+
   Sort sort = Sort::Unknown;
   Nodes operands;  // The tensors that may carry rows.
   Nodes fixed;     // These must not depend on the coordinates.
 };
 
-// A call such as softmax is linked to its formula, which this builds from simpler calls.
 Link link_of(Algebra& algebra, Node* call);
 
 // A linear call again, with other tensors for its link's operands.

@@ -293,27 +293,31 @@ Scaled Partials::weighted(const Scaled& stack, size_t dim, const std::vector<dou
 
 // A vector with an element for each row, or one for all.
 Node* Partials::evaluate(const Form& form) {
-  Terms terms;
-  bool has_derivative = false;
-  for (const auto& [base, whole] : form) {
+  Terms terms, detached;
+  for (const auto& [base, whole, is_detached] : form) {
+    Terms& sum = is_detached ? detached : terms;
     Operator op = whole;
-    if (const auto value = op.extract(Monomial())) terms.push_back({value.mapped(), base});
+    // Python's sum starts as 0 + ...
+    if (const auto value = op.extract(Monomial()); value && !algebra_(base).equals(0)) {
+      sum.push_back({value.mapped(), base});
+    }
     if (const std::optional<Scaled> found = partial(base, std::move(op))) {
       witness(found->node);
-      terms.push_back(*found);
-      has_derivative = true;
+      sum.push_back(*found);
     }
   }
-  // The sum may start as 0 + ..., which Python's does.
-  std::erase_if(terms, [&](const Scaled& term) { return algebra_(term.node).equals(0); });
-  return has_derivative || !terms.empty() ? algebra_.total(std::move(terms)) : nullptr;
+  if (!detached.empty()) {
+    Node* part = algebra_.total(std::move(detached));
+    terms.push_back({1, part->type.tensor() ? algebra_.call("detach", {algebra_(part)}) : part});
+  }
+  return terms.empty() ? nullptr : algebra_.total(std::move(terms));
 }
 
 // The stack, if these columns are just the first derivatives of one tensor along a stacked source.
 Node* Partials::whole_stack(const std::vector<Form>& forms) {
-  if (forms[0].size() != 1 || forms[0][0].second.size() != 1) return nullptr;
-  Node* base = forms[0][0].first;
-  const auto& [first, coefficient] = *forms[0][0].second.begin();
+  if (forms[0].size() != 1 || forms[0][0].op.size() != 1) return nullptr;
+  Node* base = forms[0][0].base;
+  const auto& [first, coefficient] = *forms[0][0].op.begin();
   if (first.size() != 1) return nullptr;
   const size_t source = coordinates_.source_of(first[0]);
   if (!is_stacked(source) || coordinates_.count(source) != std::ssize(forms)) return nullptr;

@@ -28,6 +28,21 @@ std::optional<double> uniform_value(const Node* dout) {
   return value ? value->number() : std::nullopt;
 }
 
+// If each row of a matrix is the same row of an identity, which row that is.
+Node* hot_column(const Node* dout) {
+  const Shape sizes = sizes_of(dout);
+  while (dout->calls("expand") || dout->calls("repeat") || dout->calls("unsqueeze") ||
+         dout->calls("clone")) {
+    dout = dout->operand(0);
+    if (!dout->type.tensor() || sizes_of(dout).empty() || sizes_of(dout).back() != sizes.back()) {
+      return nullptr;
+    }
+  }
+  const bool is_row =
+      sizes.size() == 2 && dout->calls("select.int") && dout->operand(0)->calls("eye");
+  return is_row ? dout->operand(2) : nullptr;
+}
+
 // A run reads one number to learn whether the derivatives are finite, which would stall a device.
 bool can_be_source(const Node* node) {
   const TensorType* type = node->type.tensor();
@@ -76,6 +91,11 @@ void Rows::add_request(Node* call) {
       continue;
     }
     if (!douts[i]->type.tensor() || sizes_of(douts[i]) != sizes_of(ys[i])) return;
+    if (Node* column = hot_column(douts[i])) {
+      request.summed.push_back(
+          {1, algebra_(ys[i]).call("select.int", {1, algebra_(column)}).node()});
+      continue;
+    }
     request.douts.push_back(douts[i]);
     request.summed.push_back({1, (algebra_(ys[i]) * algebra_(douts[i])).node()});
   }
@@ -224,7 +244,7 @@ Rows::Finding Rows::judge(Node* call, const Node* source, const Findings& known)
     return coupled;
   const bool broadcasts = found.sort == Link::Sort::Elementwise || found.sort == Link::Sort::Expand;
   for (const Node* operand : found.operands) {
-    if (!depends(operand) || found.sort == Link::Sort::Reshape) continue;
+    if (!depends(operand) || found.keeps_order()) continue;
     const Shape& sizes = sizes_of(operand);
     if (sizes[0] != type->sizes[0] || (broadcasts && sizes.size() != type->sizes.size())) {
       return coupled;

@@ -11,6 +11,13 @@ void list_calls(Node* node, NodeSet& seen, Nodes& calls) {
   calls.push_back(node);
 }
 
+Nodes calls_for(Node* result) {
+  Nodes calls;
+  NodeSet seen;
+  list_calls(result, seen, calls);
+  return calls;
+}
+
 std::optional<double> number_in(const Node* node) {
   return node->type.constant() ? node->type.constant()->number() : std::nullopt;
 }
@@ -47,15 +54,12 @@ Node* Slopes::scalar(const Positions& positions) {
   if (const auto found = scalars_.find(positions); found != scalars_.end()) return found->second;
   Node* lower = scalar({positions.begin(), positions.end() - 1});
   if (lower->type.is(Kind::Zero)) return scalars_[positions] = lower;
-  Nodes calls;
-  NodeSet seen;
-  list_calls(lower, seen, calls);
   const Seed seed{lower, full(List(), 1, Expr(builder_, lower)).node()};
   const Nodes wrt = {operands_[positions.back()]};
-  Node* slope = KTransform().pull_back(builder_, calls, {&seed, 1}, wrt)[0];
+  Node* slope = KTransform().pull_back(builder_, calls_for(lower), {&seed, 1}, wrt)[0];
   // Zeros that no longer read dout, as for relu's second derivative. Which weights then get None
   // and which get zeros depends on the mode.
-  if (slope->calls("new_zeros") || (slope->calls("full") && number_in(slope->operand(1)) == 0)) {
+  if (slope->is_call() && !active_nodes(calls_for(slope), {&seed.dout, 1}).contains(slope)) {
     throw NotCovered("a derivative of " + scalars_[{}]->primitive()->label + " is all zeros",
                      builder_.origin);
   }

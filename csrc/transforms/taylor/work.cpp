@@ -20,7 +20,7 @@ double elements_in(const Node* node) {
 double rule_work(Rows& rows, Node* call) {
   if (!call->type.tensor()) return 0;
   const Link::Sort sort = rows.link(call).sort;
-  if (sort == Link::Sort::Reshape) return 0;
+  if (rows.link(call).keeps_order()) return 0;
   if (sort == Link::Sort::Determinant) {
     const Node* matrices = rows.link(call).operands[0];
     const auto depth = static_cast<double>(sizes_of(matrices).back().hint());
