@@ -31,8 +31,10 @@ torch::autograd::variable_list redeem(const torch::autograd::variable_list& dout
 
 void AnfBackward::compiled_args(dynamo::CompiledNodeArgs& args) const {
   auto copy = make_node<AnfBackward>(compiled_, segment_, torch::autograd::edge_list(next_edges()));
-  // Unpacking takes the node's lock, but changes nothing.
-  for (const IValue& value : const_cast<AnfBackward*>(this)->unpack(false)) {
+  // These take the node's lock, but change nothing that a caller could see.
+  auto* self = const_cast<AnfBackward*>(this);
+  copy->is_restored_ = self->restore_changed();
+  for (const IValue& value : self->unpack(false)) {
     const bool is_tensor = value.isTensor() && value.toTensor().defined();
     copy->saved_.emplace_back(is_tensor ? IValue(without_history(value.toTensor())) : value);
   }

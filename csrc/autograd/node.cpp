@@ -28,6 +28,10 @@ void AnfBackward::save(const IValue& value) {
     return;
   }
   const at::Tensor& tensor = value.toTensor();
+  if (compiled_->plan.segments[segment_].saved()[saved_.size()].may_change && tensor.defined() &&
+      !tensor.is_inference()) {
+    snapshots_.emplace_back(saved_.size(), tensor);
+  }
   const bool is_output = tensor.defined() && torch::autograd::impl::grad_fn_unsafe(tensor) == this;
   saved_.emplace_back(SavedVariable(tensor, is_output));
 }
@@ -35,6 +39,7 @@ void AnfBackward::save(const IValue& value) {
 void AnfBackward::release_variables() {
   const std::scoped_lock lock(mutex_);
   ticket_.reset();
+  snapshots_.clear();
   for (auto& entry : saved_) {
     if (auto* variable = std::get_if<SavedVariable>(&entry)) {
       variable->reset_data();
@@ -62,17 +67,40 @@ at::Tensor AnfBackward::with_history(const at::Tensor& tensor, const Segment::Sa
   return alias;
 }
 
-std::vector<IValue> AnfBackward::unpack(bool create_graph) {
+bool AnfBackward::restore_changed() {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [position, snapshot] : snapshots_) {
+    if (!snapshot.copy().defined() || !snapshot.has_changed()) continue;
+    saved_[position] = SavedVariable(snapshot.copy(), false);
+    is_restored_ = true;
+  }
+  return is_restored_;
+}
+
+// For a tensor that only a replay would read.
+bool AnfBackward::is_change_harmless(size_t position) const {
+  const auto found = std::ranges::find(snapshots_, position, [](auto& x) { return x.first; });
+  if (found == snapshots_.end() || !found->second.has_changed()) return false;
+  return std::ranges::none_of(saved_, [&](const auto& entry) {
+    const auto* value = std::get_if<IValue>(&entry);
+    return value && found->second.may_be_in(*value);
+  });
+}
+
+std::vector<IValue> AnfBackward::unpack(bool replays, const std::vector<bool>& is_read) {
+  const bool create_graph = replays && c10::GradMode::is_enabled();
   const std::scoped_lock lock(mutex_);
   const std::vector<Segment::Saved>& facts = compiled_->plan.segments[segment_].saved();
   TORCH_CHECK(!has_lost_tape_, torch::autograd::ERR_BACKWARD_TWICE);
   std::vector<IValue> values;
   values.reserve(saved_.size() + num_inputs());
   for (size_t i = 0; i < saved_.size(); ++i) {
-    if (create_graph && facts[i].history == Segment::Saved::History::Replayed) continue;
+    if (replays && facts[i].history == Segment::Saved::History::Replayed) continue;
     const auto* variable = std::get_if<SavedVariable>(&saved_[i]);
     if (!variable) {
       values.push_back(std::get<IValue>(saved_[i]));
+    } else if (!is_read.empty() && !is_read[i] && is_change_harmless(i)) {
+      values.push_back(vm::zero());
     } else if (create_graph) {
       values.emplace_back(with_history(variable->unpack(getptr()), facts[i]));
     } else {
@@ -83,23 +111,25 @@ std::vector<IValue> AnfBackward::unpack(bool create_graph) {
 }
 
 variable_list AnfBackward::apply(variable_list&& douts) {
-  const bool create_graph = c10::GradMode::is_enabled();
-  const bool is_batch = create_graph && are_batched(douts);
-  if (!is_batch && !have_tangents(douts)) return run(std::move(douts), create_graph);
+  // Residuals may hold what has changed, so they are made again, as for create_graph.
+  const bool replays = restore_changed() || c10::GradMode::is_enabled();
+  const bool is_batch = replays && are_batched(douts);
+  if (!is_batch && !have_tangents(douts)) return run(std::move(douts), replays);
   is_last_run_ = false;  // It runs several times, and the engine releases it afterwards.
   const auto pull = [this](variable_list part) { return apply(std::move(part)); };
   return is_batch ? pull_each_sample(douts, pull) : pull_duals(douts, compiled_->plan.graph, pull);
 }
 
-variable_list AnfBackward::run(variable_list douts, bool create_graph) {
+variable_list AnfBackward::run(variable_list douts, bool replays) {
+  const bool create_graph = c10::GradMode::is_enabled();
   for (at::Tensor& dout : douts) {
-    if (create_graph && dout.defined() && !is_ordinary(dout)) dout = as_dense(dout);
+    if (replays && dout.defined() && !is_ordinary(dout)) dout = as_dense(dout);
   }
   std::vector<bool> wanted(num_outputs());
   for (size_t i = 0; i < wanted.size(); ++i) wanted[i] = task_should_compute_output(i);
-  const auto backward = compiled_->backward(segment_, douts, wanted, create_graph);
+  const auto backward = compiled_->backward(segment_, douts, wanted, replays);
 
-  std::vector<IValue> arguments = unpack(create_graph);
+  std::vector<IValue> arguments = unpack(replays, backward->is_read);
   // The VM is then the only owner, and frees each saved tensor after its last use.
   if (is_last_run_) release_variables();
   for (at::Tensor& dout : douts) {

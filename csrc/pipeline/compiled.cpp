@@ -65,6 +65,7 @@ std::shared_ptr<const Backward> Compiled::backward(size_t index, c10::ArrayRef<a
   const auto backward = std::make_shared<Backward>();
   if (create_graph) {
     Function::Options options;
+    options.is_backward = true;
     for (size_t i = 0; i < graph->parameters.size(); ++i) {
       const Type type = graph->parameters[i]->type.not_zero();
       const TensorType* tensor = type.tensor();
@@ -73,6 +74,9 @@ std::shared_ptr<const Backward> Compiled::backward(size_t index, c10::ArrayRef<a
     }
     backward->function = std::make_shared<Function>(module, graph, host, std::move(options));
   } else {
+    const Manager manager(graph);
+    for (const Node* parameter : graph->parameters)
+      backward->is_read.push_back(!manager.uses(parameter).empty());
     backward->executable.emplace(compile_bytecode(graph, tier), host);
   }
   timer.report();

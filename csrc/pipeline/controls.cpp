@@ -13,6 +13,10 @@ namespace {
 
 bool draws(const Node* call) { return call->primitive() && call->primitive()->happens_once(); }
 
+bool gives_list(const Node* call) {
+  return is_control(call) && std::ranges::count(call->type.elements(), Kind::List, &Type::kind) > 0;
+}
+
 Node*& token_of(Node* call) {
   return *std::ranges::find(call->inputs, Kind::Token,
                             [](Node* node) { return node->type.kind(); });
@@ -76,11 +80,12 @@ Controls::Controls(Graph* graph, NodeSpan sources, const NodeSet& overwritten) {
   const Nodes& calls = manager.calls(graph);
   const auto active = active_nodes(calls, sources);
   for (Node* call : calls) {
-    if (active.contains(call) && find_inside(call, draws)) draws_[call] = keep_draws(call, manager);
+    if ((active.contains(call) || gives_list(call)) && find_inside(call, draws))
+      draws_[call] = keep_draws(call, manager);
   }
   k_.add_residuals(calls, active);
   for (const Node* call : calls) {
-    if (k_.has_residuals(call)) unread_[call] = unread_inputs(call);
+    if (gives_list(call)) unread_[call] = unread_inputs(call);
   }
 }
 
@@ -92,15 +97,17 @@ Nodes Controls::replayed_inputs(const Node* call, Module& module) const {
   return inputs;
 }
 
-Nodes Controls::replay_inputs(NodeSpan values, const NodeSet& active) const {
+bool Controls::is_rebuilt(const Node* node) {
+  return node->type.is(Kind::List) && node->is_call() && !node->calls(Op::KeepDraws);
+}
+
+Nodes Controls::replay_inputs(NodeSpan values) const {
   const auto is_replayed = [&](const Node* node) {
     return node->calls(Op::Tuple) || is_control(node) || node->calls(Op::ListGet) ||
-           (node->type.is(Kind::List) && active.contains(node));
+           is_rebuilt(node);
   };
   Nodes todo;
-  std::ranges::copy_if(values, std::back_inserter(todo), [&](const Node* value) {
-    return value->type.is(Kind::List) && is_replayed(value);
-  });
+  std::ranges::copy_if(values, std::back_inserter(todo), is_rebuilt);
   NodeSet seen(todo.begin(), todo.end());
   Nodes inputs;
   while (!todo.empty()) {

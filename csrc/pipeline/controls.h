@@ -2,7 +2,7 @@
 //
 // Each that a gradient passes through returns a list of residuals. That has no history, so under
 // create_graph backward makes it again from the call's arguments, and from the results of the
-// call's draws.
+// call's draws. So it does if an argument has changed, since a list may hold the user's memory.
 #pragma once
 
 #include "transforms/k/k_transform.h"
@@ -17,8 +17,10 @@ class Controls {
 
   const KTransform& k() const { return k_; }
 
-  // What to save so that a replay can rebuild the lists among `values` that have a gradient.
-  Nodes replay_inputs(NodeSpan values, const NodeSet& active) const;
+  // Whether it is a list that a replay makes again.
+  static bool is_rebuilt(const Node* node);
+  // What to save so that a replay can rebuild those among `values`.
+  Nodes replay_inputs(NodeSpan values) const;
 
   // A copy of a control call in another graph. The calls that still read forward's nodes are added
   // to `unclosed`.
@@ -30,7 +32,8 @@ class Controls {
 
   KTransform k_;
   NodeMap draws_;  // For each control call that draws, the list of its draws' results.
-  // For each control call with residuals, the positions of the inputs that its replay doesn't read.
+  // For each control call that gives a list, the positions of the inputs that its replay doesn't
+  // read.
   std::unordered_map<const Node*, std::vector<size_t>> unread_;
 };
 

@@ -39,6 +39,7 @@ Function::Function(std::shared_ptr<const Module> module, Graph* graph, std::shar
 std::shared_ptr<const Function::Outcome> Function::compile(Signature signature) const {
   // Whatever watches the ATen tier would see a second run as well.
   signature.allows_taylor_mode = signature.tier == vm::Tier::Fused;
+  signature.is_backward = options_.is_backward;
   const auto outcome = std::make_shared<Outcome>(Outcome{std::move(signature)});
   const std::shared_ptr<const Outcome> last = plans_.latest();
   const PlanTimer timer(host_.get(), graph_->name,

@@ -9,9 +9,10 @@ namespace anf {
 
 class Function;
 
-// One form of a segment's backward. Exactly one of the fields is set.
+// One form of a segment's backward: an executable or a function.
 struct Backward {
   std::optional<vm::Executable> executable;
+  std::vector<bool> is_read;                 // For each of the executable's arguments.
   std::shared_ptr<const Function> function;  // For create_graph.
 };
 
@@ -46,6 +47,7 @@ class Function {
     std::vector<Varying> varying;
     // What the front end saw, for each result that is a tensor. A plan that disagrees is refused.
     std::vector<std::optional<bool>> requires_grad;
+    bool is_backward = false;
   };
 
   // The module must not change from now on.

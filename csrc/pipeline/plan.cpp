@@ -9,6 +9,7 @@
 #include "ops/infer.h"
 #include "ops/shapes.h"
 #include "opt/passes.h"
+#include "pipeline/list_readers.h"
 #include "transforms/k/expand.h"
 
 namespace anf {
@@ -150,6 +151,7 @@ Plan::Plan(Graph* source, const Signature& signature, std::shared_ptr<Host> host
   }
   differentiate(typed);
   graph = clone(typed, module);
+  if (!signature.is_backward) separate_list_readers(graph, signature.requires_grad);
 
   const Forward facts(graph, signature.requires_grad, std::move(written), tier);
   symbols = facts.symbols;

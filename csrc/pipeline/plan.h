@@ -13,6 +13,7 @@ struct Signature {
   vm::Tier tier = vm::Tier::Fused;
   // Whoever runs such a plan must be ready for its `exit`. See transforms/taylor/taylor.h.
   bool allows_taylor_mode = false;
+  bool is_backward = false;  // Then nothing asks for the gradient of one result for another.
 };
 
 // A call works on a list of slots: the arguments, what the steps make, and what forward returns.

@@ -20,7 +20,8 @@ class Segment {
     const Node* original;
     Node* value;  // What forward returns for it: the same node, or a copy.
     History history = History::None;
-    size_t edge = 0;  // Among the inputs or the outputs.
+    size_t edge = 0;          // Among the inputs or the outputs.
+    bool may_change = false;  // Before backward, with no error in eager.
   };
 
   // Adds to forward's graph what the segment needs from it.

@@ -5,6 +5,7 @@
 #include "lower/kernel_call.h"
 #include "lower/row_blocking.h"
 #include "ops/aliasing.h"
+#include "ops/control.h"
 #include "ops/elementwise.h"
 #include "transforms/saving.h"
 
@@ -24,12 +25,15 @@ class SegmentCosts : public SavingCosts {
         needed_(manager_.free_variables(backward)),
         own_(segment.calls.begin(), segment.calls.end()) {
     for (Node* node : needed_) note_read(node);
-    for (Node* node : forward.controls->replay_inputs(needed_, forward.active)) {
+    for (Node* node : forward.controls->replay_inputs(needed_)) {
       note_read(node);
       stored_.insert(memory_owner(node));
+      in_controls_.insert(memory_owner(node));
       needed_.push_back(node);
     }
     for (const Node* call : segment.calls) {
+      for (Node* argument : forward.controls->k().saved_by_rules(call))
+        eager_saves_.insert(memory_owner(argument));
       // Eager's checkpoint keeps its inputs.
       if (call->origin.recompute == 0) continue;
       for (Node* operand : flat_operands(call)) eager_saves_.insert(memory_owner(operand));
@@ -41,7 +45,7 @@ class SegmentCosts : public SavingCosts {
     for (Node* node : choose_saved(needed_, *this)) {
       if (node->type.is(Kind::Tuple))
         throw Unsupported("a gradient that reads a list", node->origin);
-      saved.push_back({node, needs_copy(node)});
+      saved.push_back({node, needs_copy(node), may_change(node)});
     }
     return saved;
   }
@@ -58,9 +62,10 @@ class SegmentCosts : public SavingCosts {
   void note_read(Node* node) {
     const bool is_list = node->calls(Op::Tuple);
     for (Node* read : is_list ? flat_operands(node) : Nodes{node}) {
-      eager_saves_.insert(memory_owner(read));
+      if (is_list) eager_saves_.insert(memory_owner(read));
       if (is_list || aliased(read)) stored_.insert(memory_owner(read));
       for (const Use& use : manager_.uses(read)) {
+        (use.user && is_control(use.user) ? in_controls_ : eager_saves_).insert(memory_owner(read));
         if (is_in_region(use.user)) continue;
         const bool is_in_row_blocks = vm::suits_row_blocks(read->type) && is_in_product(use.user);
         (is_in_row_blocks ? multiplied_ : stored_).insert(memory_owner(read));
@@ -83,7 +88,14 @@ class SegmentCosts : public SavingCosts {
     const Node* owner = memory_owner(node);
     return node->type.tensor() &&
            (forward_.overwritten.contains(owner) ||
-            (forward_.shared.contains(owner) && !eager_saves_.contains(owner)));
+            (forward_.shared.contains(owner) && !eager_saves_.contains(owner) &&
+             !in_controls_.contains(owner)));
+  }
+
+  bool may_change(Node* node) const {
+    const Node* owner = memory_owner(node);
+    return node->type.tensor() && !needs_copy(node) && !eager_saves_.contains(owner) &&
+           (forward_.shared.contains(owner) || is_opaque(owner));
   }
 
   int64_t of_saving(Node* node) const override {
@@ -119,6 +131,7 @@ class SegmentCosts : public SavingCosts {
   Nodes needed_;
   NodeSet own_;
   NodeSet eager_saves_;  // As the owners of their memory.
+  NodeSet in_controls_;  // Read by the backward or the replay of a branch or loop.
   NodeSet stored_;       // Backward needs these in memory.
   NodeSet multiplied_;   // And these only a row block at a time.
 };

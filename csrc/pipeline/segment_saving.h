@@ -9,6 +9,9 @@ struct Saving {
   Node* node;
   // Its memory may change before backward with no error in eager, so a copy is saved.
   bool needs_copy;
+  // The same, of what a branch or loop reads or gives. Residuals may hold its memory, and it may be
+  // large, so the autograd node decides what to do: see autograd/snapshot.h.
+  bool may_change;
 };
 
 // `backward` is optimised, and reads forward's nodes as free variables. What the lists among those

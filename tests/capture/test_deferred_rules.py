@@ -381,6 +381,19 @@ def test_state_is_read_when_backward_runs(monkeypatch):
         assert_close(grad(y, x, retain_graph=True)[0], torch.full_like(x, scale))
 
 
+def test_a_closures_variable_is_read_when_backward_runs():
+    scale = 1.0
+
+    def f(x):
+        y = x.sin()
+        y.register_hook(lambda g: g * scale)
+        return y.sum()
+
+    y = source(f)(x := leaf(3))
+    scale = 3.0
+    assert_close(grad(y, x)[0], 3 * x.cos())
+
+
 def test_a_loop_stays_staged_and_notices_a_change_of_state(monkeypatch):
     def f(x):
         for _ in range(50):

@@ -86,7 +86,7 @@ class BodyTransform {
         results_(results_of(forward_)),
         carries_(body.is_loop ? results_.size() : 0) {}
 
-  void run(KTransform& k, std::vector<bool>& is_read) {
+  std::vector<bool> run(KTransform& k, std::vector<bool>& is_read) {
     Graph* backward = builder_.graph;
     if (carries_ > 0) {
       backward->add_parameter("go", Kind::Bool);
@@ -110,9 +110,11 @@ class BodyTransform {
 
     Nodes gradients = differentiate(k, seeds);
     set_results(backward, std::move(gradients));
+    std::vector<bool> is_saved = parameters_that_rules_read(k);
     close(is_read);
     read_residuals(residuals);
     write_residuals();
+    return is_saved;
   }
 
  private:
@@ -170,6 +172,19 @@ class BodyTransform {
       todo.pop_back();
       for (Node*& input : call->inputs) follow(input, call);
     }
+  }
+
+  std::vector<bool> parameters_that_rules_read(const KTransform& k) {
+    NodeSet owners;
+    for_each_read([&](Node* node, const Node* reader) {
+      if (reader && !is_control(reader)) owners.insert(memory_owner(node));
+    });
+    for (const Node* call : calls_) {
+      for (Node* argument : k.saved_by_rules(call)) owners.insert(memory_owner(argument));
+    }
+    std::vector<bool> found;
+    for (Node* parameter : forward_->parameters) found.push_back(owners.contains(parameter));
+    return found;
   }
 
   // Replaces each of forward's values that backward reads: by an argument, by a residual, or by a
@@ -247,9 +262,9 @@ class BodyTransform {
 
 }  // namespace
 
-void transform_body(KTransform& k, const BodyPair& body, const std::vector<bool>& is_active,
-                    std::vector<bool>& is_read) {
-  BodyTransform(body, is_active).run(k, is_read);
+std::vector<bool> transform_body(KTransform& k, const BodyPair& body,
+                                 const std::vector<bool>& is_active, std::vector<bool>& is_read) {
+  return BodyTransform(body, is_active).run(k, is_read);
 }
 
 }  // namespace anf

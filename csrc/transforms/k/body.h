@@ -23,7 +23,9 @@ struct BodyPair {
 //   arguments...    those that are no carries. `is_read` is set for each that it reads.
 //
 // It gives the sums, or in a loop everything before the residuals.
-void transform_body(KTransform& k, const BodyPair& body, const std::vector<bool>& is_active,
-                    std::vector<bool>& is_read);
+//
+// The result says of each argument whether a rule reads it on every path, so that eager saves it.
+std::vector<bool> transform_body(KTransform& k, const BodyPair& body,
+                                 const std::vector<bool>& is_active, std::vector<bool>& is_read);
 
 }  // namespace anf

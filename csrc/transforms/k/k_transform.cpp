@@ -111,12 +111,28 @@ const KTransform::Callee& KTransform::transform_bodies(const Node* call,
     callee.backward.back()->output = body->module->constant(None{});
   }
   std::vector<bool> is_read(count);
+  std::vector<bool> is_saved(count, true);
   for (size_t i = 0; i < bodies.size(); ++i) {
-    transform_body(*this, {callee.forward[i], callee.backward[i], call->calls(Op::Loop)},
-                   callee.is_active, is_read);
+    const std::vector<bool> by_body =
+        transform_body(*this, {callee.forward[i], callee.backward[i], call->calls(Op::Loop)},
+                       callee.is_active, is_read);
+    for (size_t j = 0; j < count; ++j) is_saved[j] = is_saved[j] && by_body[j];
   }
   callee.is_read = std::move(is_read);
+  callee.is_saved = std::move(is_saved);
   return callee;
+}
+
+Nodes KTransform::saved_by_rules(const Node* call) const {
+  if (!has_residuals(call)) return {};
+  const std::vector<bool>& is_saved = calls_.at(call)->is_saved;
+  // A loop has gained its residuals as a last carry.
+  const size_t added = call->calls(Op::Loop) ? call->type.elements().size() - 1 : is_saved.size();
+  Nodes saved;
+  for (size_t i = 0; i < is_saved.size(); ++i) {
+    if (is_saved[i]) saved.push_back(passed_by(call)[i < added ? i : i + 1]->current());
+  }
+  return saved;
 }
 
 void KTransform::add_residuals(NodeSpan calls, const NodeSet& active) {

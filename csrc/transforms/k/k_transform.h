@@ -46,6 +46,8 @@ class KTransform {
   // too. Bodies must be lifted.
   void add_residuals(NodeSpan calls, const NodeSet& active);
   bool has_residuals(const Node* call) const { return calls_.contains(call); }
+  // The arguments of such a call that eager saves, on any path on which each loop makes a trip.
+  Nodes saved_by_rules(const Node* call) const;
 
   // The backward half: the gradients of `wrt`, built where `builder` stands. `calls` are those to
   // differentiate, in the order that they run.
@@ -59,6 +61,7 @@ class KTransform {
     std::vector<bool> is_read;    // Whether backward reads each argument.
     std::vector<Graph*> forward;
     std::vector<Graph*> backward;
+    std::vector<bool> is_saved;  // Whether a rule of every body reads each argument.
   };
 
   const Callee& transform_bodies(const Node* call, std::vector<bool> is_active);

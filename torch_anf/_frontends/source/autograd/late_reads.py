@@ -40,6 +40,13 @@ def _attribute(thing: Any, name: str) -> list[Any]:
     return [getattr(thing, name, MISSING)]
 
 
+def _cell(cell: types.CellType, _: str) -> list[Any]:
+    try:
+        return [cell.cell_contents]
+    except ValueError:  # It is empty.
+        return [MISSING]
+
+
 def _items(container: Any, _: None = None) -> list[Any]:
     copy = snapshot(container)
     return [*copy, *copy.values()] if isinstance(copy, dict) else list(copy)
@@ -135,6 +142,10 @@ class _Listener:
     def attribute(self, thing: Any, name: str) -> Any:
         read = functools.partial(self._outside.attribute, thing, name)
         return self._note(read, _attribute, thing, name)
+
+    def variable(self, cell: types.CellType, name: str) -> Any:
+        read = functools.partial(self._outside.variable, cell, name)
+        return self._note(read, _cell, cell, "cell_contents")
 
     def inherited(self, owner: type, name: str, real: Any) -> Any:
         read = functools.partial(self._outside.inherited, owner, name, real)
