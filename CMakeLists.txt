@@ -21,7 +21,8 @@ include(cmake/torch.cmake)
 include(cmake/objects.cmake)
 
 anf_add_core(core)
-anf_add_objects(bindings csrc/python OPTIONS -O2)
+# Without NDEBUG, pybind11 checks and counts each change to a count of references.
+anf_add_objects(bindings csrc/python OPTIONS -O2 -DNDEBUG)
 anf_add_extension(extension "${PROJECT_SOURCE_DIR}/torch_anf" bindings ${core})
 set_target_properties(extension PROPERTIES EXCLUDE_FROM_ALL OFF)
 

@@ -4,16 +4,32 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
+#include <cstring>
 #include <list>
 
 #include "autograd/node.h"
 #include "runtime/draws.h"
 #include "runtime/loan.h"
+#include "runtime/register.h"
 
 namespace anf {
 namespace {
 
 namespace autograd = torch::autograd;
+
+// Says whether it could. An optimiser's writes are many and small, and copy_ costs far more.
+bool move_bytes(const vm::Register& value, const at::Tensor& target) {
+  constexpr size_t kMostBytes = 128 << 10;  // Past this, copy_ may use several threads.
+  const std::optional<vm::Elements> source = value.elements();
+  if (!source || !target.is_cpu() || !vm::is_plain(target) || target.is_inference() ||
+      target.scalar_type() != source->dtype || target.sizes() != source->sizes ||
+      target.strides() != source->strides || !target.is_non_overlapping_and_dense() ||
+      target.numel() == 0 || target.nbytes() > kMostBytes) {
+    return false;
+  }
+  std::memmove(target.mutable_data_ptr(), source->data, target.nbytes());
+  return true;
+}
 
 class Call {
  public:
@@ -165,19 +181,30 @@ class Call {
       result = base.as_strided(taken.sizes(), taken.strides(), taken.storage_offset());
   }
 
+  std::span<const vm::Register> new_values() const {
+    return static_cast<vm::Holder&>(*slots_[plan_.new_values].toCapsule()).entries();
+  }
+
   void write(const Plan::Step& step) {
     const at::Tensor& argument = slots_[step.inputs[0]].toTensor();
+    slots_[step.outputs[0]] = argument;
+    const vm::Register* listed = step.entry ? &new_values()[*step.entry] : nullptr;
+    if (listed && !is_taped_ && move_bytes(*listed, argument)) {
+      if (step.bumps_version) argument.unsafeGetTensorImpl()->bump_version();
+      return;
+    }
+    const at::Tensor value = (listed ? listed->value() : slots_[step.inputs[1]]).toTensor();
     const c10::AutoGradMode mode(step.is_differentiable);
     std::optional<at::AutoDispatchBelowADInplaceOrView> unversioned;
     if (!step.is_differentiable && !step.bumps_version) unversioned.emplace();
     // An expanded argument changes only through another that it overlaps, which is written too.
     if (step.bumps_version || at::has_internal_overlap(argument) != at::MemOverlap::Yes)
-      argument.copy_(slots_[step.inputs[1]].toTensor());
-    slots_[step.outputs[0]] = argument;
+      argument.copy_(value);
   }
 
   const std::shared_ptr<const Compiled>& compiled_;
   const Plan& plan_;
+  const bool is_taped_ = c10::impl::tls_is_dispatch_key_included(kTapeKey);  // It sees each write.
   std::vector<IValue> slots_;
   vm::DrawLog* draws_;
   std::vector<autograd::Edge> edges_;  // Of each slot.

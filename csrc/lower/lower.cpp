@@ -448,9 +448,8 @@ void finish_kernels(Code& code, Bytecode& bytecode) {
 std::shared_ptr<Layouts> layouts_for(Graph* root, const Manager& manager) {
   const bool has_bodies = manager.graphs().size() > 1;
   const auto makes_list = [](const Node* call) { return call->type.is(Kind::List); };
-  return std::make_shared<Layouts>(
-      has_bodies || !symbols_of(root).empty(),
-      has_bodies || std::ranges::any_of(manager.calls(root), makes_list));
+  const bool has_lists = has_bodies || std::ranges::any_of(manager.calls(root), makes_list);
+  return std::make_shared<Layouts>(has_lists || !symbols_of(root).empty(), has_lists);
 }
 
 Bytecode lower_program(Graph* root, Tier tier) {

@@ -116,7 +116,10 @@ Term clamp(const Call& x) {
 Term lerp(const Call& x) {
   const Term weight = x.tensor(2);
   const Term gap = x[1] - x[0];
-  return where(apply(Abs, weight) < 0.5, x[0] + weight * gap, x[1] - gap * (1.0 - weight));
+  const auto from_start = [&] { return x[0] + weight * gap; };
+  const auto from_end = [&] { return x[1] - gap * (1.0 - weight); };
+  if (const auto known = x.number(2)) return std::abs(*known) < 0.5 ? from_start() : from_end();
+  return where(apply(Abs, weight) < 0.5, from_start(), from_end());
 }
 
 constexpr double kGeluScale = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;

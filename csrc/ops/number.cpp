@@ -138,13 +138,13 @@ Value math(Operands x) {
 }
 
 constexpr auto kFunctions = std::to_array<NumberFunction>({
-    {"num.add", 2, arithmetic<std::plus<>>},
-    {"num.sub", 2, arithmetic<std::minus<>>},
-    {"num.mul", 2, arithmetic<std::multiplies<>>},
-    {"num.div", 2, divide},
+    {"num.add", 2, arithmetic<std::plus<>>, [](double a, double b) { return a + b; }},
+    {"num.sub", 2, arithmetic<std::minus<>>, [](double a, double b) { return a - b; }},
+    {"num.mul", 2, arithmetic<std::multiplies<>>, [](double a, double b) { return a * b; }},
+    {"num.div", 2, divide, [](double a, double b) { return a / b; }},
     {"num.floordiv", 2, floor_divide},
     {"num.mod", 2, mod},
-    {"num.pow", 2, power},
+    {"num.pow", 2, power, [](double a, double b) { return std::pow(a, b); }},
     {"num.min", 2, [](Operands x) { return compare<std::greater<>>(x) == true ? x[1] : x[0]; }},
     {"num.max", 2, [](Operands x) { return compare<std::less<>>(x) == true ? x[1] : x[0]; }},
     {"num.lt", 2, compare<std::less<>>},
@@ -153,7 +153,7 @@ constexpr auto kFunctions = std::to_array<NumberFunction>({
     {"num.ne", 2, compare<std::not_equal_to<>>},
     {"num.and", 2, bitwise<std::bit_and<>>},
     {"num.or", 2, bitwise<std::bit_or<>>},
-    {"num.neg", 1, negate},
+    {"num.neg", 1, negate, [](double a, double) { return -a; }},
     {"num.not", 1, [](Operands x) -> Value { return real(x[0]) == 0; }},
     {"num.abs", 1, absolute},
     {"num.int", 1, [](Operands x) { return to_int(x[0], std::trunc); }},

@@ -21,6 +21,8 @@ struct NumberFunction {
   size_t arity;
   // Throws NumberLimit, or as Python does: ZeroDivisionError, a domain or an overflow error.
   Value (*evaluate)(std::span<const Value> operands);
+  // A quicker form, or null. It holds if an operand is a float and the result is finite.
+  double (*on_floats)(double first, double last) = nullptr;
 };
 
 std::span<const NumberFunction> number_functions();

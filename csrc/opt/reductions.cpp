@@ -12,7 +12,7 @@
 namespace anf {
 namespace {
 
-// The dimensions, if they are listed and the call is one that kernels on the CPU would take.
+// The dimensions, if they are known and the call is one that kernels on the CPU would take.
 std::optional<Ints> fusible_dims(const Node* call) {
   const TensorType* self = call->operand(0)->type.tensor();
   const TensorType* result = call->type.tensor();
@@ -23,8 +23,12 @@ std::optional<Ints> fusible_dims(const Node* call) {
   }
   const Type& list = call->operand(call->primitive()->position("dim"))->type;
   const bool is_known = call->operand(call->primitive()->position("keepdim"))->type.constant();
-  if (!is_known || !list.constant() || list.elements().empty()) return std::nullopt;
   Ints dims;
+  if (is_known && list.is(Kind::None)) {
+    for (int64_t d = 0; d < self->rank(); ++d) dims.push_back(d);
+    return dims;
+  }
+  if (!is_known || !list.constant() || list.elements().empty()) return std::nullopt;
   for (const Type& dim : list.elements()) dims.push_back(dim.integer().value());
   return dims;
 }

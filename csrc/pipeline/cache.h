@@ -15,7 +15,7 @@ namespace anf {
 
 // Whatever a cached thing depends on, as numbers.
 struct Key {
-  c10::SmallVector<int64_t, 96> words;
+  c10::SmallVector<int64_t, 384> words;
 
   void add(int64_t word) { words.push_back(word); }
   void add(c10::IntArrayRef more) { words.append(more.begin(), more.end()); }

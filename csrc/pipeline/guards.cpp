@@ -39,6 +39,16 @@ const c10::TensorImpl* autograd_base(const at::Tensor& tensor) {
   return tensor.is_view() ? tensor._base().unsafeGetTensorImpl() : tensor.unsafeGetTensorImpl();
 }
 
+bool share_a_storage(Arguments arguments) {
+  c10::SmallVector<const c10::StorageImpl*, 64> storages;
+  for (const IValue& argument : arguments) {
+    if (const at::Tensor* tensor = tensor_in(argument))
+      storages.push_back(tensor->storage().unsafeGetStorageImpl());
+  }
+  std::ranges::sort(storages);
+  return std::ranges::adjacent_find(storages) != storages.end();
+}
+
 // Arguments that overlap a written one, or each other through it, get the number of the first.
 void number_blocks(Arguments arguments, std::span<const size_t> written,
                    std::vector<Placement>& placements) {
@@ -139,7 +149,7 @@ bool Guards::can_vary(Arguments arguments, std::span<const Placement> placements
 std::vector<Placement> Guards::placements(Arguments arguments) const {
   if (written_.empty()) return {};
   std::vector<Placement> placements(arguments.size());
-  number_blocks(arguments, written_, placements);
+  if (share_a_storage(arguments)) number_blocks(arguments, written_, placements);
   for (size_t i : written_) {
     if (const at::Tensor* tensor = tensor_in(arguments[i]))
       placements[i].starts_storage = tensor->storage_offset() == 0;

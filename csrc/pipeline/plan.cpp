@@ -40,6 +40,7 @@ class Slots {
       if (step.sort != Sort::Segment) wired_[step.node] = plan.slots++;
     }
     for (const AutogradStep& step : layout.steps) plan.steps.push_back(translate(step));
+    list_new_values();
     for (const Segment& segment : plan.segments) {
       std::vector<size_t>& saved = plan.saved.emplace_back();
       for (const Segment::Saved& entry : segment.saved()) saved.push_back(computed(entry.value));
@@ -84,15 +85,30 @@ class Slots {
     }
     step.outputs = {wired(from.node)};
     if (from.sort == Sort::Write) {
-      step.inputs = {forward_.written[from.index].position, computed(from.node)};
+      const WrittenInput& input = forward_.written[from.index];
+      step.inputs = {input.position};
+      if (from.is_differentiable || input.is_borrowed || plan_.tier != vm::Tier::Fused) {
+        step.inputs.push_back(computed(from.node));
+      } else {
+        step.entry = listed_.size();
+        listed_.push_back(from.node);
+      }
       step.is_differentiable = from.is_differentiable;
-      step.bumps_version = forward_.written[from.index].bumps_version;
+      step.bumps_version = input.bumps_version;
     } else {
       step.view = native_view(from.node);
       for (size_t i = 0; i < step.view->arguments.size(); ++i)
         step.inputs.push_back(wired(from.node->operand(i)));
     }
     return step;
+  }
+
+  void list_new_values() {
+    if (listed_.empty()) return;
+    const Builder last(forward_.graph, {.order = INT64_MAX});
+    Nodes operands = {last.constant(Zero{}), last.constant(int64_t{0})};
+    operands.insert(operands.end(), listed_.begin(), listed_.end());
+    plan_.new_values = computed(last.call(Op::ListAdd, std::move(operands)));
   }
 
   void find_aliases() {
@@ -131,6 +147,7 @@ class Slots {
   const Forward& forward_;
   std::unordered_map<const Node*, size_t> computed_;
   std::unordered_map<const Node*, size_t> wired_;
+  Nodes listed_;
 };
 
 }  // namespace

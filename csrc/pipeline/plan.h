@@ -40,6 +40,7 @@ struct Plan {
     const Primitive* view = nullptr;  // Or getitem, for one of a list of views.
     bool is_differentiable = false;
     bool bumps_version = true;
+    std::optional<size_t> entry;  // Of a write whose value is in `new_values`, and has no slot.
   };
 
   Module module;  // Read-only from here on.
@@ -51,6 +52,9 @@ struct Plan {
   std::vector<std::vector<size_t>> saved;  // Slots, for each segment.
   std::vector<Alias> aliases;
   std::vector<Borrowed> borrowed;
+  // The slot of a list of values that are only copied to arguments. Making a tensor for each of an
+  // optimiser's would cost more than computing them does.
+  size_t new_values = 0;
   // Slots that may alias an argument or a residual, as the path taken decides. Each call checks.
   std::vector<size_t> opaque;
   std::vector<Step> steps;

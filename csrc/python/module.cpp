@@ -43,7 +43,9 @@ class PythonFunction {
     std::vector<IValue> values;
     std::shared_ptr<const Compiled> compiled;
     try {
-      values = arguments(objects);
+      // Dropping the last C++ reference to a tensor that Python holds takes the GIL. These are
+      // dropped while we have it.
+      const std::vector<IValue> held = values = arguments(objects);
       const torch::PyWarningHandler warnings;
       const py::gil_scoped_release released;
       compiled = function_.compiled_for(values);

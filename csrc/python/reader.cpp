@@ -32,12 +32,14 @@ enum class Action : uint8_t {
   Other,
   Integers,
   Tensor,
-  Sizes,  // Of several slots.
+  // These check several.
+  Sizes,
+  Distinct,
 };
 
-constexpr std::array<std::string_view, 15> kActions = {
+constexpr std::array<std::string_view, 16> kActions = {
     "object", "item", "attribute", "inherited", "call",     "is",     "equals", "type",
-    "length", "keys", "same",      "other",     "integers", "tensor", "sizes"};
+    "length", "keys", "same",      "other",     "integers", "tensor", "sizes",  "distinct"};
 
 // Whether jit.trace, export or make_fx is recording. As is_traced in _compat/modes.py.
 bool is_traced() {
@@ -74,40 +76,97 @@ bool are_alike(py::handle a, py::handle b) {
          std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(b.ptr()));
 }
 
+constexpr Py_ssize_t kUnsought = -2, kNowhere = -1;
+
+// A dict's entry, or null. `position` is where the key lay the first time. Looking there touches a
+// third of the memory that a lookup does, and most of a reader's time goes on missing the cache.
+PyObject* entry_of(PyObject* table, PyObject* key, Py_ssize_t& position) {
+  PyObject* found = nullptr;
+  PyObject* value = nullptr;
+  Py_ssize_t next = position;
+  if (next >= 0 && PyDict_Next(table, &next, &found, &value) && found == key) return value;
+  if (position == kUnsought) {
+    position = kNowhere;
+    next = 0;
+    for (Py_ssize_t at = 0; position < 0 && PyDict_Next(table, &next, &found, nullptr); at = next) {
+      if (found == key) position = at;
+    }
+  }
+  return PyDict_GetItem(table, key);
+}
+
+bool has_keys(py::handle table, const py::tuple& wanted) {
+  if (PyODict_Check(table.ptr())) {  // It keeps an order of its own.
+    const py::tuple keys(py::reinterpret_borrow<py::object>(table));
+    return std::equal(keys.begin(), keys.end(), wanted.begin(), wanted.end(), are_alike);
+  }
+  if (PyDict_GET_SIZE(table.ptr()) != std::ssize(wanted)) return false;
+  Py_ssize_t position = 0;
+  return std::all_of(wanted.begin(), wanted.end(), [&](py::handle expected) {
+    PyObject* key = nullptr;
+    return PyDict_Next(table.ptr(), &position, &key, nullptr) &&
+           are_alike(py::reinterpret_borrow<py::object>(key), expected);
+  });
+}
+
 struct TensorCheck {
-  TensorType type;  // What is unknown here is left to the check of sizes.
+  DType dtype;
+  Device device;
+  c10::SmallVector<int64_t, 4> sizes;  // Each that is -1 is left to the check of sizes.
+  std::optional<c10::SmallVector<int64_t, 4>> strides;
   bool is_contiguous = false;
   bool requires_grad = false;
   bool is_leaf = false;
   bool is_conj = false;
   bool is_neg = false;
 
+  static TensorCheck of(py::handle spec) {
+    const auto [given, is_contiguous, requires_grad, is_leaf, is_conj, is_neg] =
+        spec.cast<std::tuple<py::object, bool, bool, bool, bool, bool>>();
+    const TensorType type = *to_type(given).tensor();
+    const auto numbers = [](const Shape& shape) {
+      c10::SmallVector<int64_t, 4> found;
+      for (const Size& size : shape) found.push_back(size.constant().value_or(-1));
+      return found;
+    };
+    const bool has_strides = type.strides && !given[py::int_(3)].is_none();
+    return {type.dtype,
+            type.device,
+            numbers(type.sizes),
+            has_strides ? std::optional(numbers(*type.strides)) : std::nullopt,
+            is_contiguous,
+            requires_grad,
+            is_leaf,
+            is_conj,
+            is_neg};
+  }
+
   bool accepts(const at::Tensor& x) const {
-    if (x.layout() != at::kStrided || x.is_nested() || x.dim() != type.rank()) return false;
-    for (int64_t d = 0; d < type.rank(); ++d) {
-      if (!type.sizes[d].is_unknown() && type.sizes[d] != x.size(d)) return false;
-      if (type.strides && (*type.strides)[d] != x.stride(d)) return false;
-    }
-    return x.scalar_type() == type.dtype && x.device() == type.device &&
+    if (x.layout() != at::kStrided || x.is_nested()) return false;
+    const auto suits = [](int64_t wanted, int64_t size) { return wanted < 0 || wanted == size; };
+    return std::ranges::equal(sizes, x.sizes(), suits) &&
+           (!strides || std::ranges::equal(*strides, x.strides(), suits)) &&
+           x.scalar_type() == dtype && x.device() == device &&
            (!is_contiguous || x.is_contiguous()) && x.requires_grad() == requires_grad &&
-           x.is_leaf() == is_leaf && x.is_conj() == is_conj && x.is_neg() == is_neg;
+           (!requires_grad || x.is_leaf() == is_leaf) && x.is_conj() == is_conj &&
+           x.is_neg() == is_neg;
   }
 };
 
-// Where a size or a stride is found.
+// Where an object, or one of its sizes or strides, is found.
 struct Place {
   size_t slot;
-  int64_t dim;
-  bool is_stride;
+  int64_t dim = 0;
+  bool is_stride = false;
 };
 
+// It is kept small, since a step with an optimiser has a thousand.
 struct Check {
   Action action;
   size_t slot;
   py::object key;
-  size_t number = 0;
-  TensorCheck tensor;
-  std::vector<Place> places;  // The key is then a predicate, which takes their values.
+  size_t number = 0;  // A length, another slot, or a position among the reader's tensors or places.
+  mutable Py_ssize_t position = kUnsought;  // See entry_of. The GIL guards it.
 };
 
 class Reader {
@@ -118,21 +177,25 @@ class Reader {
       const auto [name, slot, key] = spec.cast<std::tuple<std::string, size_t, py::object>>();
       const auto action = static_cast<Action>(std::ranges::find(kActions, name) - kActions.begin());
       Check& step = steps_.emplace_back(Check{action, slot, key});
-      if (action == Action::Length || action == Action::Same || action == Action::Other)
+      slots_ += action <= Action::Call ? 1 : 0;
+      if (action == Action::Length || action == Action::Same || action == Action::Other) {
         step.number = key.cast<size_t>();
-      if (action == Action::Sizes) {
-        step.key = key[py::int_(0)];
+      } else if (action == Action::Tensor) {
+        step.number = tensors_.size();
+        tensors_.push_back(TensorCheck::of(key));
+      } else if (action == Action::Sizes) {
+        step.key = key[py::int_(0)];  // A predicate, which takes the places' values.
+        step.number = places_.size();
+        std::vector<Place>& places = places_.emplace_back();
         for (const py::handle place : key[py::int_(1)]) {
           const auto [tensor, dim, is_stride] = place.cast<std::tuple<size_t, int64_t, bool>>();
-          step.places.push_back({tensor, dim, is_stride});
+          places.push_back({tensor, dim, is_stride});
         }
+      } else if (action == Action::Distinct) {
+        step.number = places_.size();
+        std::vector<Place>& places = places_.emplace_back();
+        for (const py::handle other : key) places.push_back({other.cast<size_t>()});
       }
-      if (action != Action::Tensor) continue;
-      const auto [type, is_contiguous, requires_grad, is_leaf, is_conj, is_neg] =
-          key.cast<std::tuple<py::object, bool, bool, bool, bool, bool>>();
-      step.tensor = {
-          *to_type(type).tensor(), is_contiguous, requires_grad, is_leaf, is_conj, is_neg};
-      if (type[py::int_(3)].is_none()) step.tensor.type.strides.reset();
     }
     for (const py::handle slot : wanted) wanted_.push_back(slot.cast<size_t>());
   }
@@ -149,7 +212,9 @@ class Reader {
   // The wanted slots or, if a check fails, its position. The modes are at position -1.
   py::object read(py::handle root) const {
     if (modes() != modes_ || is_traced()) return py::int_(-1);
-    c10::SmallVector<py::object, 128> slots = {py::reinterpret_borrow<py::object>(root)};
+    c10::SmallVector<py::object, 512> slots;
+    slots.reserve(slots_);
+    slots.push_back(py::reinterpret_borrow<py::object>(root));
     for (const Check& step : steps_) {
       if (step.action <= Action::Call) {
         slots.push_back(fetch(step, slots[step.slot].ptr()));
@@ -174,13 +239,13 @@ class Reader {
     return borrowed ? py::reinterpret_borrow<py::object>(borrowed) : missing_;
   }
 
-  py::object fetch(const Check& step, PyObject* from) const {
+  [[gnu::always_inline]] py::object fetch(const Check& step, PyObject* from) const {
     PyObject* key = step.key.ptr();
     switch (step.action) {
       case Action::Object:
         return step.key;
       case Action::Item: {
-        if (PyDict_Check(from)) return or_missing(PyDict_GetItem(from, key));
+        if (PyDict_Check(from)) return or_missing(entry_of(from, key, step.position));
         const Py_ssize_t index = PyLong_AsSsize_t(key);
         const bool is_there = (PyList_Check(from) || PyTuple_Check(from)) && index < Py_SIZE(from);
         return or_missing(is_there ? PySequence_Fast_GET_ITEM(from, index) : nullptr);
@@ -188,17 +253,20 @@ class Reader {
       case Action::Attribute: {
         // The user's own __getattr__ is compiled, so it must not run here.
         PyObject* found = PyObject_GenericGetAttr(from, key);
-        PyErr_Clear();
+        if (!found) PyErr_Clear();
         return found ? py::reinterpret_steal<py::object>(found) : missing_;
       }
       case Action::Inherited:
         return or_missing(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(from), key));
-      default:
-        return step.key(py::handle(from));
+      default: {
+        PyObject* result = PyObject_CallOneArg(key, from);
+        if (!result) throw py::error_already_set();
+        return py::reinterpret_steal<py::object>(result);
+      }
     }
   }
 
-  static bool holds(const Check& step, const py::object& value, c10::ArrayRef<py::object> slots) {
+  bool holds(const Check& step, const py::object& value, c10::ArrayRef<py::object> slots) const {
     switch (step.action) {
       case Action::Is:
         return value.is(step.key);
@@ -208,12 +276,8 @@ class Reader {
         return py::type::handle_of(value).is(step.key);
       case Action::Length:
         return py::len(value) == step.number;
-      case Action::Keys: {
-        const py::tuple keys(value);
-        const auto wanted = py::reinterpret_borrow<py::tuple>(step.key);
-        return keys.size() == wanted.size() &&
-               std::equal(keys.begin(), keys.end(), wanted.begin(), are_alike);
-      }
+      case Action::Keys:
+        return has_keys(value, py::reinterpret_borrow<py::tuple>(step.key));
       case Action::Same:
       case Action::Other:
         return value.is(slots[step.number]) == (step.action == Action::Same);
@@ -221,9 +285,10 @@ class Reader {
         return std::all_of(value.begin(), value.end(),
                            [](py::handle x) { return PyLong_CheckExact(x.ptr()); });
       case Action::Sizes: {
-        py::tuple numbers(step.places.size());
-        for (size_t i = 0; i < step.places.size(); ++i) {
-          const auto [slot, dim, is_stride] = step.places[i];
+        const std::vector<Place>& places = places_[step.number];
+        py::tuple numbers(places.size());
+        for (size_t i = 0; i < places.size(); ++i) {
+          const auto [slot, dim, is_stride] = places[i];
           const at::Tensor& tensor = THPVariable_Unpack(slots[slot].ptr());
           numbers[i] = py::int_(is_stride ? tensor.stride(dim) : tensor.size(dim));
         }
@@ -232,15 +297,24 @@ class Reader {
         if (!holds) throw py::error_already_set();
         return holds.cast<bool>();
       }
+      case Action::Distinct: {
+        c10::SmallVector<PyObject*, 64> objects;
+        for (const Place& place : places_[step.number]) objects.push_back(slots[place.slot].ptr());
+        std::ranges::sort(objects);
+        return std::ranges::adjacent_find(objects) == objects.end();
+      }
       default:
         return THPVariable_CheckExact(value.ptr()) &&
-               step.tensor.accepts(THPVariable_Unpack(value.ptr()));
+               tensors_[step.number].accepts(THPVariable_Unpack(value.ptr()));
     }
   }
 
   py::object missing_;
   int64_t modes_;
+  size_t slots_ = 1;
   std::vector<Check> steps_;
+  std::vector<TensorCheck> tensors_;
+  std::vector<std::vector<Place>> places_;
   std::vector<size_t> wanted_;
 };
 

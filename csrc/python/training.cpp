@@ -1,5 +1,6 @@
 #include "python/training.h"
 
+#include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "autograd/freed.h"
@@ -19,8 +20,8 @@ const at::Tensor& checked_tensor(py::handle object) {
   return THPVariable_Unpack(object.ptr());
 }
 
-}  // namespace
-
+// Whether the engine would do more for this leaf tensor than add to its .grad. DDP's hooks are on
+// the leaf's node, where Python can't see them.
 bool needs_engine(PyObject* leaf) {
   const at::Tensor& tensor = checked_tensor(leaf);
   const torch::autograd::AutogradMeta* meta = torch::autograd::impl::get_autograd_meta(tensor);
@@ -33,8 +34,19 @@ bool needs_engine(PyObject* leaf) {
          has_own_grad_dtype(*meta);
 }
 
+PyObject* needs_engine_method(PyObject*, PyObject* leaf) {
+  HANDLE_TH_ERRORS
+  return PyBool_FromLong(needs_engine(leaf) ? 1 : 0);
+  END_HANDLE_TH_ERRORS
+}
+
+}  // namespace
+
 void bind_training(py::module_& module) {
-  module.def("needs_engine", [](py::handle leaf) { return needs_engine(leaf.ptr()); });
+  // Every call asks this of every weight, and pybind11's dispatch costs more than the answer.
+  static PyMethodDef method{"needs_engine", needs_engine_method, METH_O, nullptr};
+  module.attr(method.ml_name) =
+      py::reinterpret_steal<py::object>(PyCFunction_New(&method, nullptr));
   module.def("set_grads", [](const py::tuple& leaves, const py::tuple& grads) {
     TORCH_CHECK_VALUE(leaves.size() == grads.size(), "expected one grad for each leaf");
     for (size_t i = 0; i < leaves.size(); ++i) {
@@ -43,7 +55,7 @@ void bind_training(py::module_& module) {
           grad.is_none() ? at::Tensor() : checked_tensor(grad);
     }
   });
-  module.def("with_freed_history", [](py::handle tensor, const py::args& objects) {
+  module.def("with_freed_history", [](py::handle tensor, const py::tuple& objects) {
     c10::SmallVector<at::Tensor, 16> sources;
     for (const py::handle object : objects) sources.push_back(checked_tensor(object));
     return py::reinterpret_steal<py::object>(

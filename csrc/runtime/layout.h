@@ -48,8 +48,8 @@ const Layout* lasting_layout(const Layout& layout);
 // One for each type that a program reads or writes as raw memory.
 class Layouts {
  public:
-  // Blocks pay where code is repeated, and where no workspace can be planned. Without them, nothing
-  // is added to the process's table.
+  // Blocks pay in code that is repeated, in lists, and where no workspace can be planned. Without
+  // them, nothing is added to the process's table.
   Layouts(bool uses_blocks, bool has_lists) : has_lists(has_lists), uses_blocks_(uses_blocks) {}
 
   const Layout* of(const Type& tensor);

@@ -62,6 +62,10 @@ TEST(Reductions, BecomeTheirFormulas) {
       shift = masked_fill.Scalar(m, eq.Scalar(abs(m), inf), 0)
       return view(add(log(sum.dim_IntList(exp(sub(x, shift)), (1,), true)), shift), (2, 1))
     })");
+  expect_rewrite(split_reductions, "fn f(x: f32[2, 3]) { return linalg_vector_norm(x, 2) }", R"(
+    fn f(x: f32[2, 3]) {
+      return view(sqrt(sum.dim_IntList(mul(x, x), (0, 1), true)), ())
+    })");
   expect_kept(split_reductions, "fn f(x: f32[?, 3]) { return logsumexp(x, (1,)) }");
   expect_rewrite(split_reductions, "fn f(x: f32[2], y: f32[2]) { return mse_loss(x, y) }",
                  "fn f(x, y) { d = sub(x, y) return mean(mul(d, d)) }");

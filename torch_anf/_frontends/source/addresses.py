@@ -6,20 +6,14 @@ checked to do so again. This adds the other half: two objects are checked to be 
 
 import enum
 import types
-from collections import defaultdict
-from collections.abc import Hashable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._frontends.source.guarded_inputs import GuardedInputs
 from torch_anf._frontends.source.state import State
 from torch_anf._frontends.source.values import Address
-
-# Of the objects of one class, this many are compared in pairs. The rest must stay the very same.
-MAX_COMPARED = 64
 
 _LASTING = (type, enum.Enum, types.NoneType, types.ModuleType, types.FunctionType)
 
@@ -29,15 +23,14 @@ class Identities:
         self._m = m
         self._outside = outside
         self._noted: dict[int, Any] = {}
-        self._compared: dict[Hashable, list[Any]] = defaultdict(list)
-        self._pinned: dict[Hashable, list[Any]] = defaultdict(list)
         self._joined: list[Tensor] = []
 
     def address(self, thing: Any) -> Address | int:
         """id(thing)."""
         outside = self._outside
         if outside.owns(thing) and not outside.is_argument(outside.slot_of(thing)):
-            self.note(thing, pins=True)
+            self.note(thing)
+            outside.pin(thing)
             return id(thing)
         if outside.owns(thing) or outside.input_for(thing):
             self.note(thing)
@@ -57,7 +50,7 @@ class Identities:
         self._outside.pin(address.thing)
         return address.value
 
-    def note(self, thing: Any, pins: bool = False) -> None:
+    def note(self, thing: Any) -> None:
         """From now on, the program may depend on this being none of the others."""
         outside = self._outside
         if id(thing) in self._noted:
@@ -65,16 +58,10 @@ class Identities:
         if isinstance(thing, Tensor):
             self._refuse_joins(thing)
         self._noted[id(thing)] = thing
-        if not outside.owns(thing) and not outside.input_for(thing):
-            return
-        kind: Any = (thing.dtype, thing.dim()) if isinstance(thing, Tensor) else type(thing)
-        compared, pinned = self._compared[kind], self._pinned[kind]
-        if pins := pins or len(compared) >= MAX_COMPARED:
-            outside.pin(thing)
-        for other in compared if pins else compared + pinned:
-            if not self._differ_in_size(thing, other):
-                outside.keep_apart(thing, other)
-        (pinned if pins else compared).append(thing)
+        if given := outside.input_for(thing):
+            outside.guards.distinct.append(given.slot)
+        elif outside.owns(thing):
+            outside.guards.distinct.append(outside.slot_of(thing))
 
     def _refuse_joins(self, tensor: Tensor) -> None:
         """After a staged branch, only a run knows which of the older tensors this is."""
@@ -85,11 +72,3 @@ class Identities:
                 raise self._m.hints.unstage(site)
         if is_joined:
             self._joined.append(tensor)
-
-    def _differ_in_size(self, a: Any, b: Any) -> bool:
-        """Then the checks of their sizes keep them apart."""
-        if not isinstance(a, Tensor) or any(isinstance(n, torch.SymInt) for n in a.shape + b.shape):
-            return False
-        self._outside.pin_sizes(a)
-        self._outside.pin_sizes(b)
-        return bool(a.shape != b.shape)

@@ -52,6 +52,8 @@ class Causes:
         action, slot, expected = self.steps[position]
         if action == "sizes":
             return self.sizes.cause(slots)
+        if action == "distinct":
+            return "two objects that the code tells apart are now one", None
         change = _change(action, expected, slots[slot])
         return f"{self.names[position] or 'an argument'} {change}", self.locations[position]
 

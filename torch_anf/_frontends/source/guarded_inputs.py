@@ -344,7 +344,8 @@ class GuardedInputs:
         keys = list(snapshot(real))
         self._has_read_address |= _may_hold_address(tuple(keys))
         if _identities_in(tuple(keys)):
-            pairs = [(self._m.key(key), x) for key, x in self.result_of(_pairs, real)]
+            both = self.result_of(_keys_then_values, real)
+            pairs = [*zip(map(self._m.key, both[: len(keys)]), both[len(keys) :])]
         else:
             self._check(*(("keys", slot, tuple(keys)) if keys else ("length", slot, 0)))
             pairs = [
@@ -510,8 +511,9 @@ def _may_hold_address(value: Any) -> bool:
     return type(value) is int and value >= _LOWEST_ADDRESS
 
 
-def _pairs(table: dict[Any, Any]) -> tuple[Any, ...]:
-    return tuple(snapshot(table).items())
+def _keys_then_values(table: dict[Any, Any]) -> tuple[Any, ...]:
+    base: Any = OrderedDict if isinstance(table, OrderedDict) else dict
+    return *base.keys(table), *base.values(table)
 
 
 def _is_by_identity(key: Any) -> bool:

@@ -3,6 +3,7 @@
 import copy
 import enum
 import functools
+import operator
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -110,13 +111,33 @@ class _Describer:
     def __init__(self, m: Machine, template: Template) -> None:
         self._m = m
         self._template = template
+        self._taken: dict[_Part, tuple[str, int]] = {}
         self._shared: dict[Any, tuple[Any, _Part]] = {}  # Each holds its object, to keep its id.
 
     def _result(self, value: Any, operand: Any) -> _Part:
         position = len(self._template.operands)
         self._template.operands.append(operand)
         self._template.values.append(value)
-        return lambda run: run.results[position]
+        return self._taking("results", position)
+
+    def _taking(self, source: str, position: int) -> _Part:
+        """An item of the run's `results` or `fetched`."""
+        part: _Part = (
+            (lambda run: run.results[position])
+            if source == "results"
+            else (lambda run: run.fetched[position])
+        )
+        self._taken[part] = source, position
+        return part
+
+    def _tuple(self, items: Sequence[Any]) -> _Part:
+        """A step's many grads are taken all at once."""
+        parts = [self.part(item) for item in items]
+        places = [self._taken[part] for part in parts if part in self._taken]
+        if len(places) == len(parts) > 1 and len({source for source, _ in places}) == 1:
+            source, take = places[0][0], operator.itemgetter(*(position for _, position in places))
+            return lambda run: take(getattr(run, source))
+        return (lambda run: tuple([part(run) for part in parts])) if parts else (lambda _: ())
 
     def part(self, value: Any) -> _Part:
         m = self._m
@@ -141,7 +162,7 @@ class _Describer:
         if isinstance(value, Fetched):
             position = len(m.wanted_slots)
             m.wanted_slots.append(value.slot)
-            return lambda run: run.fetched[position]
+            return self._taking("fetched", position)
         if isinstance(value, _CONSTANTS):
             return lambda _: value
         if isinstance(value, StagedFunction):
@@ -170,13 +191,13 @@ class _Describer:
         """A result that backward() has been through, and for which nothing need be saved."""
         m = self._m
         inputs = map(m.outside.input_for, history.leaves_behind([tensor]).values())
-        sources = [Fetched(given.slot) for given in inputs if given]
-        new = self._call(_C.with_freed_history, [m.run_torch(Tensor.detach, tensor), *sources])
+        sources = tuple(Fetched(given.slot) for given in inputs if given)
+        new = self._call(_C.with_freed_history, [m.run_torch(Tensor.detach, tensor), sources])
         return lambda run: run.made.setdefault(number, new(run))
 
     def _call(self, function: Callable[..., Any], arguments: Sequence[Any]) -> _Part:
-        parts = [self.part(argument) for argument in arguments]
-        return lambda run: function(*[part(run) for part in parts])
+        given = self._tuple(arguments)
+        return lambda run: function(*given(run))
 
     def _immutable(self, value: Any) -> _Part:
         if isinstance(value, types.MethodType):
@@ -190,8 +211,7 @@ class _Describer:
             formats = [piece[1:] for piece in pieces]
             return self._call(functools.partial(_text, formats), [piece[0] for piece in pieces])
         if type(value) is tuple:
-            parts = [self.part(item) for item in value]
-            return lambda run: tuple([part(run) for part in parts])
+            return self._tuple(value)
         model = like_tuple(value, [0] * len(value))
         return self._call(lambda *items: like_tuple(model, list(items)), value)
 
