@@ -42,7 +42,7 @@ function(anf_add_core core)
   set(sanitizer ${ARGN})
   set(targets)
   foreach(folder IN ITEMS runtime lower autograd kernels pipeline ops ir opt transforms composite
-                          lower/loop kernels/ir transforms/taylor)
+                          lower/loop lower/rows kernels/ir transforms/taylor)
     if(sanitizer)
       set(options -O0 ${sanitizer})
     elseif(folder MATCHES "transforms|composite|/")
@@ -51,7 +51,7 @@ function(anf_add_core core)
       set(options -O2)
     endif()
     string(MAKE_C_IDENTIFIER ${core}_${folder} target)
-    anf_add_objects(${target} csrc/${folder} EXCLUDE "csrc/${folder}/(cpu/isa|loop|ir|taylor)/"
+    anf_add_objects(${target} csrc/${folder} EXCLUDE "csrc/${folder}/(cpu/isa|loop|rows|ir|taylor)/"
                     OPTIONS ${options})
     list(APPEND targets ${target})
   endforeach()

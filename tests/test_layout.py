@@ -31,9 +31,9 @@ def test_table_lists_every_folder():
 def test_folder_includes_only_those_above_it(folder):
     # Kernels work on raw memory, and know nothing of the IR or of gradients.
     allowed = [folder] if folder == "kernels" else FOLDERS[: FOLDERS.index(folder) + 1]
-    shared = "ops/steps.h"  # The names of arithmetic, which includes nothing of ours.
+    shared = "ops/steps.h", "ir/size.h"  # Arithmetic and sizes, which include nothing of ours.
     own = [(file, header[1:]) for file, header in includes(folder) if header.startswith('"')]
-    own = [(file, header) for file, header in own if header != shared or folder != "kernels"]
+    own = [(file, header) for file, header in own if header not in shared or folder != "kernels"]
     assert own
     assert [(file, header) for file, header in own if header.split("/")[0] not in allowed] == []
 

@@ -1,4 +1,4 @@
-// Times the CPU kernels against ATen. Usage: kernels [threads [part of a name]]
+// Times the prebuilt CPU kernels against ATen. Usage: kernels [threads [part of a name]]
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/_log_softmax_backward_data.h>
@@ -53,70 +53,6 @@ void compare(const std::string& name, const Work& work, const std::vector<Tensor
   }
   std::printf("%-44s %12.0f %12.0f %8.2f\n", name.c_str(), our_time, aten_time,
               aten_time / our_time);
-}
-
-// The first steps of the region load the inputs, and its last step is the output.
-void region(const std::string& name, std::vector<Tensor> operands, const std::vector<Step>& steps,
-            const std::function<Tensor()>& aten) {
-  Region region{Element::F32, operands[0].sizes().vec()};
-  const auto access = [&](const Tensor& t) {
-    return Access{Element::F32, t.expand(region.shape).strides().vec()};
-  };
-  for (const Tensor& input : operands) {
-    region.steps.push_back({Math::Load, {static_cast<int>(region.inputs.size())}});
-    region.inputs.push_back(access(input));
-  }
-  region.steps.insert(region.steps.end(), steps.begin(), steps.end());
-  operands.push_back(aten());
-  region.outputs.push_back({static_cast<int>(region.steps.size()) - 1, access(operands.back())});
-  compare(c10::str(name, " ", operands[0].sizes()), region, operands, aten);
-}
-
-void chain(const Sizes& shape, int links) {
-  const Tensor x = at::rand(shape);
-  const Tensor w = at::rand(shape.back());
-  std::vector<Step> steps;
-  for (int i = 0; i < links; ++i) {
-    steps.push_back({Math::Mul, {i == 0 ? 0 : 2 * i + 1, 1}});
-    steps.push_back({Math::Add, {2 * i + 2, 0}});
-  }
-  steps.push_back({Math::Tanh, {2 * links + 1}});
-  const auto aten = [&] {
-    Tensor y = x;
-    for (int i = 0; i < links; ++i) y = y.mul(w).add_(x);
-    return y.tanh_();
-  };
-  const std::string name = c10::str("region of ", steps.size(), " steps");
-  region(name, {x, w}, steps, aten);
-  region(name + ", summed", {x, w}, steps, [&] { return aten().sum(0); });
-}
-
-void regions() {
-  chain({16}, 5);
-  chain({16, 10}, 1);
-  chain({2048, 3}, 1);
-  chain({2048, 32}, 1);
-  chain({4096, 1024}, 20);
-  const Tensor v = at::rand({16384}).mul(4);
-  region("region exp", {v}, {{Math::Exp}}, [&] { return v.exp(); });
-  region("region tanh", {v}, {{Math::Tanh}}, [&] { return v.tanh(); });
-  region("region sigmoid", {v}, {{Math::Sigmoid}}, [&] { return v.sigmoid(); });
-  region("region erf", {v}, {{Math::Erf}}, [&] { return v.erf(); });
-  region("region sin", {v}, {{Math::Sin}}, [&] { return v.sin(); });
-  region("region log", {v}, {{Math::Log}}, [&] { return v.log(); });
-  region("region sqrt", {v}, {{Math::Sqrt}}, [&] { return v.sqrt(); });
-  for (const Sizes& shape : {Sizes{2048, 3}, {1024, 32}, {1024, 1024}}) {
-    const Tensor x = at::rand(shape);
-    const Tensor column = at::rand({shape[0], 1});
-    const Tensor turned = at::rand({shape[1], shape[0]}).t();
-    const std::vector<Step> add{{Math::Add, {0, 1}}};
-    region("region sum", {x}, {}, [&] { return x.sum(); });
-    region("region row sums", {x}, {}, [&] { return x.sum(1, true); });
-    region("region column sums", {x}, {}, [&] { return x.sum(0); });
-    region("region add", {x, x}, add, [&] { return x.add(x); });
-    region("region add a column", {x, column}, add, [&] { return x.add(column); });
-    region("region add a transpose", {x, turned}, add, [&] { return x.add(turned); });
-  }
 }
 
 void product(int64_t batch, int64_t m, int64_t k, int64_t n) {
@@ -186,7 +122,6 @@ int main(int count, char** arguments) {
   if (count > 1) at::set_num_threads(std::stoi(arguments[1]));
   if (count > 2) anf::kernels::filter = arguments[2];
   std::printf("%-44s %12s %12s %8s\n", "", "ours, ns", "ATen, ns", "speedup");
-  anf::kernels::regions();
   anf::kernels::products();
   anf::kernels::rows(16, 10);
   anf::kernels::rows(4096, 10);

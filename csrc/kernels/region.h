@@ -1,11 +1,16 @@
-// Descriptions of work on raw memory. They name no device, and know nothing of the IR or of AD.
+// Descriptions of work on raw memory. They name no device, and know nothing of graphs or of AD.
+//
+// Those that take an `Int` come in two kinds: with plain sizes, and with sizes that have symbols.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <variant>
 #include <vector>
 
+#include "ir/size.h"
 #include "ops/steps.h"
 
 namespace anf::kernels {
@@ -16,47 +21,45 @@ enum class Element : uint8_t { F32, F64, Bool, F16, BF16 };
 
 // The element at index i of an iteration space lies dot(i, strides) elements past the pointer.
 // No stride is negative. A stride of 0 broadcasts an input, and reduces into an output.
-struct Access {
+template <class Int>
+struct AccessOf {
   Element element = Element::F32;
-  std::vector<int64_t> strides;
+  std::vector<Int> strides;
   bool is_on_host = false;  // One input value, which a kernel on a device takes as an argument.
 };
 
-struct Output {
+template <class Int>
+struct OutputOf {
   int step = 0;
-  Access access;     // The step is summed over the dimensions whose stride is 0.
-  double scale = 1;  // Multiplies the finished sum, as for a mean.
+  AccessOf<Int> access;  // The step is summed over the dimensions whose stride is 0.
+  double scale = 1;      // Multiplies the finished sum, as for a mean.
 };
 
 // An element-wise program over one iteration space, with broadcasts and sums.
 //
 // On a device, the space has at least one element. An output needs no initial value. A step gives
-// the same bits for the same operands, in any region and at any position.
-struct Region {
+// the same bits for the same operands, in any region and at any position. An output may share its
+// memory with an input of the same Access.
+template <class Int>
+struct RegionOf {
   Element compute = Element::F32;
-  std::vector<int64_t> shape;
-  std::vector<Access> inputs;
+  std::vector<Int> shape;
+  std::vector<AccessOf<Int>> inputs;
   std::vector<Step> steps;
-  std::vector<Output> outputs;
-  bool may_overwrite = true;  // An output may share its memory with an input of the same Access.
+  std::vector<OutputOf<Int>> outputs;
 };
 
 // out[b] = left[b] @ right[b] (+ addend[b]), with left m x k and right k x n.
 //
 // Strides are in elements, as {batch, row, column}, and may be 0. `out` is contiguous, and may be
 // the memory of a contiguous addend.
-struct Product {
+template <class Int>
+struct ProductOf {
   Element element = Element::F32;
-  int64_t batch = 1, m = 1, n = 1, k = 1;
-  std::array<int64_t, 3> left{}, right{}, addend{};
+  Int batch = 1, m = 1, n = 1, k = 1;
+  std::array<Int, 3> left{}, right{}, addend{};
   bool has_addend = false;
 };
-
-// What can be run a block of rows at a time.
-using Work = std::variant<Region, Product>;
-
-// As a count of rows in a description: each run is told how many there are.
-inline constexpr int64_t kAnyRows = int64_t{1} << 40;
 
 // A function of each row of contiguous `rows` x `columns` matrices. `columns` is not 0. Pointers
 // are in the order shown, and those marked ? may be null.
@@ -97,17 +100,55 @@ struct Attention {
   std::vector<std::array<int64_t, 3>> strides;  // For each pointer: {batch, head, row}.
 };
 
-// Copies each input into its own part of `count` elements. What no part covers is zero.
-struct Concat {
+// Puts each input in its own part of `count` elements, first to last. What no part covers is zero.
+template <class Int>
+struct ConcatOf {
   struct Part {
-    std::vector<int64_t> sizes, to, from;  // The last two are strides.
-    int64_t offset = 0;
+    std::vector<Int> sizes, to, from;  // The last two are strides.
+    Int offset = 0;
+    bool adds = false;  // To what earlier parts put there. Only row blocks take such a part.
   };
 
   int64_t element_bytes = 4;
-  int64_t count = 0;
+  Int count = 0;
   std::vector<Part> parts;
 };
+
+// Rows of `width` elements that `count` indices pick from a table. All but those are contiguous.
+//
+// A gather's pointers are table, indices -> picked. A scatter-add's are table, indices, terms ->
+// the table, or zeros if it is null, with the terms added. Only row blocks take these.
+struct Indexed {
+  Element element = Element::F32;
+  bool adds = false;
+  bool wraps = false;  // A negative index counts from the end.
+  Size count, table_rows;
+  int64_t width = 1, index_stride = 1;
+  std::function<void(int64_t index, int64_t table_rows)> raise;  // For an index out of range.
+};
+
+using Access = AccessOf<int64_t>;
+using Output = OutputOf<int64_t>;
+using Region = RegionOf<int64_t>;
+using Product = ProductOf<int64_t>;
+using Concat = ConcatOf<int64_t>;
+using SymbolicRegion = RegionOf<Size>;
+using SymbolicProduct = ProductOf<Size>;
+using SymbolicConcat = ConcatOf<Size>;
+
+// What might be run a block of rows at a time.
+using Work = std::variant<SymbolicRegion, SymbolicProduct, SymbolicConcat, Indexed>;
+
+Region evaluate(const SymbolicRegion& region, SymbolValues values = {});
+Product evaluate(const SymbolicProduct& product, SymbolValues values = {});
+Concat evaluate(const SymbolicConcat& concat, SymbolValues values = {});
+SymbolicRegion as_symbolic(const Region& region);
+bool has_symbols(const SymbolicRegion& region);
+
+// The strides of each input, and then of each output.
+std::vector<Shape*> strides_in(SymbolicRegion& region);
+// Makes one dimension of this and the next, if every operand walks them as one.
+bool merge_with_next(SymbolicRegion& region, size_t dim);
 
 // Prepared work. It is immutable, so any number of threads may run it at once.
 class Kernel {
@@ -118,11 +159,7 @@ class Kernel {
   virtual void run(void* const* pointers) const = 0;
 };
 
-// The same, for any count of rows, 0 included.
-class KernelOfRows {
- public:
-  virtual ~KernelOfRows() = default;
-  virtual void run(void* const* pointers, int64_t rows) const = 0;
-};
+// Gives the kernel for these values of the symbols.
+using KernelMaker = std::function<std::shared_ptr<const Kernel>(SymbolValues)>;
 
 }  // namespace anf::kernels

@@ -6,31 +6,14 @@
 #include "lower/kernel_call.h"
 #include "ops/infer.h"
 #include "ops/shapes.h"
+#include "ops/updates.h"
 
 namespace anf::vm {
 namespace {
 
 constexpr size_t kMaxParts = 64;
 
-// A kernels::Concat, with sizes that may have symbols.
-struct ConcatMatch {
-  struct Part {
-    Shape sizes, to, from;
-    Size offset;
-  };
-
-  kernels::Concat at(SymbolValues values) const {
-    kernels::Concat concat{element_bytes, count.at(values)};
-    for (const Part& part : parts) {
-      concat.parts.push_back({evaluate(part.sizes, values), evaluate(part.to, values),
-                              evaluate(part.from, values), part.offset.at(values)});
-    }
-    return concat;
-  }
-
-  int64_t element_bytes = 0;
-  Size count;
-  std::vector<Part> parts;
+struct ConcatMatch : kernels::SymbolicConcat {
   std::vector<KernelCall::Input> inputs;
 };
 
@@ -84,12 +67,36 @@ class Parts {
   bool drops_dim_;
 };
 
+// The sum is one part, and what is added to a slice of it is another.
+std::optional<ConcatMatch> match_add_at(const Node* call) {
+  const size_t first_step = position_of_how(Op::AddAt) + 2;
+  const TensorType* whole = call->type.tensor();
+  if (call->operands().size() != first_step + kStepOperands || !is_addressable(call->type) ||
+      !call->operand(first_step - 2)->type.is(Kind::None) || !whole->is_contiguous()) {
+    return std::nullopt;
+  }
+  const auto integer = [&](size_t i) { return call->operand(first_step + i)->type.integer(); };
+  const auto dim = wrap_dim(call->operand(first_step)->type, whole->rank());
+  const bool is_select = call->operand(first_step + 3)->type.is(Kind::None);
+  if (!dim || whole->rank() == 0 || !integer(1) || (!is_select && !integer(3))) return std::nullopt;
+  Parts sum(*whole, *dim, false);
+  Parts term(*whole, *dim, is_select);
+  if (sum.add(call->operand(0), 0) != whole->sizes[*dim] ||
+      !term.add(call->operand(first_step - 1), from_front(*integer(1), whole->sizes[*dim]),
+                integer(3).value_or(1))) {
+    return std::nullopt;
+  }
+  sum.match.parts.emplace_back(term.match.parts[0]).adds = true;
+  sum.match.inputs.push_back(term.match.inputs[0]);
+  return sum.match;
+}
+
 std::optional<ConcatMatch> match_concat(const Node* call) {
   const bool is_list = call->calls(Family::Concat);
   if (!is_list && !call->calls("select_backward") && !call->calls("slice_backward")) return {};
   const TensorType* whole = call->type.tensor();
   if (!is_addressable(call->type) || !whole->device.is_cpu() || !whole->is_contiguous() ||
-      whole->rank() == 0 || whole->numel().hint() > kernels::cpu::kMaxWalk) {
+      whole->rank() == 0) {
     return std::nullopt;
   }
   const auto integer = [&](size_t i) { return call->operand(i)->type.integer(); };
@@ -119,17 +126,32 @@ std::optional<ConcatMatch> match_concat(const Node* call) {
   return parts.match;
 }
 
+KernelCall call_for(const Node* call, ConcatMatch found) {
+  const kernels::SymbolicConcat& concat = found;
+  const auto make = [concat](SymbolValues values) {
+    return kernels::cpu::prepare(evaluate(concat, values));
+  };
+  Recipe recipe{make, has_symbols(call)};
+  const DType dtype = call->type.tensor()->dtype;
+  if (dtype == DType::Float || dtype == DType::Double)
+    recipe.work = std::make_shared<kernels::Work>(concat);
+  return {std::move(recipe), std::move(found.inputs), {{call, call->type.tensor()}}};
+}
+
 }  // namespace
 
-bool is_concat(const Node* call) { return match_concat(call).has_value(); }
+bool is_concat(const Node* call) {
+  return match_concat(call) && call->type.tensor()->numel().hint() <= kernels::cpu::kMaxWalk;
+}
 
-KernelCall concat_call(const Node* call) {
-  ConcatMatch found = match_concat(call).value();
-  std::vector<KernelCall::Input> inputs = std::move(found.inputs);
-  const auto make = [found](SymbolValues values) {
-    return kernels::cpu::prepare(found.at(values));
-  };
-  return {{make, has_symbols(call)}, std::move(inputs), {{call, call->type.tensor()}}};
+KernelCall concat_call(const Node* call) { return call_for(call, match_concat(call).value()); }
+
+std::optional<KernelCall> parts_call(const Node* call) {
+  std::optional<ConcatMatch> found =
+      call->calls(Op::AddAt) ? match_add_at(call) : match_concat(call);
+  if (!found) return std::nullopt;
+  KernelCall work = call_for(call, std::move(*found));
+  return work.recipe.work ? std::optional(std::move(work)) : std::nullopt;
 }
 
 }  // namespace anf::vm

@@ -3,8 +3,8 @@
 #include <cstdlib>
 #include <utility>
 
-#include "kernels/cpu/cpu.h"
 #include "kernels/cuda/cuda.h"
+#include "ops/host.h"
 
 namespace anf::vm {
 namespace {
@@ -20,11 +20,16 @@ bool has_kernels(Device device) {
   return setting == nullptr || std::string_view(setting) != "0";
 }
 
-std::unique_ptr<const kernels::Kernel> prepare_region(const kernels::Region& region,
-                                                      Device device) {
-  if (hook) return hook(region, device);
-  if (device.is_cpu()) return kernels::cpu::prepare(region);
-  return kernels::cuda::Compiler::installed().prepare(region, device);
+bool runs_generated_code(const Graph* graph) {
+  const std::shared_ptr<Host>& host = graph->module->host();
+  return !host || host->runs_generated_code();
+}
+
+kernels::KernelMaker prepare_elsewhere(const kernels::Region& region, Device device) {
+  if (!hook && device.is_cpu()) return nullptr;
+  const std::shared_ptr<const kernels::Kernel> kernel =
+      hook ? hook(region, device) : kernels::cuda::Compiler::installed().prepare(region, device);
+  return [kernel](SymbolValues) { return kernel; };
 }
 
 RegionHook::RegionHook(Prepare prepare) : outer_(std::exchange(hook, std::move(prepare))) {}

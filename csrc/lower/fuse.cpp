@@ -6,6 +6,7 @@
 #include <map>
 #include <numeric>
 
+#include "lower/devices.h"
 #include "lower/kernel_call.h"
 #include "ops/control.h"
 
@@ -41,6 +42,7 @@ class Fuser {
  public:
   Fuser(const Graph* graph, const Manager& manager)
       : manager_(manager),
+        fuses_on_cpu_(runs_generated_code(graph)),
         calls_(with_early_binds(manager.calls(graph))),
         inputs_(calls_.size()),
         spaces_(calls_.size()),
@@ -92,6 +94,7 @@ class Fuser {
       std::optional<Space>& space = spaces_[i];
       products_[i] = product_in(calls_[i]);
       if (!locations.is_view(calls_[i]) && !products_[i]) space = region_space(calls_[i]);
+      if (space && space->device.is_cpu() && !fuses_on_cpu_) space.reset();
       if (!space) continue;
       // Readers take a fill as a constant, so it joins nothing and is usually dropped.
       if (calls_[i]->calls("full")) space->is_elementwise = false;
@@ -270,6 +273,7 @@ class Fuser {
   }
 
   const Manager& manager_;
+  const bool fuses_on_cpu_;
   const Nodes calls_;
   std::unordered_map<const Node*, size_t> positions_;
   std::vector<std::vector<size_t>> inputs_;

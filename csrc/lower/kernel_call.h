@@ -33,6 +33,7 @@ struct KernelCall {
   struct Input {
     Node* node = nullptr;        // A tensor, a number, or null for an absent one.
     bool can_overwrite = false;  // By an output with the same layout.
+    bool is_presence = false;    // The kernel is told only whether it is there.
   };
 
   struct Output {
@@ -44,6 +45,7 @@ struct KernelCall {
   Recipe recipe;
   std::vector<Input> inputs;
   std::vector<Output> outputs;
+  std::optional<Presences> presences;  // If it can run with absent gradients.
 };
 
 // One kernel for `members`, which are in schedule order. It stores those in `outputs`.
@@ -55,5 +57,10 @@ KernelCall region_call(NodeSpan members, const Nodes& outputs, kernels::Element 
 KernelCall library_call(const Node* call, const Nodes& outputs);
 
 KernelCall concat_call(const Node* call);
+
+// These describe calls that have no kernel of their own, but that row blocks can take: the larger
+// concatenations and sums into a part, and gathers and scatter-adds of rows.
+std::optional<KernelCall> parts_call(const Node* call);
+std::optional<KernelCall> indexed_call(const Node* call);
 
 }  // namespace anf::vm

@@ -22,28 +22,9 @@ struct Match {
 
 using Triple = std::array<Size, 3>;
 
-// A kernels::Product, with sizes that may have symbols.
 struct ProductMatch {
-  kernels::Element element;
-  Size batch, m, n, k;
-  Triple left, right;
-  std::optional<Triple> addend;
+  kernels::SymbolicProduct work;
   std::vector<KernelCall::Input> inputs;
-
-  kernels::Product at(SymbolValues values) const {
-    const auto all = [&](const Triple& x) {
-      return std::array{x[0].at(values), x[1].at(values), x[2].at(values)};
-    };
-    return {element,           batch.at(values), m.at(values), n.at(values),
-            k.at(values),      all(left),        all(right),   all(addend.value_or(Triple())),
-            addend.has_value()};
-  }
-
-  bool has_symbols() const {
-    const auto any = [](const Triple& x) { return std::ranges::any_of(x, &Size::is_symbolic); };
-    return batch.is_symbolic() || any({m, n, k}) || any(left) || any(right) ||
-           any(addend.value_or(Triple()));
-  }
 };
 
 const TensorType& tensor_type(const Node* node) { return *node->type.tensor(); }
@@ -101,29 +82,19 @@ std::optional<ProductMatch> match_product(const Node* call) {
       (addend && !surely_broadcasts(tensor_type(addend).sizes, tensor_type(call).sizes))) {
     return std::nullopt;
   }
-  return ProductMatch{*element,
-                      batch,
-                      m,
-                      n,
-                      k,
-                      batch_strides(tensor_type(left)),
-                      batch_strides(tensor_type(right), is_column),
-                      addend ? std::optional(batch_strides(tensor_type(addend))) : std::nullopt,
+  return ProductMatch{{*element, batch, m, n, k, batch_strides(tensor_type(left)),
+                       batch_strides(tensor_type(right), is_column),
+                       addend ? batch_strides(tensor_type(addend)) : Triple(), has_addend},
                       {{left}, {right}, {addend}}};
 }
 
-Recipe recipe_for(const ProductMatch& product) {
-  Recipe recipe{
-      [product](SymbolValues values) { return kernels::cpu::prepare(product.at(values)); },
-      product.has_symbols()};
-  ProductMatch described = product;
-  const bool sums_rows =
-      product.k.is_symbolic() || (!product.m.is_symbolic() && product.k.hint() > product.m.hint());
-  Size& rows = sums_rows ? described.k : described.m;
-  recipe.rows = rows;
-  if (rows.is_symbolic()) rows = kernels::kAnyRows;
-  if (!described.has_symbols()) recipe.work = std::make_shared<kernels::Work>(described.at({}));
-  return recipe;
+Recipe recipe_for(const kernels::SymbolicProduct& p) {
+  const auto any = [](const Triple& x) { return std::ranges::any_of(x, &Size::is_symbolic); };
+  return {
+      [p](SymbolValues values) { return kernels::cpu::prepare(evaluate(p, values)); },
+      p.batch.is_symbolic() || any({p.m, p.n, p.k}) || any(p.left) || any(p.right) || any(p.addend),
+      {},
+      std::make_shared<kernels::Work>(p)};
 }
 
 // A kernels::Rows, with sizes that may have symbols.
@@ -321,12 +292,14 @@ KernelCall library_call(const Node* call, const Nodes& outputs) {
     const Node* result = outputs[0];
     if (result != call) {
       Node* addend = result->operand(result->operand(0) == call ? 1 : 0);
-      product->addend = batch_strides(tensor_type(addend));
+      product->work.addend = batch_strides(tensor_type(addend));
+      product->work.has_addend = true;
       product->inputs[2] = {addend, true};
     }
     std::vector<KernelCall::Input> inputs = std::move(product->inputs);
-    return {
-        recipe_for(*product), std::move(inputs), {{result, result->type.tensor(), result != call}}};
+    return {recipe_for(product->work),
+            std::move(inputs),
+            {{result, result->type.tensor(), result != call}}};
   }
   Match found = match(call).value();
   KernelCall work{{std::move(found.make), has_symbols(call)}, std::move(found.inputs)};

@@ -6,12 +6,14 @@
 #include <array>
 #include <numeric>
 
+#include "kernels/cpu/region.h"
 #include "kernels/cuda/library.h"
+#include "lower/devices.h"
 #include "lower/fuse.h"
 #include "lower/kernel_call.h"
 #include "lower/loop/loop.h"
 #include "lower/memory_plan.h"
-#include "lower/row_blocking.h"
+#include "lower/rows/grouping.h"
 #include "lower/slow_path.h"
 #include "ops/infer.h"
 #include "ops/number.h"
@@ -108,6 +110,7 @@ class Lowering {
         needed_.insert(first);
       }
       if (!needed_.contains(first) || reads_register(first)) return std::nullopt;
+      if (std::optional<KernelCall> work = for_row_blocks(unit)) return work;
       if (locations_.is_view(first)) {
         need(locate(first).base);
       } else {
@@ -125,8 +128,44 @@ class Lowering {
     for (const KernelCall::Input& input : work.inputs) {
       if (input.node) need(locate(input.node).base);
     }
+    if (work.presences) return work;
     for (Node* base : slow_inputs(unit, work, locations_)) need(base);
     return work;
+  }
+
+  // The call as a kernel that only row blocks can run. It is lowered as usual if they don't.
+  std::optional<KernelCall> for_row_blocks(const Unit& unit) {
+    const Node* call = unit.members[0];
+    if (program_.tier != Tier::Fused || !is_addressable(call->type) ||
+        call->type.tensor()->numel().hint() < kLeastRowsInBlocks) {
+      return std::nullopt;
+    }
+    std::optional<KernelCall> work = indexed_call(call);
+    if (!work) work = parts_call(call);
+    if (!work) return std::nullopt;
+    const Nodes bases = bases_read_by(unit, locations_);
+    if (std::ranges::any_of(bases, [](const Node* x) { return x->type.maybe_zero(); })) return {};
+    for (Node* base : bases) need(base);
+    for (const KernelCall::Input& input : work->inputs) {
+      if (input.node) need(locate(input.node).base);
+    }
+    return work;
+  }
+
+  // The instructions that compute the call from the bases of its operands.
+  std::vector<Instruction> unfused(const Unit& unit) {
+    Node* call = unit.members[0];
+    const int result = registers_.at(call);
+    std::unordered_map<const Node*, int> known;
+    for (const Node* base : bases_read_by(unit, locations_)) known[base] = registers_.at(base);
+    std::vector<Instruction> instructions;
+    std::swap(registers_, known);
+    std::swap(code_.instructions, instructions);
+    emit_if_missing(call);
+    std::swap(code_.instructions, instructions);
+    std::swap(registers_, known);
+    instructions.back().result = result;
+    return instructions;
   }
 
   void emit_bind(Opcode opcode, const Symbol& symbol, Node* value, std::optional<int64_t> dim) {
@@ -371,11 +410,17 @@ class Lowering {
     Instruction fused{
         .opcode = Opcode::Kernel, .recipe = recipe, .origin = unit.members[0]->origin};
     for (const Node* member : unit.members) {
-      if (member->calls(Op::Aten))
+      if (member->calls(Op::Aten) || member->calls(Op::AddAt))
         fused.label += (fused.label.empty() ? "" : " ") + member->primitive()->label;
     }
     TORCH_INTERNAL_ASSERT(work.inputs.size() + work.outputs.size() <= kMaxBuffers);
-    for (const KernelCall::Input& input : work.inputs) add_input(input.node, fused, *recipe);
+    for (const KernelCall::Input& input : work.inputs) {
+      if (input.is_presence) {
+        fused.inputs.push_back({Buffer::Place::Presence, registers_.at(locate(input.node).base)});
+      } else {
+        add_input(input.node, fused, *recipe);
+      }
+    }
     std::vector<bool> is_taken(work.inputs.size());
     for (const KernelCall::Output& output : work.outputs) {
       Buffer& buffer = fused.outputs.emplace_back();
@@ -389,7 +434,7 @@ class Lowering {
         const TensorType& read = *work.inputs[i].node->type.tensor();
         const TensorType& base = *locate(work.inputs[i].node).base->type.tensor();
         const auto is_same = [&](const Buffer& input) {
-          return input.index == fused.inputs[i].index;
+          return input.index == fused.inputs[i].index && input.place != Buffer::Place::Presence;
         };
         is_taken[i] = std::ranges::count_if(fused.inputs, is_same) == 1 &&
                       read.same_layout(*output.type) && base.is_dense() &&
@@ -397,7 +442,18 @@ class Lowering {
         if (is_taken[i]) buffer.reusable = fused.inputs[i].index;
       }
     }
-    add_slow_path(unit, work, fused);
+    if (unit.sort == Unit::Sort::Plain) {
+      recipe->otherwise = unfused(unit);
+    } else if (work.presences) {
+      fused.presences = std::make_shared<Presences>(*work.presences);
+      for (const Presences::Rule& rule : work.presences->rules) {
+        if (rule.input < 0) continue;
+        fused.inputs[rule.input].may_be_absent = true;
+        fused.guards.push_back(fused.inputs[rule.input].index);
+      }
+    } else {
+      add_slow_path(unit, work, fused);
+    }
     code_.instructions.push_back(std::move(fused));
   }
 
@@ -432,9 +488,20 @@ class Lowering {
 // Prepares the kernels that have no symbols, now that row blocks have taken the place of some.
 void finish_kernels(Code& code, Bytecode& bytecode) {
   const auto is_symbolic = [](const Buffer& x) { return x.layout && x.layout->symbolic; };
-  for (Instruction& fused : code.instructions) {
+  for (Instruction& next : std::exchange(code.instructions, {})) {
+    if (next.recipe && !next.recipe->otherwise.empty()) {
+      std::ranges::copy(next.recipe->otherwise, std::back_inserter(code.instructions));
+      continue;
+    }
+    Instruction& fused = code.instructions.emplace_back(std::move(next));
     if (!fused.recipe) continue;
-    if (!fused.kernel && !fused.recipe->is_symbolic) fused.kernel = fused.recipe->make({});
+    Recipe recipe{fused.recipe->make, fused.recipe->is_symbolic, fused.recipe->offsets};
+    if (!recipe.make) {
+      recipe.make = kernels::cpu::prepare(std::get<kernels::SymbolicRegion>(*fused.recipe->work),
+                                          *code.procedures);
+    }
+    if (!recipe.is_symbolic) fused.kernel = recipe.make({});
+    fused.recipe = std::make_shared<Recipe>(std::move(recipe));
     if (fused.kernel && fused.recipe->offsets.empty() &&
         std::ranges::none_of(fused.inputs, is_symbolic) &&
         std::ranges::none_of(fused.outputs, is_symbolic)) {
@@ -469,6 +536,7 @@ Bytecode lower_program(Graph* root, Tier tier) {
       }
     }
   }
+  const auto procedures = std::make_shared<kernels::cpu::Procedures>();
   for (Graph* graph : program.manager.graphs()) {
     Code code = Lowering(program, graph).run();
     if (code.carries >= 0 && tier == Tier::Fused) {
@@ -476,7 +544,8 @@ Bytecode lower_program(Graph* root, Tier tier) {
       code.native = std::move(loop.native);
       code.obstacle = std::move(loop.obstacle);
     }
-    group_in_row_blocks(code);
+    code.procedures = code.native ? std::make_shared<kernels::cpu::Procedures>() : procedures;
+    if (runs_generated_code(graph)) group_in_row_blocks(code);
     finish_kernels(code, program.bytecode);
     program.bytecode.workspace_bytes =
         std::max(program.bytecode.workspace_bytes, plan_memory(code));

@@ -18,7 +18,7 @@ struct Life {
 };
 
 bool is_register(const Buffer& buffer) {
-  return buffer.place == Buffer::Place::Tensor || buffer.place == Buffer::Place::Number;
+  return buffer.place != Buffer::Place::Absent && buffer.place != Buffer::Place::Workspace;
 }
 
 Need need_of_operands(const Instruction& instruction) {
@@ -119,8 +119,9 @@ std::vector<Life> mark_last_uses(Code& code) {
       if (is_last(index)) instruction.releases.push_back(index);
       ask(index, Need::Register);
     }
+    for (int index : instruction.guards) ask(index, Need::Register);
     for (const Buffer& output : instruction.outputs) {
-      if (!instruction.slow.empty() && is_register(output)) ask(output.index, Need::Register);
+      if (!instruction.guards.empty() && is_register(output)) ask(output.index, Need::Register);
     }
     for (size_t i = instruction.operands.size(); i-- > 0;) {
       Source& source = instruction.operands[i];

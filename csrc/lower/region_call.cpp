@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "lower/devices.h"
-#include "lower/symbolic_region.h"
+#include "lower/kernel_call.h"
 #include "ops/elementwise.h"
 #include "ops/infer.h"
 #include "ops/shapes.h"
@@ -55,17 +55,31 @@ bool is_readable(const Type& type) {
 
 class RegionBuilder {
  public:
-  RegionBuilder(const Space& space, const Locations& locations)
-      : locations_(locations), device_(space.device), shape_(space.shape) {}
+  RegionBuilder(const Space& space, const Locations& locations, bool tracks_presence)
+      : locations_(locations), device_(space.device), shape_(space.shape) {
+    if (tracks_presence) presences_.emplace();
+  }
 
   void add(const Node* call) {
-    const auto operand = [&](size_t i) { return step_of(call->operand(i)); };
+    const bool is_sum = call->calls(Op::Accumulate);
+    const auto operand = [&](size_t i) {
+      return is_sum ? term_of(call->operand(i)) : step_of(call->operand(i));
+    };
     values_[call] = find_formula(*call->primitive())->emit(steps_, call, operand);
+    if (!presences_) return;
+    Presences::Rule rule{.needs_all = !is_sum};
+    for (Node* given : call->operands()) {
+      if (locations_.stored(given).base->type.maybe_zero()) step_of(given);
+      const auto found = rules_.find(given);
+      if (found == rules_.end() && is_sum) return;
+      if (found != rules_.end()) rule.operands.push_back(found->second);
+    }
+    if (!rule.operands.empty()) add_rule(call, std::move(rule));
   }
 
   void store(const Node* call) {
     const TensorType& type = *call->type.tensor();
-    kernels::Output output{values_.at(call), {element_of(type.dtype).value()}};
+    kernels::OutputOf<Size> output{values_.at(call), {element_of(type.dtype).value()}};
     Shape strides = is_reshape(call) ? contiguous_strides(shape_) : type.strides.value();
     if (const auto dims = summed_dims(*call->primitive(), types_of(call->operands()))) {
       Shape kept = shape_;
@@ -76,32 +90,31 @@ class RegionBuilder {
         output.scale = 1 / static_cast<double>(summed_count(shape_, *dims).constant().value());
       }
     }
+    output.access.strides = std::move(strides);
     region_.outputs.push_back(std::move(output));
-    output_strides_.push_back(std::move(strides));
+    if (const auto rule = rules_.find(call); rule != rules_.end())
+      presences_->outputs.emplace_back(outputs_.size(), rule->second);
     outputs_.push_back({call, &type, !is_sum(call) && !is_reshape(call)});
   }
 
   KernelCall finish(Element compute) {
     region_.compute = compute;
     region_.steps = std::move(steps_.list);
-    // The kernel must hold back what it writes over an input, which a small result doesn't repay.
-    constexpr int64_t kSmall = 256;
-    region_.may_overwrite = product_of(shape_).hint() > kSmall;
+    region_.shape = shape_;
     for (KernelCall::Input& input : inputs_) {
       const auto same_memory = [&](const KernelCall::Input& other) {
-        return locations_.of(other.node).base == locations_.of(input.node).base;
+        return !other.is_presence &&
+               locations_.of(other.node).base == locations_.of(input.node).base;
       };
       // On a device, another stream may still be reading what only we hold.
-      input.can_overwrite = region_.may_overwrite && device_.is_cpu() &&
-                            input.node->type.tensor() &&
+      input.can_overwrite = device_.is_cpu() && !input.is_presence && input.node->type.tensor() &&
                             input.node->type.tensor()->sizes == shape_ &&
                             std::ranges::count_if(inputs_, same_memory) == 1;
     }
-    KernelCall work{{}, std::move(inputs_), std::move(outputs_)};
-    RegionGeometry geometry{shape_, std::move(input_strides_)};
-    std::ranges::move(output_strides_, std::back_inserter(geometry.strides));
-    make_region_kernel(std::move(region_), std::move(geometry), device_, work);
-    return work;
+    Recipe recipe{.is_symbolic = kernels::has_symbols(region_)};
+    if (!recipe.is_symbolic) recipe.make = prepare_elsewhere(evaluate(region_), device_);
+    if (!recipe.make) recipe.work = std::make_shared<kernels::Work>(std::move(region_));
+    return {std::move(recipe), std::move(inputs_), std::move(outputs_), std::move(presences_)};
   }
 
  private:
@@ -110,19 +123,54 @@ class RegionBuilder {
     if (const auto number = known_value(node)) {
       return steps_.add({Math::Constant, {}, *number});
     }
-    kernels::Access access{.element = Element::F64, .is_on_host = true};
-    Shape& strides = input_strides_.emplace_back(shape_.size());
+    kernels::AccessOf<Size> access{Element::F64, Shape(shape_.size()), true};
     if (const TensorType* type = node->type.tensor()) {
       access.element = element_of(type->dtype).value();
       access.is_on_host = type->device != device_;
       const size_t added = shape_.size() - type->sizes.size();
       for (size_t d = 0; d < type->sizes.size(); ++d) {
-        if (type->sizes[d] != 1) strides[added + d] = type->strides.value()[d];
+        if (type->sizes[d] != 1) access.strides[added + d] = type->strides.value()[d];
       }
     }
     region_.inputs.push_back(std::move(access));
+    if (presences_ && locations_.stored(node).base->type.maybe_zero())
+      add_rule(node, {static_cast<int>(inputs_.size())});
     inputs_.push_back({node});
     return values_[node] = steps_.add({Math::Load, {static_cast<int>(inputs_.size()) - 1}});
+  }
+
+  void add_rule(const Node* node, Presences::Rule rule) {
+    rules_[node] = static_cast<int>(presences_->rules.size());
+    presences_->rules.push_back(std::move(rule));
+  }
+
+  // An absent input reads as zeros. What was computed from those may be NaN, and must be left out.
+  int term_of(Node* node) {
+    const int step = step_of(node);
+    const auto rule = rules_.find(node);
+    if (rule == rules_.end() || presences_->rules[rule->second].input >= 0) return step;
+    const int nothing = steps_.add({Math::Constant, {}, -0.0});  // Adding it changes no bit.
+    return steps_.add({Math::Where, {step_for_rule(rule->second), step, nothing}});
+  }
+
+  // One that is 1 if the rule holds, and otherwise 0.
+  int step_for_rule(int index) {
+    if (const auto known = rule_steps_.find(index); known != rule_steps_.end())
+      return known->second;
+    const Presences::Rule& rule = presences_->rules[index];
+    if (rule.input >= 0) {
+      region_.inputs.push_back({Element::F64, Shape(shape_.size()), true});
+      inputs_.push_back({.node = inputs_[rule.input].node, .is_presence = true});
+      return rule_steps_[index] = steps_.add({Math::Load, {static_cast<int>(inputs_.size()) - 1}});
+    }
+    int step = step_for_rule(rule.operands[0]);
+    for (const int operand : std::span(rule.operands).subspan(1)) {
+      const int other = step_for_rule(operand);
+      if (other != step)
+        step = steps_.add(
+            {Math::Where, {step, rule.needs_all ? other : step, rule.needs_all ? step : other}});
+    }
+    return rule_steps_[index] = step;
   }
 
   // Of a number, or of every element of a filled tensor.
@@ -141,13 +189,34 @@ class RegionBuilder {
   const Locations& locations_;
   Device device_;
   Shape shape_;
-  std::vector<Shape> input_strides_, output_strides_;
-  kernels::Region region_;  // Without its sizes and strides.
+  kernels::SymbolicRegion region_;
   Steps steps_;
   std::vector<KernelCall::Input> inputs_;
   std::vector<KernelCall::Output> outputs_;
   std::unordered_map<const Node*, int> values_;
+  std::optional<Presences> presences_;
+  std::unordered_map<const Node*, int> rules_;  // Of the values that may be absent.
+  std::unordered_map<int, int> rule_steps_;
 };
+
+// For large values, running the calls one by one costs little, and skips what is absent.
+bool tracks_presence(NodeSpan members, const Locations& locations) {
+  bool reads_any = false;
+  for (const Node* call : members) {
+    if (has_symbols(call) || !call->type.tensor()->device.is_cpu()) return false;
+    for (Node* operand : call->operands()) {
+      const Node* base = locations.stored(operand).base;
+      if (!base->type.maybe_zero() || std::ranges::count(members, base) > 0) continue;
+      if (!is_addressable(base->type) || !base->type.tensor()->is_static() || base->calls("full") ||
+          !base->type.tensor()->device.is_cpu() ||
+          Layout(*base->type.tensor()).bytes > kMaxBlockBytes) {
+        return false;
+      }
+      reads_any = true;
+    }
+  }
+  return reads_any;
+}
 
 }  // namespace
 
@@ -190,7 +259,8 @@ std::optional<Space> region_space(const Node* call) {
 
 KernelCall region_call(NodeSpan members, const Nodes& outputs, Element compute,
                        const Locations& locations) {
-  RegionBuilder builder(region_space(members[0]).value(), locations);
+  RegionBuilder builder(region_space(members[0]).value(), locations,
+                        tracks_presence(members, locations));
   for (const Node* call : members) builder.add(call);
   for (const Node* call : outputs) builder.store(call);
   return builder.finish(compute);

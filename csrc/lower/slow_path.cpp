@@ -10,7 +10,8 @@ namespace {
 // What a slow path computes for itself, so that the kernel's path need not.
 bool is_left_to_slow_path(const Node* node, const Unit& unit) {
   if (node->calls("full")) return std::ranges::all_of(node->operands(), &Node::is_constant);
-  return node->graph == unit.members[0]->graph && unit.sort == Unit::Sort::Concat &&
+  return node->graph == unit.members[0]->graph &&
+         (unit.sort == Unit::Sort::Concat || unit.sort == Unit::Sort::Plain) &&
          (node->calls(Op::Tuple) || node->calls(Op::Materialize) || node->calls("new_zeros"));
 }
 
@@ -18,19 +19,27 @@ bool is_among(const Nodes& nodes, const Node* node) { return std::ranges::count(
 
 }  // namespace
 
-Nodes slow_inputs(const Unit& unit, const KernelCall& work, const Locations& locations) {
+Nodes bases_read_by(const Unit& unit, const Locations& locations) {
   Nodes bases;
   Nodes calls = unit.members;
-  for (const KernelCall::Input& input : work.inputs) {
-    Node* base = input.node ? locations.stored(input.node).base : nullptr;
-    if (base && base->type.maybe_zero() && !is_among(bases, base)) bases.push_back(base);
-  }
   for (size_t next = 0; next < calls.size(); ++next) {
     for (Node* operand : calls[next]->operands()) {
       Node* base = locations.stored(operand).base;
       if (base->is_constant() || is_among(calls, base) || is_among(bases, base)) continue;
       (is_left_to_slow_path(base, unit) ? calls : bases).push_back(base);
     }
+  }
+  return bases;
+}
+
+Nodes slow_inputs(const Unit& unit, const KernelCall& work, const Locations& locations) {
+  Nodes bases;
+  for (const KernelCall::Input& input : work.inputs) {
+    Node* base = input.node ? locations.stored(input.node).base : nullptr;
+    if (base && base->type.maybe_zero() && !is_among(bases, base)) bases.push_back(base);
+  }
+  for (Node* base : bases_read_by(unit, locations)) {
+    if (!is_among(bases, base)) bases.push_back(base);
   }
   const auto may_be_absent = [](const Node* base) { return base->type.maybe_zero(); };
   return std::ranges::any_of(bases, may_be_absent) ? bases : Nodes();

@@ -7,6 +7,9 @@
 
 namespace anf::vm {
 
+// What its members need from outside, if they are run one by one.
+Nodes bases_read_by(const Unit& unit, const Locations& locations);
+
 // What a unit's calls read from outside it, if any of that may be absent. Otherwise nothing.
 Nodes slow_inputs(const Unit& unit, const KernelCall& work, const Locations& locations);
 

@@ -21,11 +21,11 @@ class Callback : public Object {
   virtual std::shared_ptr<const Callback> vjp(const std::vector<bool>& needs) const = 0;
 };
 
-// A function that the host has compiled. It lasts as long as this does.
+// Functions that the host has compiled. They last as long as this does.
 class MachineCode {
  public:
   virtual ~MachineCode() = default;
-  virtual uintptr_t address() const = 0;
+  virtual const uintptr_t* addresses() const = 0;
 };
 
 // Its virtual methods may take the GIL, so they are never called under a lock of ours.
@@ -42,7 +42,10 @@ class Host {
 
   // The width of the vectors that `compile` can make code for, or 0 if it can make none.
   virtual int vector_bytes() { return 0; }
-  // The function `kernel` of a module of LLVM IR, or null if that can't be had.
+  // A host that has no compiler at all leaves generated code to the interpreter. One whose compiler
+  // can't serve this machine would rather have ATen.
+  virtual bool runs_generated_code() { return true; }
+  // The array `kernels` of a module of LLVM IR, or null if that can't be had.
   virtual std::shared_ptr<const MachineCode> compile(const std::string& /*llvm_ir*/) {
     return nullptr;
   }

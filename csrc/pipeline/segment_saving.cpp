@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "lower/kernel_call.h"
-#include "lower/row_blocking.h"
+#include "lower/rows/grouping.h"
 #include "ops/aliasing.h"
 #include "ops/control.h"
 #include "ops/elementwise.h"

@@ -6,7 +6,7 @@
 
 #include <set>
 
-#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/region.h"
 #include "kernels/cuda/nvrtc.h"
 #include "kernels/cuda/source.h"
 #include "lower/devices.h"

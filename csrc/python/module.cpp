@@ -3,6 +3,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "autograd/call.h"
+#include "kernels/cpu/routines.h"
 #include "kernels/ir/llvm.h"
 #include "ops/number.h"
 #include "opt/passes.h"
@@ -135,8 +136,10 @@ PYBIND11_MODULE(_C, module) {
   module.def("free_spare_memory", anf::vm::free_spare_memory);
   module.def("kernel_text",
              [](const std::string& text) { return print(anf::kernels::ir::parse(text)); });
-  module.def("kernel_to_llvm",
-             [](const std::string& text) { return to_llvm(anf::kernels::ir::parse(text)); });
+  module.def("kernel_to_llvm", [](const std::string& text) {
+    const anf::kernels::ir::Function function = anf::kernels::ir::parse(text);
+    return to_llvm(std::array{&function}, anf::kernels::cpu::routines().library);
+  });
   module.def("set_verifying", [](bool is_on) { anf::is_verifying = is_on; });
   module.def("set_optimizing", [](bool is_on) { anf::is_optimizing = is_on; });
   py::enum_<anf::taylor::Policy>(module, "TaylorPolicy")

@@ -59,7 +59,7 @@ class PythonMachineCode : public MachineCode {
   explicit PythonMachineCode(const py::object& code)
       : code_(code), address_(code.attr("address").cast<uintptr_t>()) {}
 
-  uintptr_t address() const override { return address_; }
+  const uintptr_t* addresses() const override { return std::bit_cast<const uintptr_t*>(address_); }
 
  private:
   Held code_;

@@ -28,6 +28,7 @@ class PythonHost : public Host {
   const py::object& object() const { return host_.get(); }
   std::shared_ptr<const Callback> native(const Primitive& primitive, const Origin& origin) override;
   int vector_bytes() override;
+  bool runs_generated_code() override { return vector_bytes() > 0; }
   std::shared_ptr<const MachineCode> compile(const std::string& llvm_ir) override;
   void poll() override;
   void planned(const std::string& name, const std::string& change, double seconds) override;

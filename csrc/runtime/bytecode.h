@@ -5,6 +5,7 @@
 #include <functional>
 
 #include "ir/graph.h"
+#include "kernels/cpu/procedures.h"
 #include "kernels/region.h"
 #include "runtime/layout.h"
 
@@ -62,6 +63,7 @@ struct Buffer {
     Absent,     // A null pointer.
     Tensor,     // The tensor in a register. An input is conformed first, and an output allocated.
     Number,     // The number in a register, as a double.
+    Presence,   // Whether a register holds a gradient, as a double.
     Workspace,  // Planned memory, which no tensor describes.
   };
 
@@ -70,8 +72,21 @@ struct Buffer {
   int64_t offset = 0;              // In bytes.
   const Layout* layout = nullptr;  // Of the register's tensor.
   int reusable = -1;  // A register whose tensor an output may take over, if nothing else holds it.
-  bool may_be_absent = false;  // An input that is only added to others, and so reads as zeros.
+  bool may_be_absent = false;  // An input that then reads as zeros, which reach no result.
   bool needs_tensor = false;   // An output that no block will do for.
+};
+
+// Works out which of a kernel's outputs are gradients that are there, if some of its inputs aren't.
+struct Presences {
+  struct Rule {
+    int input = -1;  // The position of one that decides alone.
+    bool needs_all = true;
+    std::vector<int> operands;  // Earlier rules.
+  };
+
+  std::vector<Rule> rules;
+  std::vector<std::pair<int, int>>
+      outputs;  // The position of each that may be absent, and its rule.
 };
 
 // A kernel, with its operands.
@@ -81,7 +96,9 @@ struct Launch {
   std::shared_ptr<const kernels::Kernel> kernel;
 };
 
-using KernelMaker = std::function<std::shared_ptr<const kernels::Kernel>(SymbolValues)>;
+using kernels::KernelMaker;
+
+struct Instruction;
 
 // How a launch is finished: while it is lowered or, if it has symbols, in each run.
 struct Recipe {
@@ -89,10 +106,10 @@ struct Recipe {
   bool is_symbolic = false;  // Whether `make` reads the values.
   std::vector<std::pair<size_t, Size>>
       offsets;  // Of the inputs that have a symbolic one, in bytes.
-  // Of a kernel that could be run in row blocks. If `rows` has symbols, the work has kAnyRows for
-  // it.
+  // These serve only until the code is finished. Row blocks may take the work. If they don't, a
+  // region gets its `make`, and work that has no kernel of its own is done by `otherwise`.
   std::shared_ptr<const kernels::Work> work;
-  Size rows = 1;
+  std::vector<Instruction> otherwise;
 };
 
 // What a loop reads on every trip comes first.
@@ -109,8 +126,9 @@ struct Instruction : Launch {
   std::vector<int> releases;  // Registers to clear afterwards.
 
   // If a register among a kernel's `guards` holds a zero, `slow` runs in the kernel's place, one
-  // call at a time. It reads only the `kept` registers.
+  // call at a time. It reads only the `kept` registers. A small region has `presences` instead.
   std::vector<int> guards;
+  std::shared_ptr<const Presences> presences;
   // Lowering leaves one only where the launch has symbols. `target` then numbers it among those.
   std::shared_ptr<const Recipe> recipe;
   const Primitive* primitive = nullptr;
@@ -137,6 +155,9 @@ struct Code {
   // it.
   std::shared_ptr<const NativeLoop> native;
   std::string obstacle;
+  // What its kernels call. All codes share these, but for the bodies that rarely run, since their
+  // loops have machine code.
+  std::shared_ptr<kernels::cpu::Procedures> procedures;
 };
 
 struct Bytecode {

@@ -46,6 +46,7 @@ struct Executable::Prepared {
   std::vector<Register> constants;
   std::vector<AtenCall> calls;  // By the `target` of each instruction that may call ATen.
   std::vector<Update> updates;  // Likewise.
+  mutable std::vector<std::atomic<int>> starts;  // Of each code, until it has machine code.
   // What the last run left. A run takes it, so one that starts meanwhile makes its own.
   mutable std::atomic<Bindings*> bindings = nullptr;
 
@@ -77,7 +78,7 @@ class Executable::Machine {
                      entry.parameters, " arguments, but was given ", arguments.size());
     Register* parameter = add_registers(entry);
     for (IValue& argument : arguments) *parameter++ = Register(std::move(argument));
-    next_ = entry.instructions.data();
+    start(entry);
     const Instruction* current = nullptr;
     try {
       while (next_) execute(*(current = next_++));
@@ -97,6 +98,22 @@ class Executable::Machine {
     size_t base;
     const Code* loop = nullptr;  // The callee, if it is to be repeated.
   };
+
+  // Code is interpreted the first time, unless it has much work, or has symbols because its sizes
+  // keep changing. Counts decide, and not the clock.
+  [[gnu::always_inline]] void start(const Code& code) {
+    std::atomic<int>& starts = executable_.prepared_->starts[&code - bytecode_.codes.data()];
+    if (starts.load(std::memory_order_relaxed) < 2) compile_if_due(*code.procedures, ++starts);
+    next_ = code.instructions.data();
+  }
+
+  [[gnu::noinline]] void compile_if_due(const kernels::cpu::Procedures& procedures, int starts) {
+    if (!executable_.host_ || !procedures.await_linking()) return;
+    if (starts == 1 && bytecode_.symbols == 0 && !procedures.repay_compiling_at_once()) return;
+    forget_layouts();  // Python may run a signal's handler.
+    if (const auto code = executable_.host_->compile(procedures.to_llvm()))
+      procedures.link(code->addresses(), code);
+  }
 
   Register& at(int index) { return frame_[index]; }
 
@@ -165,6 +182,7 @@ class Executable::Machine {
   }
 
   [[gnu::noinline]] void run_slowly(const Instruction& fused) {
+    if (fused.presences) return run_with_absent_inputs(fused, frame_, workspace_);
     for (int index : fused.kept) at(index).own();
     for (const Instruction& step : fused.slow) execute(step);
   }
@@ -405,7 +423,7 @@ class Executable::Machine {
       Register* const frame = add_registers(body);
       std::ranges::move(stack_, frame);
       push_frame(instruction, frame, &body);
-      next_ = body.instructions.data();
+      start(body);
     } else {
       for (size_t i = 0; i < instruction.results.size(); ++i) {
         if (instruction.results[i] >= 0) at(instruction.results[i]) = std::move(stack_[i]);
@@ -428,7 +446,7 @@ class Executable::Machine {
       *parameter++ = load(source);
     }
     push_frame(instruction, frame, is_loop ? &code : nullptr);
-    next_ = code.instructions.data();
+    start(code);
   }
 
   void yield(const Instruction& instruction) {
@@ -452,7 +470,7 @@ class Executable::Machine {
       Register* carry = frame_;
       for (const Source& source : operands) *carry++ = load(source);
     }
-    next_ = caller.loop->instructions.data();
+    start(*caller.loop);
     poll();
   }
 
@@ -509,6 +527,7 @@ Executable::Executable(Bytecode bytecode, std::shared_ptr<Host> host)
   // A constant outlives the mode that it was made in.
   const c10::InferenceMode normal_tensors(false);
   const auto prepared = std::make_shared<Prepared>();
+  prepared->starts = std::vector<std::atomic<int>>(bytecode_.codes.size());
   for (const Value& constant : bytecode_.constants) {
     prepared->constants.emplace_back(constant.is_symbolic() ? IValue() : to_runtime(constant));
   }

@@ -57,6 +57,8 @@ void run_launch(const Launch& launch, Register* registers, const Workspace& memo
       pointer = workspace + input.offset;
     } else if (input.place == Buffer::Place::Number) {
       pointer = &(numbers[next] = registers[input.index].to_double());
+    } else if (input.place == Buffer::Place::Presence) {
+      pointer = &(numbers[next] = registers[input.index].is_zero() ? 0 : 1);
     }
     pointers[next++] = pointer;
   }
@@ -77,6 +79,24 @@ void run_launch(const Launch& launch, Register* registers, const Workspace& memo
     pointers[next++] = reg.data();
   }
   launch.kernel->run(pointers.data());
+}
+
+void run_with_absent_inputs(const Instruction& fused, Register* registers,
+                            const Workspace& memory) {
+  c10::SmallVector<bool, 64> holds;
+  for (const Presences::Rule& rule : fused.presences->rules) {
+    const auto is_there = [&](int earlier) { return holds[earlier]; };
+    holds.push_back(rule.input >= 0  ? !registers[fused.inputs[rule.input].index].is_zero()
+                    : rule.needs_all ? std::ranges::all_of(rule.operands, is_there)
+                                     : std::ranges::any_of(rule.operands, is_there));
+  }
+  const auto& outputs = fused.presences->outputs;
+  const auto is_wanted = [&](const auto& output) { return holds[output.second]; };
+  if (outputs.size() < fused.outputs.size() || std::ranges::any_of(outputs, is_wanted))
+    run_launch(fused, registers, memory);
+  for (const auto& output : outputs) {
+    if (!is_wanted(output)) registers[fused.outputs[output.first].index] = Register::zero();
+  }
 }
 
 Register take_view(Register base, const Layout& layout, int64_t offset) {

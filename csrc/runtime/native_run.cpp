@@ -182,7 +182,7 @@ class NativeRun {
 
   bool run_trips(int64_t most_at_once) {
     const auto entry =
-        reinterpret_cast<int (*)(int64_t*)>(loop_.code->address());  // NOLINT(*-int-to-ptr)
+        reinterpret_cast<int (*)(int64_t*)>(loop_.code->addresses()[0]);  // NOLINT(*-int-to-ptr)
     for (int64_t trips = 0;; trips += words_[NativeLoop::kFuel]) {
       int64_t fuel = most_at_once;
       for (size_t i = 0; i < lists_.size(); ++i) {

@@ -40,17 +40,6 @@ bool select(std::vector<IValue>& x, IValue& result) {
   return true;
 }
 
-// With no branch, so that it is vectorised.
-bool are_below(const Picks& picks, int64_t end) {
-  uint64_t signs = 0;
-#pragma omp simd reduction(| : signs)
-  for (int64_t i = 0; i < picks.count; ++i) {
-    const auto index = static_cast<uint64_t>(picks.indices[i]);
-    signs |= index | (static_cast<uint64_t>(end) - 1 - index);
-  }
-  return static_cast<int64_t>(signs) >= 0;
-}
-
 // The rows of a contiguous tensor that a vector of indices names, if all are in range.
 std::optional<Picks> rows_of(const IValue& self, const IValue& index) {
   constexpr int64_t kMaxElements = 1 << 18;  // Past this, ATen's threads may pay.

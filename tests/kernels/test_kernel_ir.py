@@ -37,7 +37,8 @@ yield }
 
 def run(text, words):
     code = llvm.compile_module(_C.kernel_to_llvm(text))
-    return ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(code.address)(words.data_ptr())
+    kernel = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p).from_address(code.address)
+    return kernel(words.data_ptr())
 
 
 def test_text_is_printed_as_it_was_read():

@@ -15,16 +15,20 @@ _lock = threading.Lock()  # LLVM's context takes one thread at a time.
 
 
 class MachineCode:
-    """The code lasts as long as this does."""
+    """The address of an array of functions, which last as long as this does."""
 
     def __init__(self, engine: Any) -> None:
         self._engine = engine
-        self.address: int = engine.get_function_address("kernel")
+        self.address: int = engine.get_global_value_address("kernels")
+
+
+def vector_bytes() -> int:
+    """As ATen's kernels have, so that ATEN_CPU_CAPABILITY rules both. 0 if none can be made."""
+    return _widest_vectors() if _binding() else 0
 
 
 @functools.cache
-def vector_bytes() -> int:
-    """As ATen's kernels have, so that ATEN_CPU_CAPABILITY rules both. 0 if none can be made."""
+def _widest_vectors() -> int:
     if platform.machine() in ("arm64", "aarch64"):
         return 16
     # Without AVX2 there is no fused multiply-add, which the elementary functions need.
@@ -41,7 +45,7 @@ def _binding() -> Any:
         binding.initialize_native_asmprinter()
         binding.check_jit_execution()
     except (ImportError, OSError) as error:
-        warnings.warn(f"torch_anf runs loops without machine code: {error}", RuntimeWarning, 1)
+        warnings.warn(f"torch_anf runs without machine code: {error}", RuntimeWarning, 1)
         return None
     return binding
 

@@ -1,5 +1,6 @@
-// Kernels for the CPU. They are built ahead of time for each instruction set, and follow ATen's
-// choice among those, so ATEN_CPU_CAPABILITY forces one. Large work uses ATen's threads.
+// The CPU's kernels that are not generated. They are built ahead of time for each instruction set,
+// and follow ATen's choice among those, so ATEN_CPU_CAPABILITY forces one. Large work uses ATen's
+// threads.
 #pragma once
 
 #include <memory>
@@ -7,8 +8,6 @@
 #include "kernels/region.h"
 
 namespace anf::kernels::cpu {
-
-std::unique_ptr<const Kernel> prepare(const Region& region);
 
 // Pointers: left, right, addend (null without one), out.
 std::unique_ptr<const Kernel> prepare(const Product& product);

@@ -50,16 +50,6 @@ bool prefers_strips(const Product& p) {
          (!p.has_addend || p.addend[2] == 1) && (p.n <= 4 * lanes_of(p) || p.m * p.n <= 8192);
 }
 
-// A product of nothing is its addend, or zeros. The region has a product's pointers.
-Region without_terms(const Product& p) {
-  const Access unread{p.element, {0, 0, 0}};
-  return {p.element,
-          {p.batch, p.m, p.n},
-          {unread, unread, {p.element, {p.addend.begin(), p.addend.end()}}},
-          {p.has_addend ? Step{Math::Load, {2}} : Step{Math::Constant}},
-          {{0, {p.element, {p.m * p.n, p.n, 1}}}}};
-}
-
 template <class T>
 class ProductKernel final : public Kernel {
  public:
@@ -145,13 +135,14 @@ class ProductKernel final : public Kernel {
 
   void multiply(Multiplication<T>&& work) const {
     const Matrix<const T>& addend = work.addend;
-    if (addend.data != nullptr && addend.column > 1) {
+    if (work.k == 0 || (addend.data != nullptr && addend.column > 1)) {
       for (int64_t i = 0; i < work.m; ++i) {
-        for (int64_t j = 0; j < work.n; ++j) *work.out.from(i, j).data = *addend.from(i, j).data;
+        for (int64_t j = 0; j < work.n; ++j)
+          *work.out.from(i, j).data = addend.data ? *addend.from(i, j).data : 0;
       }
       work.addend = {work.out.data, work.out.row, 1};
     }
-    multiply_(work);
+    if (work.m * work.n * work.k > 0) multiply_(work);
   }
 
   bool transposed_;
@@ -163,9 +154,7 @@ class ProductKernel final : public Kernel {
 }  // namespace
 
 std::unique_ptr<const Kernel> prepare(const Product& product) {
-  if (product.batch * product.m * product.n == 0 || product.k == 0)
-    return prepare(without_terms(product));
-  if (prefers_blas(product)) return prepare_blas(product);
+  if (product.batch > 0 && prefers_blas(product)) return prepare_blas(product);
   if (product.element == Element::F32) {
     return std::make_unique<ProductKernel<float>>(product, routines().floats);
   }

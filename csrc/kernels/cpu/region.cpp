@@ -1,252 +1,298 @@
-// Runs a region: walks its tiles, on one thread or on several, and finishes its sums.
-#include <algorithm>
-#include <array>
-#include <utility>
+#include "kernels/cpu/region.h"
 
-#include "kernels/cpu/any_rows.h"
-#include "kernels/cpu/cpu.h"
-#include "kernels/cpu/nodes.h"
+#include <c10/util/SmallVector.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <map>
+#include <numeric>
+
 #include "kernels/cpu/routines.h"
 #include "kernels/cpu/tasks.h"
-#include "kernels/cpu/tile_program.h"
-#include "kernels/cpu/tiling.h"
+#include "kernels/cpu/walk.h"
+#include "kernels/ir/schedule.h"
 
 namespace anf::kernels::cpu {
 namespace {
 
-constexpr int64_t kStackBytes = int64_t{32} * 1024;
-constexpr int64_t kCacheBytes = int64_t{24} * 1024;  // What a tile may use of the L1 cache
-constexpr size_t kMostBases = 64;                    // For a region of one tile
-constexpr size_t kMostLoops = 64;                    // Each at least doubles the size of the space.
+constexpr int kShareNumber = 1 << 20;  // No program has so many symbols.
 
-void execute(const Code& code, char* const* bases) {
-  for (const Instruction& instruction : code) instruction.routine(instruction, bases);
+int width_of_vectors() { return static_cast<int>(vector_bytes(routines().isa)); }
+
+ir::Scalar scalar_of(Element element) {
+  if (element == Element::Bool) return ir::Scalar::Bool;
+  return element == Element::F32 ? ir::Scalar::F32 : ir::Scalar::F64;
 }
 
-void start_bases(char** bases, char* slots, const TileProgram& program) {
-  bases[kSlotBase] = slots;
-  bases[kConstantBase] = const_cast<char*>(program.constants.data());
+// Without its pointers.
+ir::Nest nest_of(const SymbolicRegion& region) {
+  const auto stream = [](const AccessOf<Size>& access) {
+    return ir::Nest::Stream{{}, scalar_of(access.element), access.strides};
+  };
+  ir::Nest nest{region.shape, scalar_of(region.compute), region.steps};
+  for (const auto& x : region.inputs) nest.inputs.push_back({{stream(x)}, scalar_of(x.element)});
+  for (const auto& x : region.outputs)
+    nest.outputs.push_back({x.step, stream(x.access), Math::Add, x.scale});
+  return nest;
 }
 
-// Most regions in loops are this small, and their time is all overhead.
-class OneTileKernel final : public Kernel {
- public:
-  OneTileKernel(TileProgram program, size_t operands)
-      : program_(std::move(program)), operands_(operands) {}
-
-  void run(void* const* pointers) const override {
-    alignas(kCacheLine) std::array<char, kStackBytes> slots;
-    std::array<char*, kMostBases> bases;
-    start_bases(bases.data(), slots.data(), program_);
-    std::copy_n(reinterpret_cast<char* const*>(pointers), operands_, &bases[kOperandBase]);
-    execute(program_.body[0], bases.data());
+// The strides of an output's elements if they lay side by side, in the same order. Returns their
+// count.
+Size pack(const Shape& shape, Shape& strides) {
+  std::vector<size_t> order(shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](size_t d) { return strides[d].hint(); });
+  Size count = 1;
+  for (const size_t d : order) {
+    if (strides[d] != 0) strides[d] = std::exchange(count, count * shape[d]);
   }
+  return count;
+}
 
- private:
-  TileProgram program_;
-  size_t operands_;
+// What a region's kernels have in common, whatever its symbols are.
+struct RegionPlan {
+  struct Stored {
+    Element element;
+    Size count;
+    bool has_totals;               // Each task adds up its part in doubles, which lie side by side.
+    Shape sizes, strides, packed;  // Only if the output's own elements don't.
+  };
+
+  const Procedure* procedure = nullptr;
+  Shape sizes;      // That the procedure reads.
+  Size elements;    // Of the space.
+  Size rows = 1;    // Of the dimension that tasks share, if any.
+  Shape row_bytes;  // For each operand.
+  std::vector<Stored> outputs;
+  double cycles_per_element = 0;
 };
 
-class TiledKernel final : public Kernel {
+class DirectKernel final : public Kernel {
  public:
-  TiledKernel(const Region& region, const Tiling& tiling, TileProgram program, int64_t lanes)
-      : program_(std::move(program)),
-        operands_(region.inputs.size() + region.outputs.size()),
-        tiles_(element_count(tiling.loops)),
-        group_tiles_(element_count(std::span(tiling.loops).subspan(tiling.group_loops))) {
-    for (const Dimension& dimension : tiling.loops) {
-      Loop& loop = loops_.emplace_back(Loop{dimension.size, dimension.strides});
-      size_t operand = 0;
-      for (const Access& in : region.inputs) loop.bytes[operand++] *= element_bytes(in.element);
-      for (const Output& out : region.outputs) {
-        loop.bytes[operand++] *= element_bytes(out.access.element);
+  explicit DirectKernel(const Procedure& procedure) : procedure_(procedure) {}
+  void run(void* const* pointers) const override { procedure_(pointers); }
+
+ private:
+  const Procedure& procedure_;
+};
+
+class RegionKernel final : public Kernel {
+ public:
+  RegionKernel(std::shared_ptr<const RegionPlan> shared, SymbolValues values)
+      : plan_(std::move(shared)),
+        rows_(plan_->rows.at(values)),
+        elements_(plan_->elements.at(values)) {
+    const RegionPlan& plan = *plan_;
+    for (const Size& size : plan.sizes) sizes_.push_back(size.at(values));
+    for (const RegionPlan::Stored& output : plan.outputs) {
+      counts_.push_back(output.has_totals || elements_ == 0 ? output.count.at(values) : 0);
+      if (counts_.back() > 0 && !output.sizes.empty()) {
+        walks_.try_emplace(counts_.size() - 1, anf::evaluate(output.sizes, values),
+                           anf::evaluate(output.strides, values),
+                           anf::evaluate(output.packed, values));
       }
+      totals_ += round_up(counts_.back(), kCacheLine / sizeof(double));
     }
-    for (const size_t operand : tiling.accumulated) add_accumulator(tiling, operand);
-    if (tiling.last_size != tiling.tile[0].size) uneven_loop_ = tiling.cut;
-    const int64_t vectors = tiles_ * divide_up(element_count(tiling.tile), lanes);
-    useful_tasks_ = useful_tasks(estimate_cycles(region) * static_cast<double>(vectors), tiles_);
+    useful_tasks_ = useful_tasks(plan.cycles_per_element * static_cast<double>(elements_), rows_);
+    if (useful_tasks_ == 1) return;
+    for (const Size& bytes : plan.row_bytes) row_bytes_.push_back(bytes.at(values));
   }
 
   void run(void* const* pointers) const override {
+    void* const* outputs = pointers + plan_->row_bytes.size() - counts_.size();
+    if (elements_ == 0) return clear(outputs);
     const int64_t tasks = task_count(useful_tasks_);
+    double* totals = nullptr;
+    if (totals_ > 0) totals = reinterpret_cast<double*>(workspace(8 * tasks * totals_));
     if (tasks == 1) {
-      run_tiles(pointers, 0, tiles_);
-      return;
+      run_share(pointers, 0, rows_, totals);
+    } else {
+      // Whole vectors and cache lines, where there are rows enough.
+      const int64_t unit = rows_ >= 16 * kCacheLine * tasks ? kCacheLine : 1;
+      const auto edge = [&](int64_t task) {
+        return std::min(rows_, round_up(rows_ * task / tasks, unit));
+      };
+      run_tasks(tasks, [&](int64_t task) {
+        run_share(pointers, edge(task), edge(task + 1), totals + task * totals_);
+      });
     }
-    std::vector<std::vector<Partial>> partials(tasks);
-    run_tasks(tasks, [&](int64_t task) {
-      partials[task] = run_tiles(pointers, tiles_ * task / tasks, tiles_ * (task + 1) / tasks);
-    });
-    if (sum_count_ > 0) merge(pointers, partials);
+    if (totals) finish(outputs, totals, tasks);
   }
 
  private:
-  struct Loop {
-    int64_t size;
-    std::vector<int64_t> bytes;  // How far each operand moves, and then each accumulator
-  };
+  void store(size_t output, void* to, const double* totals) const {
+    const int64_t count = counts_[output];
+    const Element element = plan_->outputs[output].element;
+    const auto walk = walks_.find(output);
+    std::vector<double> packed(walk == walks_.end() ? 0 : count);
+    void* const first = packed.empty() ? to : packed.data();
+    if (element == Element::F32) std::copy_n(totals, count, static_cast<float*>(first));
+    if (element == Element::F64) std::copy_n(totals, count, static_cast<double*>(first));
+    if (!packed.empty()) walk->second.copy(to, first, element_bytes(element));
+  }
 
-  // The sums of a task that has only some of a group's tiles.
-  struct Partial {
-    int64_t first_tile;  // Of the group
-    std::vector<double> sums;
-  };
-
-  // A task's memory, and its position among the tiles.
-  class Cursor {
-   public:
-    Cursor(const TiledKernel& kernel, void* const* pointers)
-        : kernel_(kernel), pointers_(pointers) {
-      const int64_t slot_bytes = kernel.program_.slot_bytes;
-      const auto bases = std::ssize(kernel.sum_starts_) + kOperandBase + kernel.operands_;
-      char* memory = workspace(slot_bytes + 8 * (kernel.sum_count_ + static_cast<int64_t>(bases)));
-      sums_ = reinterpret_cast<double*>(memory + slot_bytes);
-      bases_ = reinterpret_cast<char**>(sums_ + kernel.sum_count_);
-      start_bases(bases_, memory, kernel.program_);
-    }
-
-    void seek(int64_t tile) {
-      char** base = std::copy_n(reinterpret_cast<char* const*>(pointers_), kernel_.operands_,
-                                bases_ + kOperandBase);
-      for (const int64_t start : kernel_.sum_starts_) {
-        *base++ = reinterpret_cast<char*>(sums_ + start);
-      }
-      for (size_t d = kernel_.loops_.size(); d-- > 0;) {
-        index_[d] = tile % kernel_.loops_[d].size;
-        tile /= kernel_.loops_[d].size;
-        move(d, index_[d]);
-      }
-    }
-
-    void advance() {
-      for (size_t d = kernel_.loops_.size(); d-- > 0;) {
-        if (++index_[d] < kernel_.loops_[d].size) {
-          move(d, 1);
-          return;
-        }
-        move(d, 1 - std::exchange(index_[d], 0));
-      }
-    }
-
-    void run(const Code& code) const { execute(code, bases_); }
-
-    void run(const std::array<Code, 2>& code) const {
-      const std::optional<size_t> d = kernel_.uneven_loop_;
-      run(code[d && index_[*d] == kernel_.loops_[*d].size - 1 ? 1 : 0]);
-    }
-
-    [[nodiscard]] std::span<double> sums() const { return {sums_, sums_ + kernel_.sum_count_}; }
-
-   private:
-    void move(size_t loop, int64_t rounds) {
-      char** base = bases_ + kOperandBase;
-      for (const int64_t bytes : kernel_.loops_[loop].bytes) *base++ += rounds * bytes;
-    }
-
-    const TiledKernel& kernel_;
-    void* const* pointers_;
-    double* sums_;
-    char** bases_;
-    std::array<int64_t, kMostLoops> index_;
-  };
-
-  void add_accumulator(const Tiling& tiling, size_t operand) {
-    sum_starts_.push_back(sum_count_);
-    sum_count_ += element_count(accumulator_dimensions(tiling, operand, false));
-    int64_t stride = element_count(kept_by(operand, tiling.tile));
-    for (size_t d = loops_.size(); d-- > 0;) {
-      const bool moves = d >= tiling.group_loops && tiling.loops[d].strides[operand] != 0;
-      loops_[d].bytes.push_back(moves ? stride * element_bytes(Element::F64) : 0);
-      if (!moves) continue;
-      const int64_t last =
-          d == tiling.cut ? stride / tiling.tile[0].size * tiling.last_size : stride;
-      stride = stride * (loops_[d].size - 1) + last;
+  void clear(void* const* outputs) const {
+    for (size_t i = 0; i < counts_.size(); ++i) {
+      if (counts_[i] > 0) store(i, outputs[i], std::vector<double>(counts_[i]).data());
     }
   }
 
-  std::vector<Partial> run_tiles(void* const* pointers, int64_t begin, int64_t end) const {
-    std::vector<Partial> partials;
-    Cursor cursor(*this, pointers);
-    cursor.seek(begin);
-    cursor.run(program_.setup);
-    for (int64_t first = begin / group_tiles_ * group_tiles_; first < end; first += group_tiles_) {
-      const int64_t from = std::max(first, begin);
-      const int64_t to = std::min(first + group_tiles_, end);
-      const std::span<double> sums = cursor.sums();
-      std::ranges::fill(sums, 0.0);
-      if (from != begin) cursor.seek(from);
-      for (int64_t tile = from; tile < to; ++tile) {
-        cursor.run(program_.body);
-        cursor.advance();
-      }
-      if (sums.empty()) continue;
-      if (to - from < group_tiles_) {
-        partials.push_back({first, {sums.begin(), sums.end()}});
-      } else {
-        cursor.seek(first);
-        cursor.run(program_.finish);
-      }
+  void run_share(void* const* pointers, int64_t begin, int64_t end, double* totals) const {
+    const size_t operands = plan_->row_bytes.size();
+    c10::SmallVector<void*, 48> words(pointers, pointers + operands);
+    for (size_t i = 0; begin > 0 && i < operands; ++i)
+      words[i] = static_cast<char*>(words[i]) + begin * row_bytes_[i];
+    if (totals) std::fill_n(totals, totals_, 0.0);
+    for (size_t i = 0; totals && i < counts_.size(); ++i) {
+      if (counts_[i] == 0) continue;
+      const size_t operand = operands - counts_.size() + i;
+      const int64_t moved = begin > 0 ? begin * row_bytes_[operand] : 0;
+      words[operand] = totals + moved / element_bytes(plan_->outputs[i].element);
+      totals += round_up(counts_[i], kCacheLine / sizeof(double));
     }
-    return partials;
+    words.push_back(std::bit_cast<void*>(end - begin));
+    for (const int64_t size : sizes_) words.push_back(std::bit_cast<void*>(size));
+    (*plan_->procedure)(words.data());
   }
 
   // Adds in the order of the tasks, so that timing has no effect on the result.
-  void merge(void* const* pointers, const std::vector<std::vector<Partial>>& tasks) const {
-    std::vector<const Partial*> partials;
-    for (const std::vector<Partial>& task : tasks) {
-      for (const Partial& partial : task) partials.push_back(&partial);
-    }
-    Cursor cursor(*this, pointers);
-    const std::span<double> sums = cursor.sums();
-    for (auto next = partials.begin(); next != partials.end();) {
-      const int64_t first = (*next)->first_tile;
-      std::ranges::fill(sums, 0.0);
-      for (; next != partials.end() && (*next)->first_tile == first; ++next) {
-        std::ranges::transform(sums, (*next)->sums, sums.begin(), std::plus{});
-      }
-      cursor.seek(first);
-      cursor.run(program_.finish);
+  void finish(void* const* outputs, double* totals, int64_t tasks) const {
+    for (int64_t task = 1; task < tasks; ++task)
+      std::transform(totals, totals + totals_, totals + task * totals_, totals, std::plus());
+    for (size_t i = 0; i < counts_.size(); ++i) {
+      store(i, outputs[i], totals);
+      totals += round_up(counts_[i], kCacheLine / sizeof(double));
     }
   }
 
-  TileProgram program_;
-  size_t operands_;
-  int64_t tiles_, group_tiles_;
-  std::vector<Loop> loops_;
-  std::optional<size_t> uneven_loop_;  // Its last round has a shorter tile.
-  std::vector<int64_t> sum_starts_;    // For each accumulator
-  int64_t sum_count_ = 0;
+  std::shared_ptr<const RegionPlan> plan_;
+  int64_t rows_, elements_;
+  c10::SmallVector<int64_t, 4> sizes_, counts_, row_bytes_;
+  std::map<size_t, Walk> walks_;  // To the outputs that have gaps.
+  int64_t totals_ = 0;            // Of each task.
   int64_t useful_tasks_ = 1;
 };
 
-// Roughly the bytes that one tile touches.
-int64_t footprint(const Region& region, const Tiling& tiling, const TileProgram& program) {
-  int64_t elements = 0;
-  for (size_t operand = 0; operand < tiling.tile[0].strides.size(); ++operand) {
-    elements += element_count(kept_by(operand, tiling.tile));
-  }
-  return program.slot_bytes + elements * element_bytes(region.compute);
+// The outermost of those that are long enough to share out evenly, or else the longest.
+size_t dimension_to_share(SymbolicRegion& region) {
+  constexpr int64_t kLongEnough = 64;
+  const auto merit = [&](size_t d) {
+    int64_t reach = 0;
+    for (const Shape* strides : strides_in(region)) reach += (*strides)[d].hint();
+    return std::pair(std::min(region.shape[d].hint(), kLongEnough), reach);
+  };
+  size_t best = 0;
+  for (size_t d = 1; d < region.shape.size(); ++d) best = merit(d) > merit(best) ? d : best;
+  return best;
 }
+
+class OwningKernel final : public Kernel {
+ public:
+  explicit OwningKernel(const Region& region)
+      : kernel_(prepare(as_symbolic(region), procedures_)({})) {}
+  void run(void* const* pointers) const override { kernel_->run(pointers); }
+
+ private:
+  Procedures procedures_;
+  std::shared_ptr<const Kernel> kernel_;
+};
 
 }  // namespace
 
+Size share_of_rows(int64_t likely) {
+  return Size(Symbol{kShareNumber, Symbol::Range::AtLeastZero, likely});
+}
+
+double estimate_cycles(const SymbolicRegion& region) {
+  const ir::Nest nest = nest_of(region);
+  return ir::Schedule(nest, width_of_vectors()).cycles();
+}
+
+ir::Function write_function(const SymbolicRegion& region, const std::vector<bool>& totals,
+                            Shape& sizes) {
+  ir::Builder builder;
+  const auto word = [&](size_t index, ir::Scalar scalar) {
+    return ir::load({scalar}, {ir::offset(builder.arguments(), static_cast<int64_t>(8 * index))});
+  };
+  ir::Nest nest = nest_of(region);
+  size_t operands = 0;
+  for (ir::Nest::Input& input : nest.inputs) {
+    ir::Nest::Stream& stream = input.pieces[0];
+    stream.data = word(operands++, ir::Scalar::Pointer);
+    if (stream.strides != Shape(stream.strides.size())) continue;
+    // LLVM can't know that no store changes it, and would read it again on every trip.
+    input = {.number = ir::load({stream.element}, {stream.data})};
+  }
+  for (size_t i = 0; i < nest.outputs.size(); ++i) {
+    ir::Nest::Output& output = nest.outputs[i];
+    output.to.data = word(operands++, ir::Scalar::Pointer);
+    output.accumulates = totals[i];
+    if (totals[i]) output.to.element = ir::Scalar::F64;
+  }
+  const auto given = [&](const Size& size) {
+    if (const auto known = size.constant()) return builder.integer(*known);
+    auto found = std::ranges::find(sizes, size);
+    if (found == sizes.end()) found = sizes.insert(found, size);
+    return word(operands + 1 + (found - sizes.begin()), ir::Scalar::I64);
+  };
+  const auto value_of = [&](const Size& size) {
+    std::vector<Symbol> symbols;
+    size.list_symbols(symbols);
+    const auto share = std::ranges::find(symbols, kShareNumber, &Symbol::number);
+    if (share == symbols.end()) return given(size);
+    return word(operands, ir::Scalar::I64) * given(divide_exactly(size, Size(*share)).value());
+  };
+  ir::emit({builder, width_of_vectors(), value_of}, nest);
+  return std::move(builder).finish();
+}
+
+KernelMaker prepare(SymbolicRegion region, Procedures& procedures) {
+  for (size_t d = region.shape.size(); d-- > 0;) merge_with_next(region, d);
+  const auto plan = std::make_shared<RegionPlan>();
+  plan->elements = product_of(region.shape);
+  const double cycles = estimate_cycles(region);
+  plan->cycles_per_element =
+      cycles / static_cast<double>(std::max<int64_t>(plan->elements.hint(), 1));
+  const bool is_shared =
+      !region.shape.empty() && (has_symbols(region) || useful_tasks(cycles, 2) > 1);
+  const size_t shared = dimension_to_share(region);
+  const Shape whole = region.shape;
+  if (is_shared) {
+    plan->rows = whole[shared];
+    region.shape[shared] = share_of_rows(plan->rows.hint());
+  }
+  const auto row_bytes = [&](const AccessOf<Size>& access) {
+    return is_shared ? access.strides[shared] * element_bytes(access.element) : 0;
+  };
+  for (const auto& input : region.inputs) plan->row_bytes.push_back(row_bytes(input));
+
+  const ir::Nest nest = nest_of(region);
+  const ir::Schedule schedule(nest, width_of_vectors());
+  std::vector<bool> totals;
+  for (size_t i = 0; i < region.outputs.size(); ++i) {
+    AccessOf<Size>& access = region.outputs[i].access;
+    totals.push_back(schedule.visits(i) != 1 || (is_shared && access.strides[shared] == 0));
+    Shape packed = access.strides;
+    RegionPlan::Stored& stored = plan->outputs.emplace_back(
+        RegionPlan::Stored{access.element, pack(whole, packed), totals.back()});
+    for (size_t d = 0; packed != access.strides && d < packed.size(); ++d) {
+      stored.sizes.push_back(packed[d] == 0 ? 1 : whole[d]);
+    }
+    if (!stored.sizes.empty())
+      std::tie(stored.strides, stored.packed) = std::pair(access.strides, packed);
+    if (totals.back()) access.strides = packed;
+    plan->row_bytes.push_back(row_bytes(access));
+  }
+  plan->procedure = &procedures.add(write_function(region, totals, plan->sizes), cycles);
+  if (!is_shared && plan->elements != 0 && std::ranges::count(totals, true) == 0) {
+    return [plan](SymbolValues) { return std::make_shared<const DirectKernel>(*plan->procedure); };
+  }
+  return [plan](SymbolValues values) { return std::make_shared<const RegionKernel>(plan, values); };
+}
+
 std::unique_ptr<const Kernel> prepare(const Region& region) {
-  if (std::ranges::count(region.shape, 0) > 0) return prepare_empty(region);
-  const int64_t lanes = vector_bytes(routines().isa) / element_bytes(region.compute);
-  const size_t operands = region.inputs.size() + region.outputs.size();
-  Tiling tiling;
-  TileProgram program;
-  for (const int64_t tile_bytes : {8192, 4096, 2048}) {
-    tiling = tile_region(region, tile_bytes, lanes);
-    program = compile_tiles(region, tiling, lanes);
-    if (footprint(region, tiling, program) <= kCacheBytes) break;
-  }
-  if (tiling.loops.empty() && program.slot_bytes <= kStackBytes &&
-      kOperandBase + operands <= kMostBases) {
-    return std::make_unique<OneTileKernel>(std::move(program), operands);
-  }
-  return std::make_unique<TiledKernel>(region, tiling, std::move(program), lanes);
+  return std::make_unique<OwningKernel>(region);
 }
 
 }  // namespace anf::kernels::cpu

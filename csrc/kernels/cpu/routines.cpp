@@ -15,9 +15,9 @@ Multipliers<T> multipliers_of() {
 template <Isa isa>
 Routines routines_of() {
   return {isa,
-          step_routine<isa>,
-          pair_routine<isa>,
-          move_routine<isa>,
+          library_routine<isa>,
+          fuse_multiply_adds<isa>,
+          transpose_routine<isa>,
           row_routine<isa>,
           extremes_routine<isa>,
           attention_routine<isa>,
@@ -36,6 +36,17 @@ Routines choose_routines() {
 }
 
 }  // namespace
+
+// With no branch, so that it is vectorised.
+bool are_below(const Picks& picks, int64_t end) {
+  uint64_t signs = 0;
+#pragma omp simd reduction(| : signs)
+  for (int64_t i = 0; i < picks.count; ++i) {
+    const auto index = static_cast<uint64_t>(picks.indices[i]);
+    signs |= index | (static_cast<uint64_t>(end) - 1 - index);
+  }
+  return static_cast<int64_t>(signs) >= 0;
+}
 
 const Routines& routines() {
   static const Routines chosen = choose_routines();

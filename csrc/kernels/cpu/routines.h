@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "kernels/cpu/instruction.h"
+#include "kernels/ir/function.h"
 #include "kernels/region.h"
 
 namespace anf::kernels::cpu {
@@ -17,26 +17,6 @@ constexpr int64_t element_bytes(Element element) {
   if (element == Element::Bool) return 1;
   return element == Element::F32 ? 4 : 8;
 }
-
-// Bit i is set if operand i is uniform: one vector of equal lanes stands for the whole tile.
-using UniformMask = unsigned;
-
-// second(first(a, b), c), or second(c, first(a, b)) if swapped. Both are Add, Sub or Mul.
-struct Pair {
-  Math first = Math::Add, second = Math::Add;
-  bool swapped = false;
-};
-
-enum class Move : uint8_t {
-  Splat,       // One stored element -> a uniform vector
-  Gather,      // Stored elements -> a tile, which may be overrun by less than a vector
-  Permute,     // The same, for elements that need no conversion and lie in windows
-  Scatter,     // A tile -> stored elements
-  Store,       // The same, for dense elements that need no conversion or scale
-  Fold,        // A tile -> its sums, which may be overrun by less than a vector
-  Accumulate,  // A tile is added to doubles
-  Prefetch,    // `count` bytes -> the cache
-};
 
 template <class T>
 struct Matrix {
@@ -66,11 +46,23 @@ using RowRoutine = void (*)(const Rows&, void* const* pointers, int64_t begin, i
 
 using ExtremesRoutine = void (*)(const Extremes&, void* const* pointers);
 
-// Indices of rows of `width` elements, all in range.
+// Between rows of `width` elements that lie `stride` apart, and a plane of `height` elements for
+// each column. The height is a whole number of vectors, and planes are filled up with zeros.
+struct Transposition {
+  int64_t element_bytes = 4;
+  bool to_planes = true;
+  int64_t width = 1, stride = 1, height = 1;
+};
+
+using TransposeRoutine = void (*)(const Transposition&, int64_t rows, void* to, const void* from);
+
+// Indices of rows of `width` elements.
 struct Picks {
   const int64_t* indices = nullptr;
   int64_t count = 0, width = 0;
 };
+
+bool are_below(const Picks& picks, int64_t end);  // And not negative.
 
 // to[i] = from[indices[i]], or, if it adds, to[indices[i]] += from[i].
 using PickRoutine = void (*)(const Picks&, void* to, const void* from);
@@ -88,13 +80,11 @@ PickRoutine pick_routine(Element element, bool adds);
 template <Isa>
 ExtremesRoutine extremes_routine(Element element, bool is_largest);
 template <Isa>
-Routine step_routine(Element compute, Math math, UniformMask uniform);
+ir::LibraryFunction library_routine(Math math, ir::Scalar scalar);
 template <Isa>
-Routine library_routine(Element compute, Math math, UniformMask uniform);
+void fuse_multiply_adds(ir::Type type, void* out, const void* a, const void* b, const void* c);
 template <Isa>
-Routine pair_routine(Element compute, Pair pair, UniformMask uniform);
-template <Isa>
-Routine move_routine(Element compute, Move move, Element stored);
+TransposeRoutine transpose_routine(int64_t element_bytes, bool to_planes);
 template <Isa>
 RowRoutine row_routine(Element element, RowMath math);
 template <Isa, class T>
@@ -113,9 +103,9 @@ struct Multipliers {
 
 struct Routines {
   Isa isa;
-  Routine (*step)(Element, Math, UniformMask);
-  Routine (*pair)(Element, Pair, UniformMask);
-  Routine (*move)(Element, Move, Element);
+  ir::Library library;
+  void (*multiply_add)(ir::Type, void*, const void*, const void*, const void*);
+  TransposeRoutine (*transpose)(int64_t, bool);
   RowRoutine (*rows)(Element, RowMath);
   ExtremesRoutine (*extremes)(Element, bool);
   AttentionRoutine (*attention)(Element);

@@ -3,265 +3,236 @@
 #include <c10/util/SmallVector.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
-#include "kernels/cpu/any_rows.h"
 #include "kernels/cpu/cpu.h"
-#include "kernels/cpu/nodes.h"
-#include "kernels/cpu/routines.h"
+#include "kernels/cpu/region.h"
 #include "kernels/cpu/tasks.h"
 
 namespace anf::kernels::cpu {
 namespace {
 
-constexpr size_t kAddend = 2, kResult = 3;  // Among a product's pointers
+using Base = RowBlocks::Pointer::Base;
 
-std::optional<std::vector<RowUse>> uses_of(const Region& region, int64_t rows) {
-  if (region.shape.empty() || region.shape[0] != rows) return std::nullopt;
-  std::vector<RowUse> uses;
-  const auto add = [&](const Access& access) {
-    int64_t span = 1;
-    for (size_t d = 1; d < region.shape.size(); ++d) {
-      span += (region.shape[d] - 1) * access.strides[d];
-    }
-    const int64_t bytes = element_bytes(access.element);
-    return uses.emplace_back(RowUse{access.strides[0] * bytes, span * bytes});
-  };
-  for (const Access& input : region.inputs) add(input);
-  for (const Output& output : region.outputs) {
-    const RowUse use = add(output.access);
-    if (use.stride != 0 && use.stride != use.span) return std::nullopt;
+// The product for a block of so many rows.
+Product with_rows(SymbolicProduct product, int64_t height, int64_t rows) {
+  for (Size* size : {&product.m, &product.k}) {
+    if (size->is_symbolic()) *size = divide_exactly(*size, share_of_rows(height)).value() * rows;
   }
-  return uses;
+  return evaluate(product);
 }
 
-std::optional<std::vector<RowUse>> uses_of(const Product& p, int64_t rows) {
-  const int64_t bytes = element_bytes(p.element);
-  const auto line = [&](int64_t stride, int64_t size, int64_t step) {
-    return RowUse{stride * bytes, ((size - 1) * step + 1) * bytes};
+// What the kernels of some row blocks have in common, whatever the symbols are.
+struct BlockPlan {
+  struct Stage {
+    size_t first_word = 0;  // Its pointers start there, and the count of rows follows them.
+    const Procedure* procedure = nullptr;
+    std::unique_ptr<const Kernel> product;  // For a full block.
+    TransposeRoutine transpose = nullptr;
   };
-  if (p.batch != 1 || (p.m == rows) == (p.k == rows)) return std::nullopt;
-  if (p.m == rows) {
-    return {{line(p.left[1], p.k, p.left[2]),
-             {0, p.k * p.n * bytes},
-             line(p.addend[1], p.n, p.addend[2]),
-             line(p.n, p.n, 1)}};
-  }
-  const bool is_dense = (p.m == 1 || p.addend[1] == p.n) && (p.n == 1 || p.addend[2] == 1);
-  if (p.has_addend && !is_dense) return std::nullopt;
-  return {{line(p.left[2], p.m, p.left[1]),
-           line(p.right[1], p.n, p.right[2]),
-           {0, 0, true},
-           {0, p.m * p.n * bytes}}};
-}
 
-class RowBlockKernel final : public Kernel, public KernelOfRows {
- public:
-  explicit RowBlockKernel(const RowBlocks& blocks)
-      : rows_(blocks.rows), height_(blocks.height), task_bytes_(blocks.scratch_bytes) {
+  BlockPlan(RowBlocks described, Procedures& procedures) : blocks(std::move(described)) {
+    const double count = static_cast<double>(divide_up(blocks.rows.hint(), blocks.height));
     for (const RowBlocks::Stage& stage : blocks.stages) {
-      const std::vector<RowUse> uses = row_uses(stage.work, rows_).value();
-      Stage& added = stages_.emplace_back();
-      for (size_t i = 0; i < uses.size(); ++i) {
-        const RowBlocks::Pointer pointer = stage.pointers[i];
-        added.pointers.push_back({pointer, pointer.operand >= 0 ? uses[i].stride : 0});
+      Stage& added = stages.emplace_back(Stage{words});
+      for (const RowBlocks::Pointer& pointer : stage.pointers) {
+        const bool is_index =
+            std::holds_alternative<Indexed>(stage.work) && words == added.first_word + 1;
+        const int64_t stride = is_index ? int64_t{sizeof(int64_t)} : pointer.stride;
+        if (stride != 0) moving.emplace_back(words, stride * blocks.height);
+        ++words;
       }
-      std::visit([&](const auto& work) { cut(work, uses, added); }, stage.work);
+      ++words;
+      if (const auto* region = std::get_if<SymbolicRegion>(&stage.work)) {
+        std::vector<bool> totals;
+        for (const auto& pointer : std::span(stage.pointers).last(region->outputs.size()))
+          totals.push_back(pointer.base == Base::Total);
+        Shape none;
+        added.procedure = &procedures.add(write_function(*region, totals, none),
+                                          count * estimate_cycles(*region));
+      } else if (const auto* product = std::get_if<SymbolicProduct>(&stage.work)) {
+        added.product = prepare(with_rows(*product, blocks.height, blocks.height));
+      } else if (const auto* turn = std::get_if<Transposition>(&stage.work)) {
+        added.transpose = routines().transpose(turn->element_bytes, turn->to_planes);
+      } else {
+        indexed.push_back(stages.size() - 1);
+      }
     }
   }
 
-  void run(void* const* pointers) const override { run(pointers, rows_); }
+  RowBlocks blocks;
+  std::vector<Stage> stages;
+  size_t words = 0;
+  std::vector<std::pair<size_t, int64_t>> moving;  // Words, and their bytes from block to block.
+  std::vector<size_t> indexed;                     // Stages.
+};
 
-  void run(void* const* pointers, int64_t rows) const override {
-    const int64_t blocks = divide_up(rows, height_);
-    const double share = static_cast<double>(rows) / static_cast<double>(rows_);
-    const int64_t tasks = task_count(useful_tasks(cycles_ * share, blocks));
-    thread_local Scratch scratch;  // The stages use workspace().
-    char* memory = scratch.at_least(tasks * task_bytes_);
-    for (const auto& [kernel, from, to] : copies_) {
-      for (int64_t task = 0; task < tasks; ++task) {
-        char* own = memory + task * task_bytes_;
-        kernel->run(std::array<void*, 2>{find(from, pointers, own), own + to}.data());
-      }
+class RowBlockKernel final : public Kernel {
+ public:
+  RowBlockKernel(std::shared_ptr<const BlockPlan> plan, SymbolValues values)
+      : plan_(std::move(plan)),
+        blocks_(plan_->blocks),
+        rows_(blocks_.rows.at(values)),
+        task_bytes_(blocks_.scratch_bytes) {
+    words_ = reserve(static_cast<int64_t>(8 * plan_->words));
+    for (const RowBlocks::Sum& sum : blocks_.sums) {
+      const int64_t count = sum.count.at(values);
+      totals_.push_back({count, reserve(count * element_bytes(sum.total))});
     }
+    for (const size_t stage : plan_->indexed)
+      table_rows_.push_back(std::get<Indexed>(blocks_.stages[stage].work).table_rows.at(values));
+  }
+
+  void run(void* const* operands) const override {
+    const std::vector<std::vector<int64_t>> copies = check_indices(operands);
+    const int64_t height = blocks_.height;
+    const int64_t count = divide_up(rows_, height);
+    const int64_t tasks =
+        task_count(useful_tasks(blocks_.cycles_per_row * static_cast<double>(rows_), count));
+    thread_local Scratch scratch;  // The stages use workspace().
+    char* const memory = scratch.at_least(tasks * task_bytes_);
     const auto run_task = [&](int64_t task) {
-      run_blocks(pointers, memory + task * task_bytes_, blocks * task / tasks * height_,
-                 std::min(blocks * (task + 1) / tasks * height_, rows));
+      const int64_t begin = count * task / tasks * height;
+      void** words = start_task(operands, memory + task * task_bytes_, begin);
+      for (size_t i = 0; i < copies.size(); ++i) {
+        if (copies[i].empty()) continue;
+        words[plan_->stages[plan_->indexed[i]].first_word + 1] =
+            const_cast<int64_t*>(copies[i].data() + begin);
+      }
+      run_blocks(words, std::min(count * (task + 1) / tasks * height, rows_) - begin);
     };
     tasks == 1 ? run_task(0) : run_tasks(tasks, run_task);
-    for (const Sum& sum : sums_) {
-      if (sum.element == Element::F64) {
-        finish<double, double>(sum, pointers, memory, tasks);
-      } else if (sum.part >= 0) {
-        finish<float, double>(sum, pointers, memory, tasks);
+    for (size_t i = 0; i < totals_.size(); ++i) {
+      if (blocks_.sums[i].element == Element::F64) {
+        finish<double, double>(i, operands, memory, tasks);
+      } else if (blocks_.sums[i].total == Element::F64) {
+        finish<float, double>(i, operands, memory, tasks);
       } else {
-        finish<float, float>(sum, pointers, memory, tasks);
+        finish<float, float>(i, operands, memory, tasks);
       }
     }
   }
 
  private:
-  struct Moving {
-    RowBlocks::Pointer start;
-    int64_t stride = 0;
-  };
-
-  struct Stage {
-    std::array<std::unique_ptr<const Kernel>, 2> kernels;  // For a full row block, and for the last
-    std::unique_ptr<const KernelOfRows> any_last;  // Takes the second one's place, under kAnyRows
-    std::vector<Moving> pointers;
-  };
-
-  // Each task keeps a total. A product adds to it, but a region stores each row block's part, which
-  // is then added in doubles.
-  struct Sum {
-    Element element;
-    int64_t count, total, total_bytes, part = -1;
-    RowBlocks::Pointer out, addend;
-  };
-
-  // A transposed weight, which is put in rows once and not for every row block.
-  struct Copy {
-    std::unique_ptr<const Kernel> kernel;
-    RowBlocks::Pointer from;
-    int64_t to;
+  struct Total {
+    int64_t count, offset;
   };
 
   int64_t reserve(int64_t bytes) {
     return std::exchange(task_bytes_, task_bytes_ + round_up(bytes, kCacheLine));
   }
 
-  template <class Description>
-  void prepare_both(Stage& stage, const Description& work, int64_t& rows) const {
-    if (rows_ == kAnyRows) stage.any_last = prepare_for_any_rows(work);
-    rows = height_;
-    stage.kernels[0] = prepare(work);
-    rows = rows_ % height_;
-    if (rows != 0 && !stage.any_last) stage.kernels[1] = prepare(work);
+  char* find(const RowBlocks::Pointer& pointer, void* const* operands, char* own) const {
+    if (pointer.base == Base::Absent) return nullptr;
+    if (pointer.base == Base::Operand)
+      return static_cast<char*>(operands[pointer.index]) + pointer.offset;
+    return own + pointer.offset + (pointer.base == Base::Total ? totals_[pointer.index].offset : 0);
   }
 
-  void cut(Region region, const std::vector<RowUse>& uses, Stage& stage) {
-    for (size_t i = region.inputs.size(); i < uses.size(); ++i) {
-      if (uses[i].stride != 0) continue;
-      const Element element = region.outputs[i - region.inputs.size()].access.element;
-      const int64_t count = uses[i].span / element_bytes(element);
-      const int64_t bytes = count * element_bytes(Element::F64);
-      RowBlocks::Pointer& out = stage.pointers[i].start;
-      sums_.push_back({element, count, reserve(bytes), bytes, reserve(uses[i].span), out});
-      out = {RowBlocks::kScratch, sums_.back().part};
-    }
-    double elements = 1;
-    for (const int64_t size : region.shape) elements *= static_cast<double>(size);
-    cycles_ += estimate_cycles(region) * elements / lanes(region.compute);
-    region.may_overwrite = false;
-    prepare_both(stage, region, region.shape[0]);
-  }
-
-  void cut(Product p, const std::vector<RowUse>& uses, Stage& stage) {
-    cycles_ += static_cast<double>(p.m * p.n) * static_cast<double>(p.k) / 2 / lanes(p.element);
-    if (p.m == rows_) {
-      if (p.right[2] != 1 && p.n > 1) copy_in_rows(p, stage.pointers[1].start);
-      prepare_both(stage, p, p.m);
-      return;
-    }
-    const int64_t bytes = uses[kResult].span;
-    sums_.push_back({p.element, p.m * p.n, reserve(bytes), bytes, -1, stage.pointers[kResult].start,
-                     stage.pointers[kAddend].start});
-    stage.pointers[kAddend] = stage.pointers[kResult] = {{RowBlocks::kScratch, sums_.back().total}};
-    p.has_addend = true;
-    p.addend = {0, p.n, 1};
-    prepare_both(stage, p, p.k);
-  }
-
-  void copy_in_rows(Product& p, RowBlocks::Pointer& right) {
-    if (static_cast<double>(p.n) < lanes(p.element)) return;  // Dot products read it as it is.
-    const Region copy{p.element,
-                      {p.k, p.n},
-                      {{p.element, {p.right[1], p.right[2]}}},
-                      {{Math::Load}},
-                      {{0, {p.element, {p.n, 1}}}}};
-    copies_.push_back({prepare(copy), right, reserve(p.k * p.n * element_bytes(p.element))});
-    right = {RowBlocks::kScratch, copies_.back().to};
-    p.right = {0, p.n, 1};
-  }
-
-  static double lanes(Element element) {
-    return static_cast<double>(vector_bytes(routines().isa)) /
-           static_cast<double>(element_bytes(element));
-  }
-
-  static char* find(RowBlocks::Pointer pointer, void* const* operands, char* scratch) {
-    if (pointer.operand == RowBlocks::kAbsent) return nullptr;
-    return (pointer.operand >= 0 ? static_cast<char*>(operands[pointer.operand]) : scratch) +
-           pointer.offset;
-  }
-
-  void run_blocks(void* const* operands, char* scratch, int64_t begin, int64_t end) const {
-    for (const Sum& sum : sums_) std::memset(scratch + sum.total, 0, sum.total_bytes);
-    c10::SmallVector<void*, 64> pointers;
-    for (int64_t row = begin; row < end; row += height_) {
-      for (const Stage& stage : stages_) {
-        pointers.clear();
-        for (const auto& [start, stride] : stage.pointers) {
-          pointers.push_back(find(start, operands, scratch) + row * stride);
-        }
-        const bool is_short = row + height_ > end;
-        is_short&& stage.any_last ? stage.any_last->run(pointers.data(), end - row)
-                                  : stage.kernels[is_short ? 1 : 0]->run(pointers.data());
-      }
-      for (const Sum& sum : sums_) {
-        if (sum.part < 0) continue;
-        sum.element == Element::F32 ? add_part<float>(sum, scratch)
-                                    : add_part<double>(sum, scratch);
+  // Before anything is written, and on the thread that may throw. A stage whose indices lie apart,
+  // or count from the end, gets a plain copy of them.
+  std::vector<std::vector<int64_t>> check_indices(void* const* operands) const {
+    std::vector<std::vector<int64_t>> copies;
+    for (size_t i = 0; i < plan_->indexed.size(); ++i) {
+      const RowBlocks::Stage& stage = blocks_.stages[plan_->indexed[i]];
+      const auto& work = std::get<Indexed>(stage.work);
+      const auto* indices = reinterpret_cast<int64_t*>(find(stage.pointers[1], operands, nullptr));
+      const int64_t end = table_rows_[i];
+      if (work.index_stride == 1 && are_below({indices, rows_}, end)) continue;
+      copies.resize(i + 1);
+      copies[i].resize(rows_);
+      for (int64_t row = 0; row < rows_; ++row) {
+        const int64_t index = indices[row * work.index_stride];
+        if (index >= end || index < (work.wraps ? -end : 0)) work.raise(index, end);
+        copies[i][row] = index < 0 ? index + end : index;
       }
     }
+    return copies;
   }
 
-  template <class T>
-  static void add_part(const Sum& sum, char* scratch) {
-    auto* total = reinterpret_cast<double*>(scratch + sum.total);
-    const auto* part = reinterpret_cast<const T*>(scratch + sum.part);
-#pragma omp simd
-    for (int64_t i = 0; i < sum.count; ++i) total[i] += part[i];
+  // Gives every stage's arguments, for the block that starts at `row`.
+  void** start_task(void* const* operands, char* own, int64_t row) const {
+    for (size_t i = 0; i < totals_.size(); ++i)
+      std::memset(own + totals_[i].offset, 0,
+                  totals_[i].count * element_bytes(blocks_.sums[i].total));
+    for (const auto& [work, rows, from, to] : blocks_.copies) {
+      routines().transpose(work.element_bytes, true)(work, rows, find(to, operands, own),
+                                                     find(from, operands, own));
+    }
+    void** const words = reinterpret_cast<void**>(own + words_);
+    void** next = words;
+    for (const RowBlocks::Stage& stage : blocks_.stages) {
+      for (const RowBlocks::Pointer& pointer : stage.pointers)
+        *next++ = find(pointer, operands, own) + row * pointer.stride;
+      *next++ = std::bit_cast<void*>(blocks_.height);
+    }
+    return words;
+  }
+
+  void run_blocks(void** words, int64_t left) const {
+    for (; left > 0; left -= blocks_.height) {
+      const int64_t rows = std::min(left, blocks_.height);
+      for (size_t i = 0; i < plan_->stages.size(); ++i) run_stage(i, words, rows);
+      for (const auto& [word, bytes] : plan_->moving)
+        words[word] = static_cast<char*>(words[word]) + bytes;
+    }
+  }
+
+  void run_stage(size_t index, void** words, int64_t rows) const {
+    const BlockPlan::Stage& stage = plan_->stages[index];
+    const RowBlocks::Stage& described = blocks_.stages[index];
+    void** x = words + stage.first_word;
+    const bool is_full = rows == blocks_.height;
+    if (stage.procedure) {
+      if (!is_full) x[described.pointers.size()] = std::bit_cast<void*>(rows);
+      (*stage.procedure)(x);
+    } else if (stage.transpose) {
+      stage.transpose(std::get<Transposition>(described.work), rows, x[1], x[0]);
+    } else if (stage.product) {
+      const auto& product = std::get<SymbolicProduct>(described.work);
+      const bool is_same = is_full || (!product.m.is_symbolic() && !product.k.is_symbolic());
+      is_same ? stage.product->run(x) : prepare(with_rows(product, blocks_.height, rows))->run(x);
+    } else {
+      const auto& work = std::get<Indexed>(described.work);
+      const Picks picks{static_cast<const int64_t*>(x[1]), rows, work.width};
+      routines().picks(work.element, work.adds)(picks, x[work.adds ? 3 : 2], x[work.adds ? 2 : 0]);
+    }
   }
 
   // Adds in the order of the tasks, so that timing has no effect on the result.
-  template <class T, class Total>
-  void finish(const Sum& sum, void* const* operands, char* memory, int64_t tasks) const {
-    auto* total = reinterpret_cast<Total*>(memory + sum.total);
+  template <class T, class Wide>
+  void finish(size_t index, void* const* operands, char* memory, int64_t tasks) const {
+    const RowBlocks::Sum& sum = blocks_.sums[index];
+    const int64_t count = totals_[index].count;
+    char* const first = memory + totals_[index].offset;
+    auto* total = reinterpret_cast<Wide*>(first);
     const auto add = [&](const auto* more) {
 #pragma omp simd
-      for (int64_t i = 0; i < sum.count; ++i) total[i] += more[i];
+      for (int64_t i = 0; i < count; ++i) total[i] += more[i];
     };
-    for (int64_t task = 1; task < tasks; ++task) {
-      add(reinterpret_cast<const Total*>(memory + task * task_bytes_ + sum.total));
-    }
-    if (const char* addend = find(sum.addend, operands, memory)) {
+    for (int64_t task = 1; task < tasks; ++task)
+      add(reinterpret_cast<const Wide*>(first + task * task_bytes_));
+    if (const char* addend = find(sum.addend, operands, memory))
       add(reinterpret_cast<const T*>(addend));
-    }
-    std::copy_n(total, sum.count, reinterpret_cast<T*>(find(sum.out, operands, memory)));
+    std::copy_n(total, count, reinterpret_cast<T*>(find(sum.out, operands, memory)));
   }
 
-  int64_t rows_, height_;
+  std::shared_ptr<const BlockPlan> plan_;
+  const RowBlocks& blocks_;
+  int64_t rows_;
   int64_t task_bytes_;
-  double cycles_ = 0;
-  std::vector<Stage> stages_;
-  std::vector<Sum> sums_;
-  std::vector<Copy> copies_;
+  int64_t words_;  // Where a task keeps them.
+  c10::SmallVector<Total, 8> totals_;
+  c10::SmallVector<int64_t, 4> table_rows_;
 };
 
 }  // namespace
 
-std::optional<std::vector<RowUse>> row_uses(const Work& work, int64_t rows) {
-  return std::visit([&](const auto& what) { return uses_of(what, rows); }, work);
-}
-
-std::unique_ptr<const Kernel> prepare(const RowBlocks& blocks) {
-  return std::make_unique<RowBlockKernel>(blocks);
-}
-
-std::unique_ptr<const KernelOfRows> prepare_for_any_rows(const RowBlocks& blocks) {
-  return std::make_unique<RowBlockKernel>(blocks);
+KernelMaker prepare(RowBlocks blocks, Procedures& procedures) {
+  const auto plan = std::make_shared<const BlockPlan>(std::move(blocks), procedures);
+  return
+      [plan](SymbolValues values) { return std::make_shared<const RowBlockKernel>(plan, values); };
 }
 
 }  // namespace anf::kernels::cpu

@@ -18,7 +18,11 @@ Value is_nan(Value x) { return not_equal(x, x); }
 Value at_least(Value x, Value bound) { return select(x < bound, bound, x); }
 Value at_most(Value x, Value bound) { return select(bound < x, bound, x); }
 
-// The functions of kernels/cpu/isa/functions.h, step for step, so that both give the same bits.
+Value from_library(Math math, const Values& operands) {
+  return operands[0].builder->add(Op::Library, operands[0].type(), operands,
+                                  static_cast<int64_t>(math));
+}
+
 template <class T>
 class Functions {
  public:
@@ -86,6 +90,7 @@ class Functions {
   }
 
   static Value erf(Value x) {
+    if (sizeof(T) == 8) return from_library(Math::Erf, {x});
     using Floats = Constants<float>;
     const Value size = at_most(abs(x), x.like(4));
     const Value near = fma(polynomial(size * size, Floats::kErf), size, size);
@@ -95,9 +100,16 @@ class Functions {
     return flip_sign(select(x.like(1) <= size, far, near), sign_bit(x));
   }
 
-  static Value sine_or_cosine(Value x, bool is_cosine) {
+  // Only the lanes with large angles take the library's result, so none depends on its neighbours.
+  static Value sine_or_cosine(Value x, Math math) {
+    const Value usual = of_small_angle(x, math == Math::Cos);
+    const Value is_large = x.like(C::kLargestAngle) < abs(x);
+    const auto mixed = [&] { return Values{select(is_large, from_library(math, {x}), usual)}; };
+    return x.builder->choose(any(is_large), mixed, [&] { return Values{usual}; })[0];
+  }
+
+  static Value of_small_angle(Value x, bool is_cosine) {
     Value r = abs(x);
-    x.builder->require(!any(x.like(C::kLargestAngle) < r), kGivesUp);
     const Value rounded = fma(r, x.like(2 * std::numbers::inv_pi_v<T>), x.like(kRounder<T>));
     const Value n = rounded - x.like(kRounder<T>);
     for (const T part : C::kHalfPi) r = fma(n, x.like(-part), r);
@@ -129,7 +141,7 @@ class Functions {
       case Math::Erf:
         return erf(x);
       default:
-        return sine_or_cosine(x, math == Math::Cos);
+        return sine_or_cosine(x, math);
     }
   }
 
@@ -172,8 +184,6 @@ class Functions {
 
 }  // namespace
 
-bool has_code(Math math, Scalar scalar) { return math != Math::Erf || scalar == Scalar::F32; }
-
 Value compute(Math math, const Values& operands) {
   const Value a = operands[0];
   const Value b = operands.back();
@@ -203,7 +213,7 @@ Value compute(Math math, const Values& operands) {
     case Math::Div:
       return a / b;
     case Math::Pow:
-      return apply(Op::Pow, {a, b});
+      return from_library(math, {a, b});
     case Math::Maximum:
       return select(is_nan(b), b, at_least(a, b));
     case Math::Minimum:

@@ -6,12 +6,9 @@
 
 namespace anf::kernels::ir {
 
-// The status with which a function gives up: on an error, or on a value that it has no code for.
+// The status with which a function gives up: on an error, or on a rare value.
 // Whoever called it then does the same work in another way.
 inline constexpr int kGivesUp = 1;
-
-// Whether there is code for it in this type.
-bool has_code(Math math, Scalar scalar);
 
 // Operands are floats of one type. A comparison gives Bools, which is also what Where starts with.
 Value compute(Math math, const Values& operands);

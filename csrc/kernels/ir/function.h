@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "ops/steps.h"
+
 namespace anf::kernels::ir {
 
 // In memory, a Bool is a byte.
@@ -24,6 +26,8 @@ struct Type {
   bool operator==(const Type&) const = default;
 };
 
+inline constexpr int kMaxLanes = 64;
+
 int64_t bytes_of(Scalar scalar);
 
 enum class Op : uint8_t {
@@ -32,8 +36,9 @@ enum class Op : uint8_t {
   Iota,      // Each lane's number.
   // Operands and result of one type. Ints are signed, and Div rounds them toward zero.
   Neg, Abs, Sqrt, Floor, Ceil,
-  Add, Sub, Mul, Div, Pow, And, Or, Xor, ShiftLeft, ShiftRight,
+  Add, Sub, Mul, Div, And, Or, Xor, ShiftLeft, ShiftRight,
   Fma,  // a * b + c, rounded once
+  Library,  // The Math `immediate` of one or two operands, by a call of a LibraryFunction
   // These give Bools. Only NotEqual holds for a NaN.
   Less, LessEqual, Equal, NotEqual,
   // clang-format on
@@ -61,12 +66,15 @@ using Id = int;  // Of a value.
 struct Instruction;
 
 struct Block {
+  bool operator==(const Block&) const = default;
+
   std::vector<Id> parameters;
   std::vector<Instruction> instructions;
   std::vector<Id> results;
 };
 
 struct Instruction {
+  bool operator==(const Instruction&) const = default;
   Op op = Op::Constant;
   std::vector<Id> results;
   std::vector<Id> operands;
@@ -75,9 +83,15 @@ struct Instruction {
 };
 
 struct Function {
+  bool operator==(const Function&) const = default;
   std::vector<Type> types;  // Of each value.
   Block body;               // Its parameter is the pointer. If it gets to its end, the status is 0.
 };
+
+// For what is too long or too rare to write out: Pow, Erf, and Sin and Cos of large angles. It puts
+// its results in `a`, and may touch kMaxLanes elements of both operands.
+using LibraryFunction = void (*)(void* a, const void* b, int64_t count);
+using Library = LibraryFunction (*)(Math math, Scalar scalar);
 
 std::string print(const Function& function);
 

@@ -47,23 +47,25 @@ string literal(Type type, int64_t immediate) {
 
 class LlvmPrinter {
  public:
-  explicit LlvmPrinter(const Function& function)
-      : types_(function.types), names_(function.types.size()) {}
+  LlvmPrinter(const Function& function, Library library, std::set<string>& declarations)
+      : types_(function.types),
+        library_(library),
+        names_(function.types.size()),
+        declarations_(declarations) {}
 
-  string run(const Block& body) {
+  string run(const Block& body, const string& name) {
     names_[body.parameters[0]] = "%arguments";
-    out_ << "define i32 @kernel(ptr %arguments) #0 {\n";
     start(fresh());
     print(body);
     out_ << "  ret i32 0\n";
     for (const int64_t status : statuses_)
       out_ << "status" << status << ":\n  ret i32 " << status << "\n";
-    out_ << "}\n";
-    for (const string& declaration : declarations_) out_ << declaration << "\n";
-    // Vectors are as wide as they are written.
-    out_ << R"(attributes #0 = { nounwind "prefer-vector-width"="512" })" << "\n";
-    out_ << R"(!0 = !{!"branch_weights", i32 10000, i32 1})" << "\n";
-    return out_.str();
+    string head = "define internal i32 " + name + "(ptr %arguments) #0 {\n";
+    if (calls_library_) {
+      const string room = " = alloca [" + std::to_string(kMaxLanes) + " x double], align 64\n";
+      head += "  %first" + room + "  %second" + room + "  br label %v0\n";
+    }
+    return head + out_.str() + "}\n";
   }
 
  private:
@@ -122,11 +124,16 @@ class LlvmPrinter {
     }
   }
 
+  // Told so, LLVM keeps the saving of registers for the call out of the usual path.
+  static bool is_rare(const Block& block) {
+    return !block.instructions.empty() && block.instructions[0].op == Op::Library;
+  }
+
   void print_if(const Instruction& choice) {
     std::array labels = {fresh(), fresh()};
     const string end = fresh();
     out_ << "  br " << typed(choice.operands[0]) << ", label " << labels[0] << ", label "
-         << labels[1] << "\n";
+         << labels[1] << (is_rare(choice.blocks[0]) ? ", !prof !1\n" : "\n");
     for (size_t side = 0; side < 2; ++side) {
       start(labels[side]);
       print(choice.blocks[side]);
@@ -250,6 +257,17 @@ class LlvmPrinter {
                 llvm_type(mask) + " " + vector_of(mask, lane));
   }
 
+  string call_library(const Instruction& call, Type type) {
+    calls_library_ = true;
+    out_ << "  store " << typed(call.operands[0]) << ", ptr %first, align 64\n";
+    if (call.operands.size() == 2)
+      out_ << "  store " << typed(call.operands[1]) << ", ptr %second, align 64\n";
+    const LibraryFunction function = library_(static_cast<Math>(call.immediate), type.scalar);
+    out_ << "  call void inttoptr (i64 " << reinterpret_cast<uintptr_t>(function)
+         << " to ptr)(ptr %first, ptr %second, i64 " << type.lanes << ")\n";
+    return emit("load " + llvm_type(type) + ", ptr %first, align 64");
+  }
+
   string value(const Instruction& instruction, Type type) {
     const std::vector<Id>& x = instruction.operands;
     const string lane = ", i32 " + std::to_string(instruction.immediate);
@@ -274,9 +292,10 @@ class LlvmPrinter {
       case Op::Sqrt:
       case Op::Floor:
       case Op::Ceil:
-      case Op::Pow:
       case Op::Fma:
         return intrinsic(string(name_of(instruction.op)));
+      case Op::Library:
+        return call_library(instruction, type);
       case Op::Add:
         return binary("fadd", "add");
       case Op::Sub:
@@ -330,16 +349,34 @@ class LlvmPrinter {
   }
 
   const std::vector<Type>& types_;
+  Library library_;
   std::vector<string> names_;  // A constant's is its text.
   std::ostringstream out_;
-  std::set<string> declarations_;
+  std::set<string>& declarations_;
   std::set<int64_t> statuses_;
   string label_;  // Of the basic block being written.
   int count_ = 0;
+  bool calls_library_ = false;
 };
 
 }  // namespace
 
-std::string to_llvm(const Function& function) { return LlvmPrinter(function).run(function.body); }
+std::string to_llvm(std::span<const Function* const> functions, Library library) {
+  std::set<string> declarations;
+  string text;
+  string table;
+  for (size_t i = 0; i < functions.size(); ++i) {
+    const string name = "@kernel" + std::to_string(i);
+    text += LlvmPrinter(*functions[i], library, declarations).run(functions[i]->body, name);
+    table += (i == 0 ? "ptr " : ", ptr ") + name;
+  }
+  text += "@kernels = constant [" + std::to_string(functions.size()) + " x ptr] [" + table + "]\n";
+  for (const string& declaration : declarations) text += declaration + "\n";
+  // Vectors are as wide as they are written.
+  return text + R"(attributes #0 = { nounwind "prefer-vector-width"="512" }
+!0 = !{!"branch_weights", i32 10000, i32 1}
+!1 = !{!"branch_weights", i32 1, i32 10000}
+)";
+}
 
 }  // namespace anf::kernels::ir

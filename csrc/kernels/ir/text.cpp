@@ -12,12 +12,12 @@ namespace anf::kernels::ir {
 namespace {
 
 constexpr auto kOpNames = std::to_array<std::string_view>(
-    {"constant",  "iota",       "neg",         "abs",     "sqrt",   "floor",      "ceil",
-     "add",       "sub",        "mul",         "div",     "pow",    "and",        "or",
-     "xor",       "shift_left", "shift_right", "fma",     "less",   "less_equal", "equal",
-     "not_equal", "select",     "convert",     "bitcast", "splat",  "extract",    "insert",
-     "any",       "offset",     "load",        "store",   "gather", "scatter",    "call",
-     "require",   "if",         "for"});
+    {"constant",   "iota",        "neg",     "abs",     "sqrt",   "floor",      "ceil",
+     "add",        "sub",         "mul",     "div",     "and",    "or",         "xor",
+     "shift_left", "shift_right", "fma",     "library", "less",   "less_equal", "equal",
+     "not_equal",  "select",      "convert", "bitcast", "splat",  "extract",    "insert",
+     "any",        "offset",      "load",    "store",   "gather", "scatter",    "call",
+     "require",    "if",          "for"});
 static_assert(kOpNames.size() == static_cast<size_t>(Op::For) + 1);
 
 constexpr auto kScalarNames =
@@ -25,7 +25,7 @@ constexpr auto kScalarNames =
 
 bool has_immediate(Op op) {
   return op == Op::Constant || op == Op::Extract || op == Op::Insert || op == Op::Require ||
-         op == Op::For;
+         op == Op::For || op == Op::Library;
 }
 
 class TextPrinter {

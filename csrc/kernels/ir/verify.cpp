@@ -38,7 +38,6 @@ class Verifier {
       if (id < 0 || id >= std::ssize(types_) || states_[id] != wanted) {
         require(false, "%" + std::to_string(id) + fault);
       }
-      constexpr int kMaxLanes = 64;
       const Type& type = found.emplace_back(types_[id]);
       require(type.lanes >= 1 && type.lanes <= (type.scalar == Scalar::Pointer ? 1 : kMaxLanes),
               "a vector has the wrong count of lanes");
@@ -108,8 +107,11 @@ class Verifier {
       case Op::Mul:
       case Op::Div:
         return are_all(2, y) && (y.is_float() || y.is_int());
-      case Op::Pow:
-        return are_all(2, y) && y.is_float();
+      case Op::Library: {
+        const auto is = [&](Math math) { return instruction.immediate == static_cast<int>(math); };
+        const bool is_unary = is(Math::Erf) || is(Math::Sin) || is(Math::Cos);
+        return (is_unary || is(Math::Pow)) && are_all(is_unary ? 1 : 2, y) && y.is_float();
+      }
       case Op::And:
       case Op::Or:
       case Op::Xor:

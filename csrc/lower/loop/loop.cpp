@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/cpu/routines.h"
 #include "kernels/ir/elementary.h"
 #include "kernels/ir/llvm.h"
 #include "lower/locations.h"
@@ -350,7 +351,7 @@ CompiledLoop compile_loop(Graph* body, const Manager& manager, Layouts& layouts)
         loop::LoopEmitter(body, manager, *plan, vector_bytes).run();
     if (is_verifying) verify(function);
     plan->text = print(function);
-    plan->code = host->compile(to_llvm(function));
+    plan->code = host->compile(to_llvm(std::array{&function}, kernels::cpu::routines().library));
   } catch (const loop::NoCode& refusal) {
     return {nullptr, refusal.what()};
   }

@@ -1,4 +1,4 @@
-// Element-wise steps and reductions over one shape, as nested loops on vectors.
+// Element-wise steps and reductions over one shape, on arrays.
 #pragma once
 
 #include <variant>

@@ -16,11 +16,11 @@ void check_random_regions(int cases, int64_t least, int64_t most, int threads) {
 
 TEST_F(KernelRegion, SmallRegionsMatchATen) { check_random_regions(1000, 1, 600, 1); }
 
-TEST_F(KernelRegion, TiledRegionsMatchATen) { check_random_regions(600, 500, 20'000, 1); }
+TEST_F(KernelRegion, MediumRegionsMatchATen) { check_random_regions(600, 500, 20'000, 1); }
 
 TEST_F(KernelRegion, ThreadedRegionsMatchATen) { check_random_regions(60, 60'000, 200'000, 3); }
 
-// These have prefetches, or accumulators so large that the loops are reordered.
+// These have long sums with many results, which are kept in doubles in memory.
 TEST_F(KernelRegion, LargeRegionsMatchATen) {
   int seed = 0;
   for (const Sizes& shape :

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "kernels/cpu/cpu.h"
+#include "kernels/cpu/region.h"
 
 namespace anf::kernels::testing {
 

@@ -3,7 +3,7 @@
 
 #include "../mock_cuda.h"
 #include "../support.h"
-#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/region.h"
 #include "lower/devices.h"
 
 namespace anf::testing {

@@ -1,4 +1,5 @@
-// Elementary functions on vectors. Each lane's result depends on that lane alone.
+// The elementary functions that prebuilt kernels use, on vectors. Each lane's result depends on
+// that lane alone.
 #pragma once
 
 #include <cmath>
@@ -86,45 +87,6 @@ V log(V x) {
   const V y = multiply_add(n, splat(C::kLog2[0]), f + small);
   const V if_not_positive = x == 0 ? splat(-Limits::infinity()) : splat(Limits::quiet_NaN());
   return x > 0 ? (x == Limits::infinity() ? x : y) : if_not_positive;
-}
-
-// The second term makes up for the rounding of 1 + x.
-template <class V, class T = Lane<V>>
-V log1p(V x) {
-  const V sum = 1 + x;
-  const V y = log(sum);
-  const V corrected = abs(y) == std::numeric_limits<T>::infinity() ? y : y + (x - (sum - 1)) / sum;
-  return x == 0 ? x : corrected;
-}
-
-// 1 / (1 + exp(-x)), which is 0 once the exponential overflows, as in ATen.
-template <class V, class T = Lane<V>>
-V sigmoid(V x) {
-  using C = Constants<T>;
-  const auto [n, fraction] =
-      split_exp(at_most(at_least(-x, splat(-2 * C::kTanhOne)), splat(C::kExpInfinite)));
-  const V scale = power_of_two<V>(n - 1);
-  return 1 / multiply_add(multiply_add(fraction, scale, scale), splat(T{2}), splat(T{1}));
-}
-
-// e / (e + 2) with e = expm1(2 |x|), in which nothing cancels for small x.
-template <class V, class T = Lane<V>>
-V tanh(V x) {
-  const V size = at_most(abs(x), splat(Constants<T>::kTanhOne));
-  const auto [n, fraction] = split_exp(size + size);
-  const V scale = power_of_two<V>(n);
-  const V e = multiply_add(fraction, scale, scale - 1);
-  return flip_sign(e / (e + 2), sign_bit(x));
-}
-
-inline Floats erf(Floats x) {
-  using C = Constants<float>;
-  const Floats size = at_most(abs(x), splat(4.0F));
-  const Floats near = multiply_add(polynomial(size * size, C::kErf), size, size);
-  const auto [n, fraction] = split_exp(polynomial(size - 1, C::kLogErfc));
-  const auto scale = power_of_two<Floats>(n);
-  const Floats far = 1 - multiply_add(fraction, scale, scale);
-  return flip_sign(size >= 1 ? far : near, sign_bit(x));
 }
 
 // For |x| <= kLargestAngle. It needs a fused multiply_add.

@@ -18,26 +18,6 @@ void exchange(V& a, V& b) {
   }(std::make_integer_sequence<int, kCount>{});
 }
 
-// Each word of 4 bytes is the one that `choices` names, among those of `low` and then `high`.
-template <class V>
-V choose_words(V low, V high, const int32_t* choices) {
-  const auto a = __builtin_bit_cast(Floats, low);
-  const auto b = __builtin_bit_cast(Floats, high);
-#if defined(CPU_CAPABILITY_AVX512)
-  const Floats chosen = _mm512_permutex2var_ps(a, _mm512_loadu_si512(choices), b);
-#elif defined(CPU_CAPABILITY_AVX2)
-  const Vector<int32_t> places = load(choices);
-  const auto bits = __builtin_bit_cast(__m256i, places);
-  const Floats from_low = _mm256_permutevar8x32_ps(a, bits);
-  const Floats from_high = _mm256_permutevar8x32_ps(b, bits);
-  const Floats chosen = places < 8 ? from_low : from_high;
-#else
-  Floats chosen{};
-  for (int i = 0; i < 4; ++i) chosen[i] = choices[i] < 4 ? a[choices[i]] : b[choices[i] - 4];
-#endif
-  return __builtin_bit_cast(V, chosen);
-}
-
 // Transposes a square of vectors.
 template <class T, int run = kLanes<T> / 2>
 void transpose(Vector<T>* rows) {

@@ -1,0 +1,335 @@
+#include "kernels/ir/nest.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/ir/elementary.h"
+#include "kernels/ir/schedule.h"
+
+namespace anf::kernels::ir {
+namespace {
+
+using Mask = std::optional<Value>;  // Nothing stands for "everywhere".
+
+Mask both(const Mask& a, const Mask& b) { return a && b ? Mask(*a & *b) : a ? a : b; }
+
+// Where the loops that are open have got to in one stream.
+struct Cursor {
+  Value pointer;
+  Mask is_inside;
+};
+
+using Cursors = std::vector<Cursor>;
+
+double identity_of(Math reduction) {
+  if (reduction == Math::Add) return 0;
+  return reduction == Math::Maximum ? -INFINITY : INFINITY;
+}
+
+int arity_of(Math math) {
+  if (math <= Math::Constant) return 0;
+  return math == Math::Where ? 3 : math >= Math::Add ? 2 : 1;
+}
+
+class NestEmitter {
+ public:
+  NestEmitter(const Target& target, const Nest& nest)
+      : target_(target),
+        b_(target.builder),
+        nest_(nest),
+        plan_(nest, target.vector_bytes),
+        axes_(plan_.axes),
+        partials_(nest.outputs.size()) {}
+
+  void run() {
+    for (const Axis& axis : axes_) {
+      Values& strides = strides_.emplace_back();
+      for (size_t i = 0; i < axis.strides.size(); ++i)
+        strides.push_back(value_of(axis.strides[i] * bytes_of(plan_.streams[i]->element)));
+      extents_.push_back(value_of(axis.extent));
+    }
+    for (size_t i = 0; i < nest_.outputs.size(); ++i) {
+      if (plan_.visits(i) != 1 && !nest_.outputs[i].accumulates) clear(nest_.outputs[i]);
+    }
+    find_needed_steps();
+    Cursors start;
+    for (const Nest::Stream* stream : plan_.streams)
+      start.push_back({stream->data, stream->present});
+    emit_level(0, start);
+  }
+
+ private:
+  Value value_of(const Size& size) {
+    return size.is_symbolic() ? target_.value_of(size) : b_.integer(size.constant().value());
+  }
+
+  void clear(const Nest::Output& output) {
+    Nest fill{nest_.shape, nest_.compute, {{Math::Constant, {}, identity_of(output.reduction)}}};
+    for (size_t d = 0; d < fill.shape.size(); ++d) {
+      if (output.to.strides[d] == 0) fill.shape[d] = 1;
+    }
+    fill.outputs.push_back({0, output.to});
+    emit(target_, fill);
+  }
+
+  void find_needed_steps() {
+    is_needed_.resize(nest_.steps.size());
+    for (const Nest::Output& output : nest_.outputs) is_needed_[output.step] = true;
+    for (size_t i = is_needed_.size(); i-- > 0;) {
+      const Step& user = nest_.steps[i];
+      for (int k = 0; is_needed_[i] && k < arity_of(user.math); ++k)
+        is_needed_[user.operands[k]] = true;
+    }
+  }
+
+  static Mask within(const Axis& axis, size_t stream, Value index) {
+    const auto bound = [&](const Size& size) {
+      return index.like(static_cast<double>(size.constant().value()));
+    };
+    Mask is_inside;
+    if (axis.begin[stream] != 0) is_inside = bound(axis.begin[stream]) <= index;
+    if (axis.end[stream] != axis.extent)
+      is_inside = both(is_inside, index < bound(axis.end[stream]));
+    return is_inside;
+  }
+
+  // The likely count of terms that each lane of an output's register takes.
+  std::optional<int64_t> terms_in_register(size_t output) const {
+    int64_t terms = 1;
+    for (size_t level = plan_.register_level(output); level < axes_.size(); ++level) {
+      const auto extent = axes_[level].extent.constant();
+      if (!extent) return std::nullopt;
+      terms *= (*extent + step_of(level) - 1) / step_of(level);
+    }
+    return terms;
+  }
+
+  Value first_partial(size_t index) {
+    const Nest::Output& output = nest_.outputs[index];
+    const bool is_long = output.reduction == Math::Add && nest_.compute == Scalar::F32 &&
+                         terms_in_register(index).value_or(INT64_MAX) > kMostSingleTerms;
+    return b_.constant({is_long ? Scalar::F64 : nest_.compute, plan_.lanes},
+                       identity_of(output.reduction));
+  }
+
+  int64_t step_of(size_t level) const { return level == plan_.vector_level ? plan_.lanes : 1; }
+
+  // Emits the loops from this level in, and finishes the reductions that span just those.
+  void emit_level(size_t level, const Cursors& cursors) {
+    if (level == axes_.size()) return emit_body(cursors);
+    std::vector<size_t> started;
+    for (size_t i = 0; i < partials_.size(); ++i) {
+      if (plan_.register_level(i) == level) partials_[started.emplace_back(i)] = first_partial(i);
+    }
+    const Value zero = b_.integer(0);
+    const Value extent = extents_[level];
+    if (level != plan_.vector_level || divide_exactly(axes_[level].extent, plan_.lanes)) {
+      emit_loop(level, cursors, zero, extent, false);
+    } else if (target_.vector_bytes == 64 && !is_long_row()) {
+      emit_loop(level, cursors, zero, extent, true);
+    } else {
+      // Only AVX-512 has masks that cost next to nothing.
+      const auto known = extent.known();
+      const Value whole = known ? b_.integer(*known / plan_.lanes * plan_.lanes)
+                                : extent & b_.integer(-plan_.lanes);
+      emit_loop(level, cursors, zero, whole, false);
+      emit_loop(level, cursors, whole, extent, true);
+    }
+    for (const size_t i : started) {
+      Value total = std::exchange(partials_[i], std::nullopt).value();
+      if (level > plan_.vector_level) {
+        write(i, vector_at(cursors, plan_.stream_of(i)), total);
+        continue;
+      }
+      const Math math = nest_.outputs[i].reduction;
+      total = reduce(total, [math](Value a, Value b) { return compute(math, {a, b}); });
+      write(i, {cursors[plan_.stream_of(i)].pointer}, total);
+    }
+  }
+
+  // A cheap body is worth a second copy, to keep the mask out of most of its trips.
+  bool is_long_row() const {
+    constexpr int64_t kLong = 256, kCheap = 4;
+    return axes_[plan_.vector_level].extent.hint() >= kLong && plan_.weight <= kCheap;
+  }
+
+  // Counting a loop of a few cheap trips would cost as much as its work.
+  bool unrolls(size_t level) const {
+    constexpr int64_t kMostWritten = 24;
+    int64_t size = plan_.weight + std::ssize(plan_.streams);
+    for (; level < axes_.size() && size <= kMostWritten; ++level) {
+      const int64_t extent = axes_[level].extent.constant().value_or(INT32_MAX);
+      size *= (extent + step_of(level) - 1) / step_of(level);
+    }
+    return size <= kMostWritten;
+  }
+
+  void emit_loop(size_t level, const Cursors& cursors, Value begin, Value end, bool is_masked) {
+    const auto trip = [&](Value index) {
+      Cursors inner = cursors;
+      for (size_t i = 0; i < inner.size(); ++i) {
+        if (axes_[level].strides[i] != 0)
+          inner[i].pointer = offset(inner[i].pointer, index * strides_[level][i]);
+        if (level != plan_.vector_level)
+          inner[i].is_inside = both(inner[i].is_inside, within(axes_[level], i, index));
+      }
+      if (level == plan_.vector_level) start_vector(index, is_masked);
+      emit_level(level + 1, inner);
+    };
+    if (unrolls(level)) {
+      for (int64_t i = begin.known().value(); i < end.known().value(); i += step_of(level))
+        trip(b_.integer(i));
+      return;
+    }
+    set_partials(
+        b_.repeat(begin, end, step_of(level), partials(), [&](Value index, const Values& carries) {
+          set_partials(carries);
+          trip(index);
+          return partials();
+        }));
+  }
+
+  Values partials() const {
+    Values open;
+    for (const std::optional<Value>& partial : partials_) {
+      if (partial) open.push_back(*partial);
+    }
+    return open;
+  }
+
+  void set_partials(const Values& values) {
+    auto next = values.begin();
+    for (std::optional<Value>& partial : partials_) {
+      if (partial) partial = *next++;
+    }
+  }
+
+  void start_vector(Value index, bool is_masked) {
+    tail_.reset();
+    if (!is_masked && !axes_[plan_.vector_level].has_bounds()) return;
+    // Ints as wide as the elements give masks that need no conversion.
+    const Scalar width = bytes_of(nest_.compute) == 8 ? Scalar::I64 : Scalar::I32;
+    const auto spread = [&](Value x) { return splat(convert(x, width), plan_.lanes); };
+    const Value numbers = b_.add(Op::Iota, {width, plan_.lanes}, {});
+    if (axes_[plan_.vector_level].has_bounds()) positions_ = spread(index) + numbers;
+    if (!is_masked) return;
+    // What is left of a row may not fit such an int.
+    const Value left = extents_[plan_.vector_level] - index;
+    const Value lanes = b_.integer(plan_.lanes);
+    tail_ = numbers < spread(select(left < lanes, left, lanes));
+  }
+
+  Access vector_at(const Cursors& cursors, size_t stream) const {
+    return {cursors[stream].pointer, strides_[plan_.vector_level][stream], tail_};
+  }
+
+  // Everything is read before anything is written, since an output may lie where an input does.
+  void emit_body(const Cursors& cursors) {
+    Values steps(nest_.steps.size());
+    for (size_t i = 0; i < steps.size(); ++i) {
+      if (is_needed_[i]) steps[i] = evaluate(nest_.steps[i], steps, cursors);
+    }
+    for (size_t i = 0; i < partials_.size(); ++i) {
+      const Nest::Output& output = nest_.outputs[i];
+      std::optional<Value>& partial = partials_[i];
+      if (!partial) {
+        write(i, vector_at(cursors, plan_.stream_of(i)), steps[output.step]);
+        continue;
+      }
+      const Value term = convert(steps[output.step], partial->type().scalar);
+      const Value next = compute(output.reduction, {*partial, term});
+      partial = tail_ ? select(*tail_, next, *partial) : next;
+    }
+  }
+
+  void write(size_t index, const Access& access, Value value) {
+    const Nest::Output& output = nest_.outputs[index];
+    if (output.scale != 1) {
+      if (!value.type().is_float()) value = convert(value, nest_.compute);
+      if (output.to.element == Scalar::F64) value = convert(value, Scalar::F64);
+      value = value * value.like(output.scale);
+    }
+    value = convert(value, output.to.element);
+    if (output.accumulates || plan_.visits(index) != 1)
+      value = compute(output.reduction, {load(value.type(), access), value});
+    store(access, value);
+  }
+
+  // Outside the piece, the lanes are those of `otherwise`.
+  Value read_piece(const Cursors& cursors, size_t stream, Value otherwise) {
+    const Cursor& cursor = cursors[stream];
+    const Axis& axis = axes_[plan_.vector_level];
+    const Mask in_row = axis.is_bounded(stream) ? within(axis, stream, positions_) : Mask();
+    const Mask outer = cursor.is_inside ? Mask(splat(*cursor.is_inside, plan_.lanes)) : Mask();
+    const Mask mask = both(outer, in_row);
+    const Type type = otherwise.type();
+    if (axis.strides[stream] != 0) {
+      Access access = vector_at(cursors, stream);
+      access.mask = both(mask, tail_);
+      return load(type, access, otherwise);
+    }
+    const Value one =
+        splat(load({type.scalar}, {cursor.pointer, {}, cursor.is_inside}), type.lanes);
+    return mask ? select(*mask, one, otherwise) : one;
+  }
+
+  Value read(const Cursors& cursors, size_t index) {
+    const Nest::Input& input = nest_.inputs[index];
+    if (input.number) {
+      const bool is_mask = input.number->type().scalar == Scalar::Bool;
+      return splat(is_mask ? *input.number : convert(*input.number, nest_.compute), plan_.lanes);
+    }
+    size_t stream = 0;
+    for (size_t i = 0; i < index; ++i) stream += nest_.inputs[i].pieces.size();
+    const Value fill = b_.constant({input.element, plan_.lanes}, input.fill);
+    Value value = fill;
+    for (size_t i = 0; i < input.pieces.size(); ++i) {
+      value = input.adds && i > 0 ? value + read_piece(cursors, stream + i, fill)
+                                  : read_piece(cursors, stream + i, value);
+    }
+    return value;
+  }
+
+  // A step's value keeps the type that it comes in, so that a mask stays one.
+  Value evaluate(const Step& step, const Values& earlier, const Cursors& cursors) {
+    if (step.math == Math::Constant)
+      return b_.constant({nest_.compute, plan_.lanes}, step.constant);
+    if (step.math == Math::Load) {
+      const Value value = read(cursors, step.operands[0]);
+      return value.type().scalar == Scalar::Bool ? value : convert(value, nest_.compute);
+    }
+    Values operands;
+    for (int k = 0; k < arity_of(step.math); ++k) {
+      const bool is_mask = step.math == Math::Where && k == 0;
+      operands.push_back(
+          convert(earlier[step.operands[k]], is_mask ? Scalar::Bool : nest_.compute));
+    }
+    if (step.math == Math::Pow && nest_.steps[step.operands[1]].math == Math::Constant) {
+      if (auto product = power(operands[0], nest_.steps[step.operands[1]].constant))
+        return *product;
+    }
+    return compute(step.math, operands);
+  }
+
+  const Target& target_;
+  Builder& b_;
+  const Nest& nest_;
+  const Schedule plan_;
+  const std::vector<Axis>& axes_;
+  std::vector<Values> strides_;  // For each axis, in bytes.
+  Values extents_;
+  std::vector<bool> is_needed_;
+  std::vector<std::optional<Value>> partials_;  // Of the outputs whose reductions are under way.
+
+  // Of the vector being computed.
+  Value positions_;
+  Mask tail_;
+};
+
+}  // namespace
+
+void emit(const Target& target, const Nest& nest) {
+  if (!nest.outputs.empty()) NestEmitter(target, nest).run();
+}
+
+}  // namespace anf::kernels::ir

@@ -1,0 +1,141 @@
+#include "kernels/ir/schedule.h"
+
+#include <algorithm>
+
+namespace anf::kernels::ir {
+namespace {
+
+int64_t weight_of(Math math) {
+  constexpr int64_t kFunction = 24, kQuotient = 8;
+  if (math <= Math::Constant) return 0;
+  if ((math >= Math::Exp && math <= Math::Cos) || math == Math::Pow) return kFunction;
+  return math == Math::Div || (math >= Math::Sqrt && math <= Math::Reciprocal) ? kQuotient : 1;
+}
+
+int64_t likely(const Size& extent) { return std::max<int64_t>(extent.hint(), 1); }
+
+}  // namespace
+
+Schedule::Schedule(const Nest& nest, int vector_bytes)
+    : outputs_(nest.outputs.size()),
+      full_lanes_(vector_bytes / static_cast<int>(bytes_of(nest.compute))) {
+  for (const Step& step : nest.steps) weight += weight_of(step.math);
+  for (const Nest::Input& input : nest.inputs) {
+    for (const Nest::Stream& piece : input.pieces) streams.push_back(&piece);
+  }
+  for (const Nest::Output& output : nest.outputs) streams.push_back(&output.to);
+  for (size_t d = 0; d < nest.shape.size(); ++d) {
+    if (nest.shape[d] == 1) continue;
+    Axis& axis = axes.emplace_back(Axis{nest.shape[d]});
+    for (const Nest::Stream* stream : streams) {
+      axis.strides.push_back(stream->strides[d]);
+      axis.begin.push_back(stream->begin.empty() ? 0 : stream->begin[d]);
+      axis.end.push_back(stream->end.empty() ? axis.extent : stream->end[d]);
+    }
+  }
+  sort_axes();
+  merge_axes();
+  const auto best = std::ranges::min_element(axes.rbegin(), axes.rend(), {},
+                                             [&](const Axis& axis) { return cycles_along(axis); });
+  std::rotate(best.base() - 1, best.base(), axes.end());
+  lanes = static_cast<int>(
+      std::clamp<int64_t>(axes.back().extent.constant().value_or(full_lanes_), 1, full_lanes_));
+  vector_level = axes.size() - 1;
+  move_sums_inside();
+}
+
+// So that memory is walked in order, as far as the streams agree on one.
+void Schedule::sort_axes() {
+  const auto reach = [](const Axis& axis) {
+    int64_t sum = 0;
+    for (const Size& stride : axis.strides) sum += stride.hint();
+    return sum;
+  };
+  std::ranges::stable_sort(axes, std::greater(), reach);
+}
+
+// Two axes that every stream walks as one become one.
+void Schedule::merge_axes() {
+  const auto can_merge = [](const Axis& outer, const Axis& inner) {
+    const auto follows = [&](const Size& a, const Size& b) {
+      return are_same(a, b * inner.extent);
+    };
+    return !outer.has_bounds() && !inner.has_bounds() &&
+           !(outer.extent * inner.extent).is_unknown() &&
+           std::ranges::equal(outer.strides, inner.strides, follows);
+  };
+  std::vector<Axis> merged;
+  for (Axis& axis : axes) {
+    if (!merged.empty() && can_merge(merged.back(), axis)) {
+      axis.extent = axis.extent * merged.back().extent;
+      std::ranges::fill(axis.end, axis.extent);
+      merged.pop_back();
+    }
+    merged.push_back(std::move(axis));
+  }
+  const size_t count = streams.size();
+  if (merged.empty()) merged.push_back({1, Shape(count), Shape(count), Shape(count, 1)});
+  axes = std::move(merged);
+}
+
+// For each element, if vectors lie along this axis.
+double Schedule::cycles_along(const Axis& axis) const {
+  constexpr int64_t kSumOfLanes = 10, kStartOfRow = 2, kInstructionsPerCycle = 2;
+  const int64_t extent = likely(axis.extent);
+  const int64_t used = std::min<int64_t>(extent, full_lanes_);
+  int64_t each = weight + 1;
+  for (const Size& stride : axis.strides) {
+    // A short vector is moved in parts, or under a mask.
+    each += stride == 0 ? 1 : stride != 1 ? 3 * used : extent % full_lanes_ == 0 ? 1 : 2;
+  }
+  int64_t total = (extent + used - 1) / used * each + kStartOfRow;
+  for (size_t i = 0; i < outputs_; ++i) total += is_reduced_along(i, axis) ? kSumOfLanes : 0;
+  return static_cast<double>(total) / static_cast<double>(extent * kInstructionsPerCycle);
+}
+
+// A sum over a loop inside the vectors' own stays in a register. That walks memory out of order, so
+// the loop must be short or the memory cached.
+void Schedule::move_sums_inside() {
+  constexpr int64_t kCachedElements = 16'384;
+  int64_t elements = 1;
+  for (const Axis& axis : axes) elements *= likely(axis.extent);
+  int64_t inside = 1;
+  for (size_t level = vector_level; level-- > 0;) {
+    bool gains = false;
+    bool loses = false;
+    for (size_t i = 0; i < outputs_; ++i) {
+      const bool is_summed = is_reduced_along(i, axes[level]);
+      const bool is_across_lanes = is_reduced_along(i, axes[vector_level]);
+      gains |= is_summed && register_level(i) > level + 1;
+      loses |= !is_summed && is_across_lanes;
+    }
+    const int64_t trips = inside * likely(axes[level].extent);
+    if (!gains || loses || (trips > kMostSingleTerms && elements > kCachedElements)) continue;
+    inside = trips;
+    const auto at = [&](size_t i) { return axes.begin() + static_cast<ptrdiff_t>(i); };
+    std::rotate(at(level), at(level + 1), at(vector_level + 1));
+    --vector_level;
+  }
+}
+
+size_t Schedule::register_level(size_t output) const {
+  size_t level = axes.size();
+  while (level > 0 && is_reduced_along(output, axes[level - 1])) --level;
+  return level;
+}
+
+Size Schedule::visits(size_t output) const {
+  Size count = 1;
+  for (size_t level = 0; level < register_level(output); ++level) {
+    if (is_reduced_along(output, axes[level])) count = count * axes[level].extent;
+  }
+  return count;
+}
+
+double Schedule::cycles() const {
+  double total = cycles_along(axes[vector_level]);
+  for (const Axis& axis : axes) total *= static_cast<double>(likely(axis.extent));
+  return total;
+}
+
+}  // namespace anf::kernels::ir

@@ -1,0 +1,115 @@
+// Gathers and scatter-adds of whole rows, in each of ATen's spellings.
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+
+#include "lower/kernel_call.h"
+
+namespace anf::vm {
+namespace {
+
+enum class Spelling : uint8_t {
+  Subscripts,  // x[indices]
+  Slices,      // index_select and index_add
+  Elements,    // gather and scatter_add, with each index spread over its row
+};
+
+struct IndexedMatch {
+  Spelling spelling;
+  Node* indices;
+  Node* terms = nullptr;
+};
+
+std::optional<IndexedMatch> find_operands(const Node* call) {
+  const auto is = [&](size_t i, double number) {
+    const Value* value = call->operand(i)->type.constant();
+    return value && value->number() == number;
+  };
+  if (call->calls("index.Tensor") || (call->calls("index_put") && is(3, 1))) {
+    const Node* list = call->operand(1);
+    if (!list->calls(Op::Tuple) || list->graph != call->graph || list->operands().size() != 1)
+      return std::nullopt;
+    return IndexedMatch{Spelling::Subscripts, list->operand(0),
+                        call->calls("index_put") ? call->operand(2) : nullptr};
+  }
+  const bool adds = (call->calls("index_add") && is(4, 1)) || call->calls("scatter_add");
+  if ((!adds && !call->calls("index_select") && !call->calls("gather")) || !is(1, 0)) return {};
+  const bool is_spread = call->calls("gather") || call->calls("scatter_add");
+  return IndexedMatch{is_spread ? Spelling::Elements : Spelling::Slices, call->operand(2),
+                      adds ? call->operand(3) : nullptr};
+}
+
+// Has ATen raise its own error, by the same call on a table of as many rows.
+void raise_for(Spelling spelling, bool adds, const Origin& origin, int64_t index, int64_t rows) {
+  const at::Tensor table = at::empty({rows});
+  const at::Tensor indices = at::full({1}, index, at::kLong);
+  const at::Tensor term = at::empty({1});
+  try {
+    if (spelling == Spelling::Subscripts) table.index({std::optional(indices)});
+    if (spelling == Spelling::Slices)
+      adds ? table.unsqueeze(1).index_add(0, indices, term.unsqueeze(1))
+           : table.index_select(0, indices);
+    adds ? table.scatter_add(0, indices, term) : table.gather(0, indices);
+  } catch (c10::Error& error) {
+    if (origin.file)
+      error.add_context((origin.role == Role::Backward ? "in the gradient of " : "at ") +
+                        origin.str());
+    throw;
+  }
+}
+
+bool is_zeros(const Node* node) {
+  const Value* fill = node->calls("full") ? node->operand(1)->type.constant() : nullptr;
+  return node->calls("new_zeros") || (fill && fill->number() == 0);
+}
+
+const TensorType* plain_tensor(const Node* node) {
+  const TensorType* type = node->type.tensor();
+  return is_addressable(node->type) && type->device.is_cpu() && type->rank() > 0 ? type : nullptr;
+}
+
+}  // namespace
+
+std::optional<KernelCall> indexed_call(const Node* call) {
+  const std::optional<IndexedMatch> found = find_operands(call);
+  if (!found) return std::nullopt;
+  const TensorType* table = plain_tensor(call->operand(0));
+  const TensorType* indices = plain_tensor(found->indices);
+  const TensorType* result = plain_tensor(call);
+  const TensorType* picked = found->terms ? plain_tensor(found->terms) : result;
+  if (!table || !indices || !result || !picked) return std::nullopt;
+  Shape sizes = table->sizes;
+  sizes[0] = indices->sizes[0];
+  const auto width = product_of(std::span(sizes).subspan(1)).constant();
+  const bool is_spread = found->spelling == Spelling::Elements;
+  for (int64_t d = 1; d < indices->rank(); ++d) {
+    if (indices->sizes[d] != 1 && (*indices->strides)[d] != 0) return std::nullopt;
+  }
+  // Each task has a table of its own to add to, which must cost less than the terms do.
+  const bool is_sparse = found->terms && table->sizes[0].hint() > 2 * sizes[0].hint();
+  if (!width || is_sparse || indices->dtype != DType::Long ||
+      (*indices->strides)[0].constant() < 1 ||
+      indices->sizes != (is_spread ? sizes : Shape{sizes[0]}) || picked->sizes != sizes ||
+      (table->dtype != DType::Float && table->dtype != DType::Double) ||
+      picked->dtype != table->dtype || !table->is_contiguous() || !picked->is_contiguous() ||
+      !result->is_contiguous()) {
+    return std::nullopt;
+  }
+  const bool adds = found->terms != nullptr;
+  const kernels::Indexed work{
+      table->dtype == DType::Float ? kernels::Element::F32 : kernels::Element::F64,
+      adds,
+      found->spelling == Spelling::Subscripts,
+      sizes[0],
+      table->sizes[0],
+      *width,
+      (*indices->strides)[0].at({}),
+      std::bind_front(raise_for, found->spelling, adds, call->origin)};
+  KernelCall made{
+      {.is_symbolic = has_symbols(call), .work = std::make_shared<kernels::Work>(work)},
+      {{adds && is_zeros(call->operand(0)) ? nullptr : call->operand(0)}, {found->indices}},
+      {{call, result}}};
+  if (adds) made.inputs.push_back({found->terms});
+  return made;
+}
+
+}  // namespace anf::vm

@@ -1,0 +1,35 @@
+"""Regions are interpreted at first, and then run as machine code. Nobody must be able to tell."""
+
+import logging
+
+import pytest
+import torch
+from support import source
+
+from torch_anf._capture import llvm
+
+pytestmark = pytest.mark.skipif(llvm.vector_bytes() == 0, reason="this processor has no FMA")
+
+SPECIAL = [0.0, -0.0, 1e-40, -1.0, 89.0, -104.0, 3e4, -2e7, 5e12, torch.inf, -torch.inf, torch.nan]
+
+
+def functions(x, y):
+    unary = x.exp(), x.expm1(), x.log(), x.log1p(), x.tanh(), x.sigmoid(), x.erf(), x.rsqrt()
+    others = x.sin(), x.cos(), x.floor(), x**y, x**2.5, x.maximum(y), x < y, x.sign() / y
+    return *unary, *others, (y * y).sum(0), y.mean(1), (y.t() * 2).sum()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("shape", [(1, 13), (7, 37), (40, 3)])
+def test_machine_code_has_the_interpreters_bits(dtype, shape, caplog):
+    x, y = 5 * torch.randn(shape, dtype=dtype), torch.randn(shape, dtype=dtype)
+    x.view(-1)[: len(SPECIAL)] = torch.tensor(SPECIAL)
+    compiled = source(functions)
+    llvm.compile_module.cache_clear()
+    with caplog.at_level(logging.DEBUG, "torch_anf"):
+        interpreted = compiled(x, y)
+        assert "machine code" not in caplog.text
+        again = compiled(x, y)
+        assert caplog.text.count("machine code") == 1
+    torch.testing.assert_close(again, interpreted, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(again, functions(x, y), equal_nan=True)
