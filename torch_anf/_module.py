@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from torch_anf import _compat
-from torch_anf._capture.fallback import Reporter, describe
+from torch_anf._capture.fallback import LOOP_MEMORY, Reporter, describe
 from torch_anf._frontends.source.function import Variants, make_wrapper
 from torch_anf._frontends.source.lasting import is_library
 from torch_anf._frontends.source.outlining.outliner import forward_of
@@ -54,8 +54,9 @@ class CompiledModule(nn.Module):
 
     forward = _Forward()
 
-    def __init__(self, module: nn.Module, strict: bool) -> None:
-        variants, part = Variants(*describe(module), Reporter(strict)), part_to_compile(module)
+    def __init__(self, module: nn.Module, strict: bool, loop_memory: int = LOOP_MEMORY) -> None:
+        variants = Variants(*describe(module), Reporter(strict, loop_memory))
+        part = part_to_compile(module)
         vars(self).update(_anf_module=module, _anf_variants=variants, _anf_forward=None)
         vars(self).update(
             _anf_call=make_wrapper(part, variants), _anf_runs_hooks=part is not module
@@ -115,15 +116,18 @@ class CompiledModule(nn.Module):
     def __delitem__(self, key: Any) -> None:
         del self._anf_module[key]  # type: ignore[operator]
 
+    def _anf_options(self) -> tuple[bool, int]:
+        return self._anf_variants.reporter.strict, self._anf_variants.reporter.loop_memory
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledModule, (self._anf_module, self._anf_variants.reporter.strict)
+        return CompiledModule, (self._anf_module, *self._anf_options())
 
     def __copy__(self) -> "CompiledModule":
-        return CompiledModule(copy.copy(self._anf_module), self._anf_variants.reporter.strict)
+        return CompiledModule(copy.copy(self._anf_module), *self._anf_options())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompiledModule":
         module = copy.deepcopy(self._anf_module, memo)
-        twin = CompiledModule(module, self._anf_variants.reporter.strict)
+        twin = CompiledModule(module, *self._anf_options())
         twin._anf_variants.location = self._anf_variants.location
         return twin
 

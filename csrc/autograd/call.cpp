@@ -89,7 +89,8 @@ class Call {
         arguments[borrowed.position] =
             loans.emplace_back(slots_[borrowed.position].toTensor()).stand_in();
       }
-      return vm::unpack_tuple(compiled_->forward.run(std::move(arguments), draws_));
+      return vm::unpack_tuple(
+          compiled_->forward.run(std::move(arguments), draws_, plan_.list_budget));
     } catch (...) {
       for (vm::Loan& loan : loans) loan.undo();
       throw;
@@ -221,7 +222,6 @@ std::vector<IValue> call(const std::shared_ptr<const Compiled>& compiled,
   } catch (const vm::Exit& exit) {
     if (exit.number != taylor::kNotFinite) throw;
   }
-  draws.position = 0;
   return Call(compiled->in_reverse_mode(), std::move(arguments), &draws).run();
 }
 

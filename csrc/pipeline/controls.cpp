@@ -7,39 +7,22 @@
 #include "ops/control.h"
 #include "ops/updates.h"
 #include "opt/passes.h"
+#include "transforms/k/draws.h"
 
 namespace anf {
 namespace {
-
-bool draws(const Node* call) { return call->primitive() && call->primitive()->happens_once(); }
 
 bool gives_list(const Node* call) {
   return is_control(call) && std::ranges::count(call->type.elements(), Kind::List, &Type::kind) > 0;
 }
 
-Node*& token_of(Node* call) {
-  return *std::ranges::find(call->inputs, Kind::Token,
-                            [](Node* node) { return node->type.kind(); });
-}
-
-Node* token_after(const Builder& builder, Node* call) {
-  const auto& results = call->type.elements();
-  return builder.item(call, std::ranges::find(results, Kind::Token, &Type::kind) - results.begin());
-}
-
-// Has a call keep the results of its draws, and returns their list.
-Node* keep_draws(Node* call, const Manager& manager) {
-  const Builder builder(call->graph, call->origin);
-  Node*& before = token_of(call);
-  Node* start = builder.call(Op::KeepDraws, {builder.constant(true), before}, Kind::List);
-  before = builder.call(Op::After, {before, start});
-  Node* token = token_after(builder, call);
-  Node* kept = builder.call(Op::KeepDraws, {builder.constant(false), token}, Kind::List);
-  Node* after = builder.call(Op::After, {token, kept});
+// Has a call keep its draws, and returns their list.
+Node* list_draws(Node* call, const Manager& manager) {
+  const KeptDraws kept = keep_draws(call);
   for (const Use& use : manager.uses(call)) {
-    if (use.user && use.user->type.is(Kind::Token)) use.user->replacement = after;
+    if (use.user && use.user->type.is(Kind::Token)) use.user->replacement = kept.token;
   }
-  return kept;
+  return kept.list;
 }
 
 // A replay is run only for its lists and its token. Saving a large buffer that it merely writes to
@@ -80,8 +63,8 @@ Controls::Controls(Graph* graph, NodeSpan sources, const NodeSet& overwritten) {
   const Nodes& calls = manager.calls(graph);
   const auto active = active_nodes(calls, sources);
   for (Node* call : calls) {
-    if ((active.contains(call) || gives_list(call)) && find_inside(call, draws))
-      draws_[call] = keep_draws(call, manager);
+    if ((active.contains(call) || gives_list(call)) && has_draws(call))
+      draws_[call] = list_draws(call, manager);
   }
   k_.add_residuals(calls, active);
   for (const Node* call : calls) {
@@ -134,17 +117,14 @@ Node* Controls::replay(const Node* call, Graph* into, Nodes& unclosed) const {
   const auto kept = draws_.find(call);
   if (kept == draws_.end()) return copy;
 
-  // Replays come one after another, since a run repeats one list at a time.
+  // Replays come one after another, since each draw goes to the one that began last.
   const Builder builder(into, call->origin);
   const bool has_token = into->output->calls(Op::After);
   Node* token = has_token ? into->output->operand(1) : builder.constant(Token{});
-  Node* start = builder.call(Op::RepeatDraws, {kept->second, token}, Kind::None);
-  unclosed.push_back(start);
-  token_of(copy) = builder.call(Op::After, {token, start});
-  token = token_after(builder, copy);
-  Node* end = builder.call(Op::RepeatDraws, {builder.constant(None{}), token}, Kind::None);
-  into->output = builder.call(Op::After, {has_token ? into->output->operand(0) : into->output,
-                                          builder.call(Op::After, {token, end})});
+  const RepeatedDraws repeated = repeat_draws(copy, kept->second, token);
+  unclosed.push_back(repeated.start);
+  into->output = builder.call(
+      Op::After, {has_token ? into->output->operand(0) : into->output, repeated.token});
   return copy;
 }
 

@@ -1,7 +1,7 @@
 // A forward graph's branches, loops and recursions, under autograd.
 //
 // Each that a gradient passes through returns a list of residuals. That has no history, so under
-// create_graph backward makes it again from the call's arguments, and from the results of the
+// create_graph backward makes it again from the call's arguments, and from the list of the
 // call's draws. So it does if an argument has changed, since a list may hold the user's memory.
 #pragma once
 
@@ -31,7 +31,7 @@ class Controls {
   Nodes replayed_inputs(const Node* call, Module& module) const;
 
   KTransform k_;
-  NodeMap draws_;  // For each control call that draws, the list of its draws' results.
+  NodeMap draws_;  // For each control call that draws, the list of its draws.
   // For each control call that gives a list, the positions of the inputs that its replay doesn't
   // read.
   std::unordered_map<const Node*, std::vector<size_t>> unread_;

@@ -21,6 +21,9 @@ std::string what_changed(const Graph* graph, const Signature& before, const Sign
     }
     if (before.requires_grad[i] != now.requires_grad[i]) return name + ".requires_grad changed";
   }
+  if (before.loop_memory.was_exceeded != now.loop_memory.was_exceeded) {
+    return "its loops saved more than loop_memory";
+  }
   if (before.tier != now.tier) return "a dispatch mode was entered or left";
   return "the way that arguments overlap changed";
 }
@@ -64,9 +67,13 @@ std::shared_ptr<const Function::Outcome> Function::compile(Signature signature) 
 
 std::shared_ptr<const Function::Outcome> Function::plan_for(Arguments arguments,
                                                             Guards::Sizes sizes) const {
-  const Key key = guards_.key(arguments, sizes);
+  const LoopMemory loop_memory{options_.loop_memory, is_over_budget_};
+  Key key = guards_.key(arguments, sizes);
+  key.add(loop_memory.was_exceeded);
   if (auto found = plans_.find(key)) return found;
-  std::shared_ptr<const Outcome> outcome = compile(guards_.signature(arguments, sizes));
+  Signature signature = guards_.signature(arguments, sizes);
+  signature.loop_memory = loop_memory;
+  std::shared_ptr<const Outcome> outcome = compile(std::move(signature));
   if (sizes == Guards::Sizes::Symbolic && !options_.varying.empty() &&
       (!outcome->is_covered() || outcome->compiled->plan.wants_exact_sizes)) {
     // A few rules unroll along a dimension, or compare two, and Taylor mode numbers the columns.

@@ -1,6 +1,8 @@
 // A graph that can be called with any arguments. It is compiled once for each signature.
 #pragma once
 
+#include <atomic>
+
 #include "pipeline/guards.h"
 #include "runtime/aten_call.h"
 #include "runtime/executable.h"
@@ -47,6 +49,7 @@ class Function {
     std::vector<Varying> varying;
     // What the front end saw, for each result that is a tensor. A plan that disagrees is refused.
     std::vector<std::optional<bool>> requires_grad;
+    int64_t loop_memory = vm::ListBudget::kUnlimited;
     bool is_backward = false;
   };
 
@@ -56,6 +59,9 @@ class Function {
 
   // Throws Unsupported if the call must run through PyTorch instead.
   std::shared_ptr<const Compiled> compiled_for(Arguments arguments) const;
+
+  // From now on, plans keep their loops within `loop_memory`.
+  void note_over_budget() const { is_over_budget_ = true; }
 
   Graph* graph() const { return graph_; }
 
@@ -78,6 +84,7 @@ class Function {
   Options options_;
   Guards guards_;
   mutable Cache<const Outcome> plans_;
+  mutable std::atomic<bool> is_over_budget_ = false;
 };
 
 }  // namespace anf

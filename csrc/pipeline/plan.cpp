@@ -166,7 +166,11 @@ Plan::Plan(Graph* source, const Signature& signature, std::shared_ptr<Host> host
     wants_exact_sizes = chosen.wants_exact_sizes;
     uses_taylor_mode = std::exchange(typed, chosen.graph) != chosen.graph;
   }
-  differentiate(typed);
+  LoopPolicy loops(typed, signature.loop_memory,
+                   std::ranges::count(signature.requires_grad, true) > 0);
+  list_budget = loops.list_budget;
+  generators = loops.generators;
+  differentiate(typed, loops.stretches ? &*loops.stretches : nullptr);
   graph = clone(typed, module);
   if (!signature.is_backward) separate_list_readers(graph, signature.requires_grad);
 

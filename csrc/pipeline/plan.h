@@ -1,6 +1,7 @@
 // A function compiled for one signature: its forward program, and how autograd is wired after it.
 #pragma once
 
+#include "pipeline/loop_memory.h"
 #include "pipeline/segment.h"
 #include "transforms/taylor/taylor.h"
 
@@ -14,6 +15,7 @@ struct Signature {
   // Whoever runs such a plan must be ready for its `exit`. See transforms/taylor/taylor.h.
   bool allows_taylor_mode = false;
   bool is_backward = false;  // Then nothing asks for the gradient of one result for another.
+  LoopMemory loop_memory;
 };
 
 // A call works on a list of slots: the arguments, what the steps make, and what forward returns.
@@ -48,6 +50,8 @@ struct Plan {
   vm::Tier tier;
   std::vector<Symbol> symbols;
   vm::Bytecode forward;
+  int64_t list_budget = vm::ListBudget::kUnlimited;  // For forward. See loop_memory.h.
+  std::vector<Device> generators;
   std::vector<Segment> segments;
   std::vector<std::vector<size_t>> saved;  // Slots, for each segment.
   std::vector<Alias> aliases;

@@ -2,7 +2,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 
-#include "autograd/call.h"
+#include "autograd/budgeted_call.h"
 #include "kernels/cpu/routines.h"
 #include "kernels/ir/llvm.h"
 #include "ops/number.h"
@@ -33,10 +33,10 @@ class PythonFunction {
  public:
   PythonFunction(const GraphRecorder& graph, py::object host, const py::sequence& constants,
                  const py::sequence& varying, std::vector<std::optional<bool>> requires_grad,
-                 py::object on_plan)
+                 py::object on_plan, int64_t loop_memory)
       : host_(std::make_shared<PythonHost>(std::move(host), std::move(on_plan))),
         function_(graph.module(), graph.finished(), host_,
-                  {to_varying(varying), std::move(requires_grad)}) {
+                  {to_varying(varying), std::move(requires_grad), loop_memory}) {
     for (const py::handle constant : constants) constants_.push_back(to_runtime(constant));
   }
 
@@ -50,7 +50,14 @@ class PythonFunction {
       const torch::PyWarningHandler warnings;
       const py::gil_scoped_release released;
       compiled = function_.compiled_for(values);
-      values = anf::call(compiled, std::move(values));
+      std::optional<std::vector<IValue>> results;
+      if (compiled->plan.list_budget != vm::ListBudget::kUnlimited &&
+          !(results = call_within_budget(compiled, values))) {
+        function_.note_over_budget();
+        compiled = nullptr;
+        compiled = function_.compiled_for(values);
+      }
+      values = results ? std::move(*results) : anf::call(compiled, std::move(values));
     } catch (const Unsupported& refusal) {
       if (compiled) throw;  // It has begun to run.
       return fall_back(refusal, objects);
@@ -150,10 +157,11 @@ PYBIND11_MODULE(_C, module) {
              [](anf::taylor::Policy policy) { return anf::taylor::policy.exchange(policy); });
   py::class_<PythonFunction>(module, "Function", py::dynamic_attr())
       .def(py::init<const GraphRecorder&, py::object, const py::sequence&, const py::sequence&,
-                    std::vector<std::optional<bool>>, py::object>(),
+                    std::vector<std::optional<bool>>, py::object, int64_t>(),
            py::arg("graph"), py::kw_only(), py::arg("host"), py::arg("constants") = py::tuple(),
            py::arg("varying") = py::tuple(), py::arg("requires_grad") = py::tuple(),
-           py::arg("on_plan") = py::none())
+           py::arg("on_plan") = py::none(),
+           py::arg("loop_memory") = anf::vm::ListBudget::kUnlimited)
       .def("__call__", &PythonFunction::call)
       .def("explain", &PythonFunction::explain);
 }

@@ -100,7 +100,7 @@ Register run_builtin(const Instruction& instruction, const Bytecode& bytecode,
     case Op::KeepDraws:
       return draws.keep(x[0].is_true());
     case Op::RepeatDraws:
-      draws.repeat(std::move(x[0]));
+      draws.repeat(x[0]);
       return {};
     case Op::Materialize:
       return std::move(x[x[0].is_zero() ? 1 : 0]);

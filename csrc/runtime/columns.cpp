@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "kernels/cpu/walk.h"
+#include "runtime/list_budget.h"
 
 namespace anf::vm {
 namespace {
@@ -23,6 +24,7 @@ Column make_column(const Field& field, SymbolValues symbols, int64_t capacity) {
   Ints sizes = type ? evaluate(type->sizes, symbols) : Ints();
   sizes.insert(sizes.begin(), capacity);
   column.rows = allocate(type ? type->dtype : DType::Long, sizes);
+  ListBudget::charge_current(static_cast<int64_t>(column.rows.nbytes()));
   if (field.type.maybe_zero()) column.present = allocate(DType::Bool, {capacity});
   for (const std::vector<Field>& fields : field.cases) {
     std::vector<Column>& inner = column.cases.emplace_back();
@@ -37,6 +39,7 @@ void grow(Column& column, int64_t records, int64_t capacity) {
     Ints sizes = old->sizes().vec();
     sizes[0] = capacity;
     at::Tensor larger = allocate(old->scalar_type(), sizes);
+    ListBudget::charge_current(static_cast<int64_t>(larger.nbytes() - old->nbytes()));
     if (old->numel() > 0)
       std::memcpy(row_at(larger, 0), row_at(*old, 0), row_at(*old, records) - row_at(*old, 0));
     *old = std::move(larger);

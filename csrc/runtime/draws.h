@@ -1,53 +1,73 @@
-// The results of a run's random operators. A replay takes them from here, and so never touches a
-// generator, which other threads share. Nor does it repeat an operator that has only an effect.
+// Keeps a run's draws, so that a replay can repeat them without touching the default generator,
+// which other threads share. Nor does a replay repeat an operator that has only an effect.
+//
+// Where an operator can draw from a generator of ours, only that generator's state is kept, once
+// for a whole series of draws. For the rest, the result is.
 #pragma once
 
+#include <ATen/core/Generator.h>
+
+#include "runtime/aten_call.h"
 #include "runtime/register.h"
 
 namespace anf::vm {
 
-// The draws of a run that may leave early, for another program that then takes its place.
-struct DrawLog {
-  std::vector<Register> results;
-  size_t position = 0;  // Set it to 0, and the next run is given these before it draws any more.
-};
-
-class Draws {
+// The form of a random operator that takes a generator.
+class SeededCall {
  public:
-  explicit Draws(DrawLog* log = nullptr) : log_(log) {}
+  // Null unless there is one, and it takes as many numbers whatever its operands' values are. A
+  // replay's operands may differ by rounding.
+  static std::unique_ptr<const SeededCall> of(const Primitive& primitive,
+                                              std::vector<const Value*> constants);
 
-  // Returns the list that has been kept so far.
-  Register keep(bool is_on) {
-    return std::exchange(kept_, is_on ? Register(c10::make_intrusive<Holder>()) : Register());
-  }
+  SeededCall(AtenCall call, size_t position, bool is_extra)
+      : call_(std::move(call)), position_(position), is_extra_(is_extra) {}
 
-  // None ends a replay.
-  void repeat(Register list) {
-    repeated_ = std::move(list);
-    position_ = 0;
-  }
-
-  // A replay may itself be kept, for the next order.
-  template <typename Draw>
-  Register next(const Draw& draw) {
-    const Holder* given = repeated_.holder();
-    TORCH_INTERNAL_ASSERT(!given || position_ < given->values.size());
-    Register result = given ? given->values[position_++] : logged(draw);
-    if (Holder* list = kept_.holder()) list->values.push_back(result);
-    return result;
-  }
+  // The arguments are those of the original operator.
+  Register operator()(std::vector<IValue> arguments, const at::Generator& generator) const;
 
  private:
-  template <typename Draw>
-  Register logged(const Draw& draw) {
-    if (!log_) return draw();
-    if (log_->position == log_->results.size()) log_->results.push_back(draw());
-    return log_->results[log_->position++];
-  }
+  AtenCall call_;
+  size_t position_;  // Of the generator.
+  bool is_extra_;    // The original has no such argument.
+};
 
-  DrawLog* log_;
-  Register kept_, repeated_;
-  size_t position_ = 0;
+// The draws of a run that may leave early, for another program that then takes its place. A run
+// repeats those that are there already, and adds the rest.
+struct DrawLog {
+  Register list;
+};
+
+// Keeping and repeating nest. A draw comes from the innermost replay, and is kept by whatever has
+// been opened since.
+class Draws {
+ public:
+  explicit Draws(DrawLog* log = nullptr);
+  ~Draws();
+
+  // Turning it off returns the list that has been kept.
+  Register keep(bool is_on);
+
+  // None ends a replay.
+  void repeat(const Register& list);
+
+  bool is_idle() const { return depth_ == 0; }
+
+  // `draw` runs the operator as it is. `seeded` may be null.
+  Register next(c10::function_ref<Register()> draw, const SeededCall* seeded,
+                const std::vector<IValue>& arguments);
+
+ private:
+  struct Scope;
+
+  Register replay(Scope& scope, const SeededCall* seeded, const std::vector<IValue>& arguments);
+  std::optional<Register> draw_privately(const SeededCall& seeded,
+                                         const std::vector<IValue>& arguments);
+  std::span<Scope> keepers();
+
+  std::vector<Scope> scopes_;
+  size_t depth_ = 0;
+  at::Generator own_;
 };
 
 }  // namespace anf::vm

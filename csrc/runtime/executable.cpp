@@ -33,6 +33,15 @@ bool takes_long(const Launch& launch, const Bytecode& bytecode) {
          std::ranges::any_of(launch.outputs, is_large);
 }
 
+// By an entry of a list.
+int64_t bytes_held(const Register& entry) {
+  constexpr auto kOwnBytes = static_cast<int64_t>(sizeof(Register));
+  if (entry.layout()) return kOwnBytes + entry.layout()->bytes;
+  if (!entry.is_tensor()) return kOwnBytes;
+  const at::Tensor tensor = entry.value().toTensor();
+  return kOwnBytes + tensor.numel() * tensor.element_size();
+}
+
 // In milliseconds. This clock costs a few nanoseconds to read.
 int64_t coarse_time() {
   timespec now{};
@@ -45,7 +54,8 @@ int64_t coarse_time() {
 struct Executable::Prepared {
   std::vector<Register> constants;
   std::vector<AtenCall> calls;  // By the `target` of each instruction that may call ATen.
-  std::vector<Update> updates;  // Likewise.
+  std::vector<std::unique_ptr<const SeededCall>> seeded;  // Likewise.
+  std::vector<Update> updates;                            // Likewise.
   mutable std::vector<std::atomic<int>> starts;  // Of each code, until it has machine code.
   // What the last run left. A run takes it, so one that starts meanwhile makes its own.
   mutable std::atomic<Bindings*> bindings = nullptr;
@@ -56,11 +66,12 @@ struct Executable::Prepared {
 // One run. A call switches frames inside one loop, so depth costs no native stack.
 class Executable::Machine {
  public:
-  Machine(const Executable& executable, DrawLog* draws)
+  Machine(const Executable& executable, DrawLog* draws, int64_t list_budget)
       : executable_(executable),
         bytecode_(executable.bytecode_),
         constants_(executable.prepared_->constants.data()),
         workspace_(bytecode_.workspace_bytes),
+        list_budget_(list_budget),
         draws_(draws) {
     if (bytecode_.symbols == 0) return;
     bindings_.reset(executable.prepared_->bindings.exchange(nullptr));
@@ -318,6 +329,11 @@ class Executable::Machine {
 
   void append(const Instruction& instruction) {
     const std::vector<Source>& operands = instruction.operands;
+    if (list_budget_.is_limited()) {
+      int64_t bytes = 0;
+      for (const Source& source : std::span(operands).subspan(2)) bytes += bytes_held(peek(source));
+      list_budget_.charge(bytes);
+    }
     const Register& given = peek(operands[0]);
     const bool is_ours =
         given.is_zero() || (operands[0].is_last_use && given.holder() &&
@@ -490,7 +506,12 @@ class Executable::Machine {
       arguments_.push_back(load(source).value());
     }
     const auto run = [&] { return is_absorbed ? Register::zero() : Register(call(arguments_)); };
-    Register result = instruction.primitive->happens_once() ? draws_.next(run) : run();
+    const bool is_kept = !draws_.is_idle() && instruction.primitive->happens_once();
+    const auto& seeded = executable_.prepared_->seeded;
+    Register result =
+        is_kept
+            ? draws_.next(run, is_absorbed ? nullptr : seeded[instruction.target].get(), arguments_)
+            : run();
     arguments_.clear();
     poll_if_due();
     return result;
@@ -506,6 +527,7 @@ class Executable::Machine {
   const Bytecode& bytecode_;
   const Register* constants_;
   Workspace workspace_;
+  ListBudget list_budget_;
   std::unique_ptr<Bindings> bindings_;  // Only if there are symbols.
   std::vector<Register> registers_;     // Of every frame. Those from top_ on are empty.
   std::vector<Register> stack_;         // The operands of the current instruction.
@@ -546,6 +568,8 @@ Executable::Executable(Bytecode bytecode, std::shared_ptr<Host> host)
     }
     instruction.target = static_cast<int>(prepared->calls.size());
     prepared->calls.emplace_back(*instruction.primitive, known);
+    prepared->seeded.push_back(
+        instruction.primitive->is_random ? SeededCall::of(*instruction.primitive, known) : nullptr);
   };
   for (Code& code : bytecode_.codes) {
     for (Instruction& instruction : code.instructions) {
@@ -556,12 +580,12 @@ Executable::Executable(Bytecode bytecode, std::shared_ptr<Host> host)
   prepared_ = prepared;
 }
 
-IValue Executable::run(std::vector<IValue> arguments, DrawLog* draws) const {
+IValue Executable::run(std::vector<IValue> arguments, DrawLog* draws, int64_t list_budget) const {
   RECORD_USER_SCOPE("anf::run");
   const c10::NoGradGuard no_grad;
   const c10::impl::ExcludeDispatchKeyGuard below(
       c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
-  return Machine(*this, draws).run(std::move(arguments));
+  return Machine(*this, draws, list_budget).run(std::move(arguments));
 }
 
 }  // namespace anf::vm

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime/bytecode.h"
+#include "runtime/list_budget.h"
 #include "runtime/values.h"
 
 namespace anf::vm {
@@ -29,7 +30,8 @@ class Executable {
   Executable(Bytecode bytecode, std::shared_ptr<Host> host);
 
   // Runs below autograd and autocast. Errors from operators name the user's file and line.
-  IValue run(std::vector<IValue> arguments, DrawLog* draws = nullptr) const;
+  IValue run(std::vector<IValue> arguments, DrawLog* draws = nullptr,
+             int64_t list_budget = ListBudget::kUnlimited) const;
 
   const Bytecode& bytecode() const { return bytecode_; }
 

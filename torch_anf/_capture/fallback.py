@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import torch
 
+LOOP_MEMORY = 1 << 30  # The default, in bytes.
+
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LIBRARIES = os.path.dirname(torch.__file__) + os.sep, _PACKAGE + os.sep
@@ -106,10 +108,16 @@ def _calling_line() -> Location | None:
 
 
 class Reporter:
-    """Warns once for each source line and cause that falls back or, if strict, raises."""
+    """Warns once for each source line and cause that falls back or, if strict, raises.
 
-    def __init__(self, strict: bool) -> None:
+    Every part of a compiled function shares one, so it also carries that function's `loop_memory`.
+    """
+
+    def __init__(self, strict: bool, loop_memory: int = LOOP_MEMORY) -> None:
+        if type(loop_memory) is not int or loop_memory <= 0:
+            raise ValueError(f"loop_memory must be a positive int of bytes, not {loop_memory!r}")
         self.strict = strict
+        self.loop_memory = loop_memory
         self.warned: dict[tuple[str, Location], None] = {}  # In the order of the warnings.
 
     def report(self, construct: str, location: Location, caller: Location | None = None) -> None:
@@ -126,9 +134,6 @@ class Reporter:
             raise UnsupportedError(facts) from None
         warnings.warn_explicit(f"{facts}; it runs through PyTorch", FallbackWarning, *location)
         self.warned[construct, location] = None
-
-    def forget(self) -> None:
-        self.warned.clear()
 
     @contextlib.contextmanager
     def enclosing(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ It may ask during a backward that a `torch.compile`d frame started, where Dynamo
 compile our own code. So each way in is `untraced`.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,7 @@ class Host:
         self._eager = eager
         self._reporter = reporter
         self._location = location
+        self.loop_memory = min(reporter.loop_memory, sys.maxsize)
 
     @_compat.untraced
     def infer(self, op: str, args: list[Any]) -> "TypeSpec":

@@ -167,9 +167,9 @@ class Runner:
         _compat.choose_attention(*args)
 
     def _checkpoint(self, body: fx.GraphModule, *args: Any, **options: Any) -> Any:
-        before, self.recorder.recompute = self.recorder.recompute, True
+        self.recorder.recompute += 1
         results = self.run(body, *args)
-        self.recorder.recompute = before
+        self.recorder.recompute -= 1
         return results
 
 

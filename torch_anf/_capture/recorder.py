@@ -55,7 +55,7 @@ class Recorder(_compat.TorchDispatchMode):
         super().__init__()
         self.root = self.trace = Trace(name)
         self.location = location
-        self.recompute = False
+        self.recompute = 0  # How many checkpoints are open.
         self.symbols = Symbols(self.emit)
         self.assumptions = Assumptions()
         self.inputs: list[Any] = []

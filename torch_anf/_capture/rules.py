@@ -56,7 +56,7 @@ def _record_rule(
         len(recorder.without_rule),
         recorder.recompute,
     )
-    recorder.recompute = False
+    recorder.recompute = 0
     with recorder.nested(name) as rule, torch.enable_grad(), _compat.no_autocast():
         for output in outputs:
             recorder.bind(output, rule.parameter("output"))

@@ -36,7 +36,7 @@ class Value:
     args: Sequence[Any] = ()
     type: "_C.TypeSpec" = None
     location: Location | None = None
-    recompute: bool = False
+    recompute: int = 0  # How many checkpoints it is inside.
     # What Python does in this call's place, between two compiled pieces. See pieces.py.
     step: Callable[..., Sequence[Any]] | None = None
     time: int = field(default_factory=_compat.autograd_time)
@@ -80,7 +80,8 @@ class _Builder:
         self._nodes = nodes
         self._graphs: dict[Trace, _C.Graph] = {}
 
-    def graph(self, trace: Trace, has_token: bool) -> _C.Graph:
+    def graph(self, trace: Trace, has_token: bool, replayed: int = 0) -> _C.Graph:
+        """`replayed` counts the checkpoints that an enclosing call honours, by running again."""
         if trace in self._graphs:
             return self._graphs[trace]
         graph = self._graphs[trace] = self._program.graph(trace.name)
@@ -90,8 +91,8 @@ class _Builder:
         for call in trace.calls:
             if call.location:
                 graph.locate(*call.location)
-            graph.recompute = call.recompute
-            self._nodes[call] = self._call(graph, call)
+            graph.recompute = call.recompute > replayed
+            self._nodes[call] = self._call(graph, call, replayed)
         graph.recompute = False
         results = map_operands(self._operand, trace.results)
         graph.finish([*results, graph.token] if has_token else results, trace.is_body)
@@ -102,7 +103,7 @@ class _Builder:
             return self._nodes[item]
         return item.build(self._program) if isinstance(item, Trace) else item
 
-    def _call(self, graph: _C.Graph, call: Value) -> _C.Node:
+    def _call(self, graph: _C.Graph, call: Value, replayed: int) -> _C.Node:
         if call.op == "step":  # It changes only the histories of its first operands.
             return graph.call("tuple", map_operands(self._operand, call.args[0]))
         if call.op not in CONTROL:
@@ -110,8 +111,10 @@ class _Builder:
         bodies = [item for item in call.args if isinstance(item, Trace)]
         inside = (c for body in bodies for trace in body.all_traces() for c in trace.calls)
         has_token = any(is_ordered(inner.op) for inner in inside)
+        if call.op in ("loop", "invoke"):
+            replayed = call.recompute
         operands = [
-            self.graph(x, has_token) if isinstance(x, Trace) else self._operand(x)
+            self.graph(x, has_token, replayed) if isinstance(x, Trace) else self._operand(x)
             for x in call.args
         ]
         node = graph.call(call.op, [*operands, graph.token] if has_token else operands)

@@ -73,11 +73,14 @@ bool expand_gradients(Graph* root) {
   return stuck != nullptr;
 }
 
-void differentiate(Graph* root) {
+void differentiate(Graph* root, Stretches* stretches) {
   // The gradient that a body waits for may turn out to be dead, and so never be expanded.
   for (bool goes_on = true; goes_on;) {
     const bool waits = run_pass("lift_bodies", lift_bodies, root);
     optimize(root);
+    if (stretches &&
+        run_pass("split_loops", [&](Graph* g) { return stretches->split_loops(g); }, root))
+      optimize(root);
     if (run_pass("name_sizes", name_sizes, root)) optimize(root);
     goes_on = run_pass("expand_gradients", expand_gradients, root) || waits;
   }

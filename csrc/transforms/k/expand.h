@@ -1,7 +1,7 @@
 // Replaces requests for gradients with the code that computes them.
 #pragma once
 
-#include "ir/graph.h"
+#include "transforms/k/stretches.h"
 
 namespace anf {
 
@@ -10,6 +10,7 @@ namespace anf {
 bool expand_gradients(Graph* root);
 
 // Expands every request for a gradient, innermost first, and optimises after each order.
-void differentiate(Graph* root);
+// With `stretches`, each loop is split before K comes to it.
+void differentiate(Graph* root, Stretches* stretches = nullptr);
 
 }  // namespace anf

@@ -86,6 +86,8 @@ Nodes KTransform::pull_back(const Builder& where, NodeSpan calls, std::span<cons
     if (!call->primitive()) throw Unsupported("a gradient through this call", call->origin);
     if (!is_control(call)) {
       pull_back_primitive(builder, call, results.of(builder, call), dout, active, adjoints);
+    } else if (checkpoints_.contains(call)) {
+      pull_back_checkpoint(builder, call, results.of(builder, call), dout, adjoints);
     } else if (has_residuals(call)) {  // Otherwise it is active only by being one of `wrt`.
       pull_back_graphs(builder, call, results.of(builder, call), dout, adjoints);
     }
@@ -146,6 +148,10 @@ void KTransform::add_residuals(NodeSpan calls, const NodeSet& active) {
     if (carries > 0) {
       // A carry that starts with no gradient may gain one on any trip.
       std::copy_n(active_results(call, is_active).begin(), carries, is_active.begin());
+    }
+    if (is_checkpointed(call)) {
+      checkpoints_.emplace(call, transform_checkpoint(call, std::move(is_active)));
+      continue;
     }
     const Callee& callee = *(calls_[call] = &transform_bodies(call, std::move(is_active)));
     Module& module = *call->graph->module;

@@ -16,6 +16,8 @@
 //
 //   y, r = loop(K_f, x)            dx = loop(back_f, dy, r)
 //
+// If the call is marked `recompute`, both halves go to backward. See checkpoint.cpp.
+//
 // A value. A closure is the number of its code, with its captures. `switch_layer` calls the graph
 // of that number, which reads the captures from the closure. So the same number chooses the bprop,
 // and the closure's gradient is an env, from which each capture takes its own.
@@ -39,6 +41,10 @@ struct Seed {
   Node* value;
   Node* dout;
 };
+
+// Whether it is a loop or a recursion that backward runs again. In a branch, the mark is on each
+// call.
+bool is_checkpointed(const Node* call);
 
 class KTransform {
  public:
@@ -64,12 +70,23 @@ class KTransform {
     std::vector<bool> is_saved;  // Whether a rule of every body reads each argument.
   };
 
+  struct Checkpoint {
+    Graph* backward;
+    std::vector<bool> is_active;  // For each argument.
+    std::vector<bool> is_read;
+    bool repeats_draws;  // The call's last result is then their list.
+  };
+
   const Callee& transform_bodies(const Node* call, std::vector<bool> is_active);
   void pull_back_graphs(const Builder& builder, const Node* call, Node* out, Node* dout,
                         Adjoints& adjoints) const;
+  Checkpoint transform_checkpoint(Node* call, std::vector<bool> is_active);
+  void pull_back_checkpoint(const Builder& builder, const Node* call, Node* out, Node* dout,
+                            Adjoints& adjoints) const;
 
   std::map<std::pair<const Graph*, std::vector<bool>>, Callee> callees_;
   std::unordered_map<const Node*, const Callee*> calls_;
+  std::unordered_map<const Node*, Checkpoint> checkpoints_;
 };
 
 }  // namespace anf

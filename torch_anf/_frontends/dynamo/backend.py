@@ -8,7 +8,13 @@ from torch import fx
 from torch_anf import _compat
 from torch_anf._capture.backward_graph import restore_grad_modes
 from torch_anf._capture.compiler import Flat, Job, compile_program
-from torch_anf._capture.fallback import Location, Reporter, Unsupported, caller_location
+from torch_anf._capture.fallback import (
+    LOOP_MEMORY,
+    Location,
+    Reporter,
+    Unsupported,
+    caller_location,
+)
 from torch_anf._capture.interpreter import Runner
 from torch_anf._capture.log import CompilationLog
 from torch_anf._frontends.source.function import Variants, is_wrapper, make_wrapper
@@ -34,11 +40,11 @@ class _Backend:
 
     def __init__(self) -> None:
         # Shared by all graphs, so that a line that Dynamo compiles again does not warn again.
-        self._lenient = Reporter(strict=False)
+        self._warned: dict[tuple[str, Location], None] = {}
 
     def reset(self) -> None:
         """Called by torch.compiler.reset()."""
-        self._lenient.forget()
+        self._warned.clear()
 
     def __call__(
         self,
@@ -50,9 +56,13 @@ class _Backend:
         if mode not in _MODES:
             raise ValueError(f"torch.compile's mode must be one of {_MODES}, not {mode!r}")
         options = dict(options or {})
-        reporter = Reporter(strict=True) if options.pop("strict", False) else self._lenient
+        reporter = Reporter(options.pop("strict", False), options.pop("loop_memory", LOOP_MEMORY))
+        if not reporter.strict:
+            reporter.warned = self._warned
         if options:
-            raise TypeError(f"the anf backend has no option {min(options)!r}, only 'strict'")
+            raise TypeError(
+                f"the anf backend has no option {min(options)!r}, only 'strict' and 'loop_memory'"
+            )
         file, line, name = _compat.traced_function() or (*caller_location(), "graph")
         location = Location(file, line)
         job = Job(name, location, reporter, gm, CompilationLog(name, location))

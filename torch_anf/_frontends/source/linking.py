@@ -210,6 +210,7 @@ def _function(
         constants=recorder.constants,
         varying=outside.guards.varying(taken),
         on_plan=outside.guards.log.plan if outside.guards.log else None,
+        loop_memory=host.loop_memory,
         **options,
     )
     return function, taken

@@ -83,11 +83,11 @@ def _recomputed(m: Machine, function: Any, *args: Any, **kwargs: Any) -> Any:
         raise Unsupported("a reentrant or selective checkpoint")
     for option in ("preserve_rng_state", "determinism_check", "debug", "early_stop"):
         kwargs.pop(option, None)
-    before, m.recorder.recompute = m.recorder.recompute, True
+    m.recorder.recompute += 1
     try:
         return m.call(function, *args, **kwargs)
     finally:
-        m.recorder.recompute = before
+        m.recorder.recompute -= 1
 
 
 @intrinsic(torch.func.functional_call)

@@ -225,7 +225,7 @@ class _RunReporter(Reporter):
     """A run that raises is run again by Python, so that the error and its traceback are eager's."""
 
     def __init__(self, context: Context, location: Location) -> None:
-        super().__init__(context.reporter.strict)
+        super().__init__(context.reporter.strict, context.reporter.loop_memory)
         self._context = context
         self._location = location
 
