@@ -27,6 +27,11 @@ Node* parent_of(const Node* node) {
   return returns_self ? node->operand(0) : aliased(node);
 }
 
+// As the front ends record requires_grad_(). A gradient may be asked for it, whatever is written.
+bool is_new_leaf(const Node* node) {
+  return node->calls("alias") && node->operand(0)->calls("detach");
+}
+
 Node* base_of(Node* node) {
   while (Node* parent = parent_of(node)) node = parent;
   return node;
@@ -49,16 +54,22 @@ Nodes nested_calls(std::vector<Graph*> graphs, const Manager& manager,
   return calls;
 }
 
+Nodes written_tensors(const Node* call) {
+  Nodes targets;
+  for (size_t i = 0; is_writer(call) && i < call->primitive()->arguments.size(); ++i) {
+    if (!call->primitive()->arguments[i].is_written) continue;
+    for (Node* target : tensors_in(call->operand(i))) {
+      if (!target->is_constant()) targets.push_back(target);
+    }
+  }
+  return targets;
+}
+
 Nodes written_bases(NodeSpan calls) {
   Nodes bases;
   for (const Node* call : calls) {
-    for (size_t i = 0; is_writer(call) && i < call->primitive()->arguments.size(); ++i) {
-      if (!call->primitive()->arguments[i].is_written) continue;
-      for (Node* target : tensors_in(call->operand(i))) {
-        if (!target->is_constant() && std::ranges::count(bases, base_of(target)) == 0) {
-          bases.push_back(base_of(target));
-        }
-      }
+    for (Node* target : written_tensors(call)) {
+      if (std::ranges::count(bases, base_of(target)) == 0) bases.push_back(base_of(target));
     }
   }
   return bases;
@@ -155,11 +166,25 @@ class Functionalizer {
     return bases;
   }
 
+  // A tensor that was detached before a control call, as a new leaf is, keeps its own history
+  // through the writes inside, since those may not change it.
+  void anchor_detached_views(const Node* control) {
+    for (const Node* call : nested_calls(bodies_of(control), manager_, open_)) {
+      for (Node* view : written_tensors(call)) {
+        for (; view; view = parent_of(view)) {
+          if (view->calls("detach") && view->graph == graph_ && !state(view).written)
+            state(view).written = read(view);
+        }
+      }
+    }
+  }
+
   // Each base that the bodies write becomes one more result, and of a loop one more carry.
   void enter(Node* call) {
     const std::vector<Graph*> bodies = bodies_of(call);
     entered_.insert(bodies[0]);
     const Nodes bases = written_around(call);
+    anchor_detached_views(call);
     Node* copy = copy_call(call, graph_, call->inputs);
     for (Node*& input : copy->inputs) input = read(input);
     const size_t first = call->type.elements().size();
@@ -283,6 +308,7 @@ class Functionalizer {
                         builder_.origin);
     }
     if (state(view).written) return builder_.call(Op::Attach, {parent, state(view).written});
+    if (is_new_leaf(view)) return builder_.call(Op::Attach, {parent, state(view).value});
     Nodes inputs = {view->callee(), parent};
     for (Node* operand : view->operands().subspan(1)) inputs.push_back(read(operand));
     return with_inputs(view, std::move(inputs));
@@ -342,14 +368,15 @@ class Functionalizer {
       const Expr parent(builder_, read(parent_of(view)));
       if (view->calls("as_strided")) check_as_strided(parent_of(view));
       const bool has_own_history = view->calls("detach") || (!view_call(view) && !is_writer(view));
-      if (has_own_history && view->graph != graph_) {
+      // It is read before it is marked as written.
+      const bool keeps_history = history_of(value.node()) == history_of(read(view));
+      if ((has_own_history || (is_new_leaf(view) && !keeps_history)) && view->graph == graph_) {
+        state(view).written = value.node();
+      } else if (has_own_history && !(keeps_history && view->calls("detach"))) {
         throw Unsupported("a write in a branch or loop to a tensor detached outside it",
                           builder_.origin);
       }
-      read(view);  // Before it is marked as written.
-      if (has_own_history) state(view).written = value.node();
       if (!view_call(view)) continue;
-      const bool keeps_history = history_of(value.node()) == history_of(read(view));
       value = write_through(view, parent, value);
       if (keeps_history && !view->calls("detach")) value = value.call("attach", {parent});
     }

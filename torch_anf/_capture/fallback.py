@@ -53,7 +53,7 @@ class Unsupported(Exception):
 
 
 class Split(Unsupported):
-    """The statement is a call of PyTorch's engine or of DDP, whose work was never ours.
+    """The statement calls what drives a step: PyTorch's engine, DDP, FSDP2 or L-BFGS.
 
     Python runs it between two compiled programs, and that is no fallback.
     """

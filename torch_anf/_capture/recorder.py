@@ -20,7 +20,7 @@ from torch_anf._capture.fallback import Location, Unsupported
 from torch_anf._capture.known_results import result_of
 from torch_anf._capture.operators import Operator, is_inexact, operator_of, tensors_in, type_of
 from torch_anf._capture.symbols import Symbols
-from torch_anf._capture.trace import Trace, Value, map_operands
+from torch_anf._capture.trace import Trace, Value, map_operands, views_above
 
 _PLAIN = (int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
@@ -294,6 +294,8 @@ class Recorder(_compat.TorchDispatchMode):
             self.bind(result := op(*args), self.operand(args[0]))
             return result
         operands = map_operands(self.operand if has_grad else self.detached, args)
+        if op.written and self.trace.is_body:
+            self._keep_outer_histories(op, args, operands, has_grad)
         result = result_of(op, args)
         made = tensors_in(result)
         if op.has_results and not (made or op.reads_data or op.is_custom):
@@ -312,6 +314,21 @@ class Recorder(_compat.TorchDispatchMode):
         self.bind(result, value)
         self._step_results += [(tensor, None if has_grad else False) for tensor in made]
         return result
+
+    def _keep_outer_histories(
+        self, op: Operator, args: Sequence[Any], operands: list[Any], has_grad: bool
+    ) -> None:
+        """A body may write to a tensor that was detached outside it, if it gives it no history.
+
+        The IR cannot tell that from the operands, so such a write goes through one more detach.
+        """
+        if has_grad and any(tensor.requires_grad for tensor in tensors_in(args)):
+            return
+        for i in op.written:
+            if i < len(args) and isinstance(args[i], Tensor) and not args[i].requires_grad:
+                detaches = (x for x in views_above(operands[i]) if x.op == "detach")
+                if any(x not in self.trace.calls for x in detaches):
+                    operands[i] = self.emit("detach", [operands[i]], type_of(args[i]))
 
     def _is_from_factory(self, tensor: Tensor) -> bool:
         """Under a dispatch mode, a factory function may detach what it has just made."""

@@ -20,6 +20,7 @@ _OWN = (
     "grad",
     "with_rule",
     "stop",
+    "attach",
     "present",
     "step",
     "closure",
@@ -134,6 +135,16 @@ def is_ordered(op: str) -> bool:
         return op == "exit"
     operator = operator_named(op)
     return operator.is_random or bool(operator.written) or not operator.has_results
+
+
+def views_above(value: Value) -> Iterator[Value]:
+    """If it is a view: itself, and in turn each view that it is taken of."""
+    while value.args:
+        call = value.args[0] if value.op == "getitem" else value
+        if not call.args or is_own(call.op) or not operator_named(call.op).is_view:
+            return
+        yield call
+        value = call.args[0]
 
 
 def values_in(operands: Sequence[Any]) -> Iterator[Value]:

@@ -67,6 +67,21 @@ TEST(Functionalize, AWriteThroughDetachKeepsTheHistory) {
     })");
 }
 
+TEST(Functionalize, ANewLeafKeepsItsHistoryThroughAWrite) {
+  expect_functional(R"(
+    fn f(x: f64[3]) {
+      y = sin(x)
+      leaf = alias(detach(y))
+      return after((leaf,), after(token, mul_(y, 2; token)))
+    })",
+                    R"(
+    fn f(x) {
+      y = sin(x)
+      leaf = alias(detach(y))
+      return after((attach(detach(mul(y, 2)), leaf),), token)
+    })");
+}
+
 TEST(Functionalize, ARandomWriteStaysInTheChainOfEffects) {
   expect_functional(R"(
     fn f(x: f64[3]) {

@@ -59,9 +59,9 @@ class Identities:
             self._refuse_joins(thing)
         self._noted[id(thing)] = thing
         if given := outside.input_for(thing):
-            outside.guards.distinct.append(given.slot)
+            outside.guards.distinct.add(given.slot)
         elif outside.owns(thing):
-            outside.guards.distinct.append(outside.slot_of(thing))
+            outside.guards.distinct.add(outside.slot_of(thing))
 
     def _refuse_joins(self, tensor: Tensor) -> None:
         """After a staged branch, only a run knows which of the older tensors this is."""

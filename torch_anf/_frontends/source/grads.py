@@ -83,7 +83,10 @@ class Grads:
         ]
 
     def is_freed(self, tensor: Tensor) -> bool:
-        """Whether every gradient of it would have to pass a graph that has been freed."""
+        """Whether every gradient from it to a leaf would pass a graph that has been freed."""
         if not self.freed or tensor.grad_fn is None or self._m.recorder.memory(tensor).birth == 0:
             return False
-        return history.edge_of(tensor) in self.freed
+        nodes = {node for node, _ in self.freed}
+        reached = history.edges_behind([history.edge_of(tensor)], stops=nodes)
+        is_stopped = all(edge in self.freed for edge in reached if edge[0] in nodes)
+        return is_stopped and not history.leaves_among(reached)

@@ -27,6 +27,7 @@ from torch_anf._frontends.source.state import State
 from torch_anf._frontends.source.values import (
     MISSING,
     Address,
+    Fetched,
     Number,
     Run,
     is_mutable_class,
@@ -49,6 +50,7 @@ class GuardedInputs:
         self.pins: set[Any] = set()  # Inputs, and (input, dimension) pairs.
         # Those whose requires_grad is cleared after the run, each with its count of writes so far.
         self.losing_grad: dict[Input, int] = {}
+        self.new_data: dict[Input, Tensor] = {}  # What their `.data` is set to after the run.
         self.addresses: list[Address] = []  # What id() has given for objects from outside.
         self._fetched: dict[tuple[str, int, Any], int] = {}
         self._cell_names: dict[Hashable, str] = {}  # By each cell's path.
@@ -449,6 +451,9 @@ class GuardedInputs:
         for given in list(self.losing_grad):
             self.keep_grad(given)
             found.append((Tensor.requires_grad_, given.stand_in, False))
+        found += [(setattr, Fetched(x.slot), "data", data) for x, data in self.new_data.items()]
+        if self.new_data:  # Any other input would see the change, were it the same tensor.
+            self.guards.distinct.update(x.slot for x in self._tensors.values())
         for (_, key), (owner, action, cell) in self._cells.items():
             found.append((_SETTERS[action], owner, key, cell[0]))
         for real, mirror in list(self._mirrors.values()):
@@ -478,12 +483,11 @@ class GuardedInputs:
                 parts[key].append(self.reals[slot])
         for owner, key in cells:
             parts[key].append(owner)
-        pairs = [(owner, other) for owner, key in cells for other in (*parts[key], *whole)]
-        everything = {id(x): x for x in itertools.chain(whole, *parts.values())}.values()
-        pairs += itertools.product(changed, everything)
-        for a, b in pairs:
-            if a is not b and type(a) is type(b):
-                self.keep_apart(a, b)
+        keys = parts.keys() if changed else {key for _, key in cells}
+        kinds = {type(x) for x in (*changed, *(owner for owner, _ in cells))}
+        for thing in itertools.chain(whole, *(parts[key] for key in keys)):
+            if type(thing) in kinds and self.owns(thing):
+                self.guards.distinct.add(self._slots[id(thing)])
 
 
 def _set_state(generator: torch.Generator, _: None, state: Tensor) -> None:

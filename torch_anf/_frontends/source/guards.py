@@ -59,7 +59,7 @@ class Guards:
         self._history = history  # What earlier recordings saw at each path.
         self.seen: dict[Hashable, Any] = {}
         self.steps: list[tuple[str, int, Any]] = []
-        self.distinct: list[int] = []  # Slots of which no two may hold one object.
+        self.distinct: set[int] = set()  # Slots of which no two may hold one object.
         self.settings: dict[Any, None] = {}  # Functions whose results must stay as they are now.
         self.log: CompilationLog | None = None
         self.locations: list[Location] = []  # Of each step.
@@ -157,7 +157,7 @@ class Guards:
             elif given in self._outside.pins:
                 steps[given.check] = "equals", given.slot, given.real
         if len(self.distinct) > 1:
-            steps.append(("distinct", 0, self.distinct))
+            steps.append(("distinct", 0, sorted(self.distinct)))
         for ask in self.settings:
             steps += [("call", 0, ask), ("equals", slots, ask(None))]
             slots += 1

@@ -8,6 +8,7 @@ from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.operators import type_of
 from torch_anf._capture.trace import values_in
+from torch_anf._frontends.source.guards import Input
 from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.values import MISSING
 
@@ -23,10 +24,12 @@ def attribute(m: Machine, tensor: Tensor, name: str) -> Any:
 
 
 def set_data(m: Machine, tensor: Tensor, value: Any) -> None:
-    """`tensor.data = value`, for a new parameter that no gradient can reach yet."""
+    """`tensor.data = value`, for an input, or a new parameter that no gradient can reach yet."""
     if isinstance(value, Tensor) and _is_same_view(m, tensor, value):  # As by `p.data -= step`.
         return
     recorder = m.recorder
+    if given := m.outside.input_for(tensor):
+        return _replace_data(m, given, value)
     uses = (call.args for call in recorder.trace.calls if call.op != "detach")
     is_new = _compat.is_new_parameter(tensor) and not m.regions and not recorder.joins
     if not is_new or recorder.operand(tensor) in values_in(list(uses)):
@@ -35,6 +38,27 @@ def set_data(m: Machine, tensor: Tensor, value: Any) -> None:
     with recorder.paused():
         m.run_python(setattr, tensor, "data", detached)
     recorder.bind(tensor, recorder.emit("alias", [recorder.operand(detached)], type_of(tensor)))
+
+
+def _replace_data(m: Machine, given: Input, value: Any) -> None:
+    """The input gets its new memory after the run. Until then, it is read from the value."""
+    recorder, tensor = m.recorder, given.stand_in
+    if m.regions:
+        raise m.hints.unstage(m.regions[-1])
+    if not isinstance(value, Tensor) or not tensor.is_leaf or recorder.rule:
+        raise Unsupported("setting the data of a tensor that is in use")
+    data = m.run_torch(Tensor.detach, value)
+    if _form(m.for_torch(tensor)) != _form(data) or given in m.outside.losing_grad:
+        raise Unsupported("giving an input data of another dtype, size or layout")
+    for memory in (given.value, recorder.operand(data)):
+        recorder.freeze(memory, recorder.write_count, "a write to a tensor whose data has been set")
+    operands = [recorder.operand(data), recorder.operand(tensor)]
+    recorder.bind(tensor, recorder.emit("attach", operands, type_of(tensor)))
+    m.outside.new_data[given] = data
+
+
+def _form(x: Tensor) -> tuple[Any, ...]:
+    return x.dtype, x.device, x.shape, x.stride(), x.is_conj(), x.is_neg()
 
 
 def _is_same_view(m: Machine, tensor: Tensor, value: Tensor) -> bool:

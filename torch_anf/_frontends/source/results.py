@@ -5,7 +5,7 @@ import enum
 import functools
 import operator
 import types
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -142,6 +142,8 @@ class _Describer:
     def part(self, value: Any) -> _Part:
         m = self._m
         if isinstance(value, Tensor):
+            if (given := m.outside.input_for(value)) and given in m.outside.new_data:
+                return self.part(Fetched(given.slot))
             if m.grads.is_freed(value):
                 tensor = self._once(id(value), value, self._freed)
             else:
@@ -237,6 +239,9 @@ class _Describer:
         elif isinstance(value, functools.partial):
             given = [kind, value.func, value.args, value.keywords]
             new = self._call(lambda k, f, args, named: k.__new__(k, f, *args, **named), given)
+        elif kind is defaultdict:  # See State.callable for its factory.
+            factory = value.default_factory and value.default_factory.function.args[0]
+            new, items = self._call(defaultdict, [factory]), snapshot(value)
         elif kind in (list, set, dict, OrderedDict) or self._m.is_instance(value):
             base = builtin_base(kind)
             new = lambda _: base.__new__(kind)  # noqa: E731

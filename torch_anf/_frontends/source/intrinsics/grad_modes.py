@@ -42,6 +42,8 @@ def _set_requires_grad(m: Machine, tensor: Tensor, requires_grad: Any = True) ->
     given, recorder = m.outside.input_for(tensor), m.recorder
     if given is None or m.regions or m.fixed(requires_grad) == tensor.requires_grad:
         return MISSING
+    if given in m.outside.new_data:
+        raise Unsupported("a change to requires_grad, after the tensor's data has been set")
     if given in m.outside.losing_grad:
         m.outside.keep_grad(given)
         return tensor

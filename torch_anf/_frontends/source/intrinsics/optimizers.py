@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.autograd.profiler import record_function
 
 from torch_anf import _compat
+from torch_anf._capture.fallback import Split
 from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.registry import Implementation, intrinsic
-from torch_anf._frontends.source.values import MISSING, Raised
+from torch_anf._frontends.source.values import MISSING, Raised, Restart
 
 # The profiler sees a compiled call as a whole.
 intrinsic(record_function.__enter__)(lambda m, label: label)
@@ -26,6 +27,24 @@ intrinsic(record_function.__exit__)(lambda m, label, *error: None)
 def _check_graph_capture(m: Machine, optimizer: Any) -> None:
     if torch.accelerator.is_available() and m.outside.owns(optimizer):
         m.outside.result_of(_compat.check_graph_capture, optimizer)
+
+
+@intrinsic(_compat.wrap_step)
+def _wrap_step(m: Machine, optimizer: Any) -> Any:
+    """A program cannot change a class. This change is made only once, so it is made now."""
+    if _compat.has_wrapped_step(optimizer):
+        return MISSING
+    _compat.wrap_step(object.__new__(type(optimizer)))
+    raise Restart
+
+
+@intrinsic(_compat.LBFGS_STEP)
+def _search(m: Machine, *args: Any, **kwargs: Any) -> None:
+    """Its history grows with every step, so no program for one would serve the next.
+
+    Python runs the search, and the closure is compiled by itself. See outlining/outliner.py.
+    """
+    raise Split("a step of L-BFGS")
 
 
 @intrinsic(_compat.group_by_device_and_dtype)
@@ -174,9 +193,10 @@ def _fused(
     found_inf: Any = None,
     **options: Any,
 ) -> Any:
-    """With a loss scale, or with dtypes that it would widen, PyTorch's own kernel is called."""
-    is_wide = all(x.dtype in (torch.float32, torch.float64) for x in m.iterate(lists[0]))
-    if grad_scale is not None or found_inf is not None or not is_wide:
+    """PyTorch's own kernel keeps a loss scale, dtypes that it widens, and a GPU's step counts."""
+    floats = torch.float32, torch.float64
+    is_plain = all(x.is_cpu and x.dtype in floats for x in m.iterate(lists[0]))
+    if grad_scale is not None or found_inf is not None or not is_plain:
         return MISSING
     with torch.no_grad():
         return m.call(update, *lists, **options)

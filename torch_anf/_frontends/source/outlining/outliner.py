@@ -71,6 +71,8 @@ class Outliner:
         if kind is types.BuiltinFunctionType:
             return function
         if kind is types.FunctionType:
+            if _compat.is_lbfgs_step(function):
+                return lambda *args, **kwargs: self._search(function, args, kwargs)
             outline = (self._outlines.get(id(function.__code__)) or self._add(function))[1]
             return outline.stand_in(function) if outline else function
         if kind is types.MethodType:
@@ -90,6 +92,12 @@ class Outliner:
         method = next((vars(c)["__call__"] for c in kind.__mro__ if "__call__" in vars(c)), None)
         is_python = type(method) is types.FunctionType
         return types.MethodType(self.enter(method), function) if is_python else function
+
+    def _search(self, step: Any, args: Any, kwargs: Any) -> Any:
+        """Python runs a step of L-BFGS, and so would never offer us the closure, which is last."""
+        if "closure" in kwargs:
+            return step(*args, **kwargs | {"closure": self.enter(kwargs["closure"])})
+        return step(*args[:-1], *map(self.enter, args[-1:]), **kwargs)
 
     def _add(self, function: types.FunctionType) -> tuple[types.CodeType, Outline | None]:
         code, outline = function.__code__, None
