@@ -63,7 +63,11 @@ class SegmentCosts : public SavingCosts {
     const bool is_list = node->calls(Op::Tuple);
     for (Node* read : is_list ? flat_operands(node) : Nodes{node}) {
       if (is_list) eager_saves_.insert(memory_owner(read));
-      if (is_list || aliased(read)) stored_.insert(memory_owner(read));
+      // A product reads [n, d, w] as [n d, w], which is still a block of rows at a time.
+      const auto multiplies = [&](const Use& use) { return is_in_product(use.user); };
+      const bool is_folded = read->calls(Family::Reshape) && !aliased(read->operand(0)) &&
+                             std::ranges::all_of(manager_.uses(read), multiplies);
+      if (is_list || (aliased(read) && !is_folded)) stored_.insert(memory_owner(read));
       for (const Use& use : manager_.uses(read)) {
         (use.user && is_control(use.user) ? in_controls_ : eager_saves_).insert(memory_owner(read));
         if (is_in_region(use.user)) continue;
