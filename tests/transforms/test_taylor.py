@@ -433,6 +433,17 @@ def test_a_width_that_varies_gets_a_plan_in_taylor_mode(function):
         assert 256 * columns * 32 in [x.numel() for x in saved]  # The stacked first derivatives.
 
 
+@pytest.mark.parametrize("columns", [12, 70])
+def test_stacks_run_in_row_blocks_and_one_is_saved_for_each_layer(columns):
+    make = arguments(columns, rows=131, width=32)
+    report = torch_anf.explain(summed_in_a_loop, *make())
+    saved = int(re.search(r"saving (\S+) bytes", str(report))[1].replace(",", ""))
+    assert saved < 1.7 * 131 * columns * 32 * 8
+    forward = report.stages["bytecode"].partition("_backward")[0]
+    assert max(len(re.findall(r"\bmm\b", line)) for line in forward.splitlines()) >= 4
+    assert_parity(summed_in_a_loop, make, build=source)
+
+
 def test_reverse_mode_is_kept_where_it_is_less_work():
     def penalty(x, *weights):
         return slope(slope(net(x, *weights), x).square(), x)

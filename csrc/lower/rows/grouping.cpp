@@ -54,7 +54,7 @@ class Group {
   }
 
   bool add(const Instruction& fused) {
-    std::optional<Member> member = by_rows(fused, rows_);
+    std::optional<Member> member = by_rows(fused, rows_, multiplies_rows_);
     if (!member || operands_ + fused.inputs.size() + fused.outputs.size() > kMaxBuffers)
       return false;
     // A constant may be a multiple of the rows by chance.
@@ -76,6 +76,8 @@ class Group {
       if (made != made_.end() && ++made->second.reads == reads_[index] && made->second.stride != 0)
         --operands_;
     }
+    multiplies_rows_ |=
+        !member->has_subrows && std::holds_alternative<kernels::Product>(member->steps[0].work);
     members_.push_back(std::move(*member));
     return true;
   }
@@ -159,6 +161,11 @@ class Group {
   int64_t choose_height(bool has_planes) const {
     constexpr int64_t kUnit = 16;
     const int64_t most = std::max(kRowBlockBytes / widest_, 4 * kUnit);
+    // A row that holds a stack is many rows to a product, so a few of them are enough.
+    const int64_t few = std::max<int64_t>(4 * kRowBlockBytes / widest_, 2);
+    if (few < 4 * kUnit && !has_planes && std::ranges::any_of(members_, &Member::has_subrows)) {
+      return static_cast<int64_t>(std::bit_floor<uint64_t>(few));
+    }
     if (has_planes)
       return std::getenv("H") ? std::atoi(std::getenv("H"))
              : widest_ * 4 * kUnit <= kRowBlockBytes && rows_.hint() >= 256 ? 4 * kUnit
@@ -192,6 +199,8 @@ class Group {
   std::unordered_map<int, Made> made_;  // By register.
   std::unordered_set<int> given_;
   size_t operands_ = 0;
+  // The rows are then a network's samples, and may be wide where each has a stack of derivatives.
+  bool multiplies_rows_ = false;
   int64_t widest_ = 1, fixed_bytes_ = 0, moving_bytes_ = 0, reused_bytes_ = 0;
 };
 

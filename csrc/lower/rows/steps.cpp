@@ -13,7 +13,7 @@ using kernels::SymbolicProduct;
 using kernels::SymbolicRegion;
 using Role = Use::Role;
 
-constexpr int64_t kMostRowBytes = 8 << 10;
+constexpr int64_t kMostRowBytes = 8 << 10, kMostWideRowBytes = 64 << 10;
 constexpr int64_t kMostTinyProducts = 2048;  // Multiplications, in one matrix product of a batch.
 
 std::optional<int64_t> multiple_of(const Size& size, const Size& rows) {
@@ -219,14 +219,15 @@ struct LeadingSize {
 
 int64_t Use::item_bytes() const { return kernels::cpu::element_bytes(element); }
 
-std::optional<Member> by_rows(const Instruction& fused, const Size& rows) {
+std::optional<Member> by_rows(const Instruction& fused, const Size& rows, bool may_be_wide) {
   if (!fused.recipe || !fused.recipe->work) return std::nullopt;
   MemberBuilder builder(fused, rows);
   if (!std::visit([&](const auto& work) { return builder.add(work); }, *fused.recipe->work))
     return std::nullopt;
   for (const Step& step : builder.member.steps) {
-    const auto is_unfit = [](const Use& x) {
-      return x.row_bytes() > kMostRowBytes || (x.has_forms() && x.shift != 0);
+    const auto is_unfit = [&](const Use& x) {
+      return x.row_bytes() > (may_be_wide ? kMostWideRowBytes : kMostRowBytes) ||
+             (x.has_forms() && x.shift != 0);
     };
     if (std::ranges::any_of(step.uses, is_unfit)) return std::nullopt;
   }

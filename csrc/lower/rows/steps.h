@@ -47,7 +47,7 @@ struct Member {
 };
 
 // Nothing if the work can't be cut into blocks of these rows.
-std::optional<Member> by_rows(const Instruction& fused, const Size& rows);
+std::optional<Member> by_rows(const Instruction& fused, const Size& rows, bool may_be_wide = false);
 
 // The rows that a group which starts with this kernel should have, if any.
 std::optional<Size> rows_of(const Instruction& fused);
