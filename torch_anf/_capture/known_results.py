@@ -39,6 +39,8 @@ def _key(item: Any) -> tuple[Any, ...]:
         return tuple(map(_key, item))
     if type(item) in _CONSTANTS or type(item) is torch.memory_format:
         return type(item), item
+    if type(item) is torch.SymFloat:  # Such as a learning rate. No size can depend on it.
+        return (torch.SymFloat,)
     if not _is_usual(item):
         raise _Unusual
     return item.dtype, _compat.device_of(item), _geometry(item)
@@ -57,6 +59,8 @@ def result_of(op: Operator, args: Sequence[Any]) -> Any:
     first = args[0] if args else None
     first = first[0] if isinstance(first, list | tuple) and first else first
     if op.is_custom or op.changes_metadata or op.sizes_from_data or not isinstance(first, Tensor):
+        return op(*args)
+    if not op.is_pointwise and any(type(x) is torch.SymFloat for x in args):
         return op(*args)
     try:
         key = op, torch.get_default_dtype(), _key(args)

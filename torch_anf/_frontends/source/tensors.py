@@ -18,6 +18,7 @@ from torch_anf._frontends.source.values import MISSING, Number
 
 # These do not depend on a tensor's sizes.
 _ATTRIBUTES = {"dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_cpu"}
+_ATTRIBUTES |= {"is_sparse"}
 # A fake cannot answer for these.
 _OF_THE_OBJECT = {
     *("is_inference", "is_pinned", "is_shared", "retains_grad", "output_nr", "const_data_ptr"),
@@ -52,6 +53,8 @@ def attribute(m: Machine, tensor: Tensor, name: str) -> Any:
         raise m.hints.unstage(site)  # It may depend on the path taken.
     if name == "requires_grad":
         m.recorder.use(tensor)  # It may have been set under another name.
+    if name == "device":
+        return _compat.device_of(tensor)
     if name in _ATTRIBUTES:
         return getattr(tensor, name)
     return (
