@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_anf import _compat
+from torch_anf import _C, _compat
 from torch_anf._capture import history
 from torch_anf._capture.fallback import Split, Unsupported
 from torch_anf._capture.gradients import InnerGradient, Path, Request
@@ -107,11 +107,25 @@ class Engine:
     def _assume_paths(self, gradient: InnerGradient) -> tuple[Path, ...]:
         reals: Any = {i: self.input_at(i).real for i in (*gradient.targets, *gradient.sources)}
         paths = gradient.outside_paths(reals)
+        if gradient.targets and not any(paths) and self._guard_plain_leaves(gradient):
+            return paths
         # In a loop that is unrolled, the same question comes again and again.
         asked = ((old.targets, old.sources) for old, _ in self.assumed)
         if gradient.targets and (gradient.targets, gradient.sources) not in asked:
             self.assumed.append((gradient, paths))
         return paths
+
+    def _guard_plain_leaves(self, gradient: InnerGradient) -> bool:
+        """Separate leaves with no hooks have no path outside. The reader checks that faster."""
+        outside = self._m.outside
+        inputs = [self.input_at(i) for i in (*gradient.targets, *gradient.sources)]
+        if not all(x.real.is_leaf for x in inputs):
+            return False
+        targets = inputs[: len(gradient.targets)]
+        if any([outside.result_of_slot(_C.needs_engine, x.slot) for x in targets]):
+            return False
+        outside.guards.distinct.update(x.slot for x in inputs)
+        return True
 
     def adopt_earlier(self) -> None:
         """Guards the gradients that an FX graph took before this object was made."""
