@@ -3,7 +3,8 @@
     python tests/fuzz.py --first 0 --count 1000 [--small 1 | --gradients]
 
 Each is compiled with every loop staged, with none staged, and from TorchScript if it is that. One
-that fails is printed, cut down to the statements that its failure needs.
+that fails is printed, cut down to the statements that its failure needs. One is ill-conditioned,
+and does not fail, if CPython's own answers move further when its inputs change in their last bits.
 """
 
 import argparse
@@ -31,6 +32,7 @@ import torch_anf
 from torch_anf._frontends.source import switches
 
 SECONDS = 120  # Of the processor's time for one program, after which the run ends with a traceback.
+NUDGE = 2.0**-46  # A relative error of 64 roundings.
 
 
 class Call(NamedTuple):
@@ -66,22 +68,35 @@ def are_close(a, b):
     return type(a) is type(b) and a == b
 
 
-def difference(got, want):
+def is_within_rounding(a, b, nudged):
+    """Whether `a` is no further from `b` than is the answer for nudged inputs."""
+    if not type(a) is type(b) is type(nudged) or not isinstance(a, torch.Tensor | float):
+        return False
+    a, b, nudged = (torch.as_tensor(x, dtype=torch.float64) for x in (a, b, nudged))
+    is_alike = a.shape == b.shape == nudged.shape and a.numel() > 0
+    return is_alike and bool((a - b).abs().max() <= (nudged - b).abs().max())
+
+
+def difference(got, want, nudged=None):
     """In words, or nothing."""
     for what in want:
         if len(got.get(what, ())) != len(want[what]):
             return f"{what}: {got.get(what)}, and CPython's is {want[what]}"
         for position, (a, b) in enumerate(zip(got[what], want[what])):
-            if b is not ... and not are_close(a, b):
+            if b is ... or are_close(a, b):
+                continue
+            others = (nudged or {}).get(what, ())
+            if len(others) != len(want[what]) or not is_within_rounding(a, b, others[position]):
                 return f"{what}: number {position} is {a}, and CPython's is {b}"
     return ""
 
 
-def observe(function, call, takes_log):
+def observe(function, call, takes_log, nudge=0.0):
     """All that a caller can see of one call."""
     generator = torch.Generator().manual_seed(call.trips)
     shape = 11, call.size, call.size
     draws = torch.randn(shape, dtype=torch.float64, generator=generator) * (3 / call.size) ** 0.5
+    draws *= 1 + nudge * torch.randn(shape, dtype=torch.float64, generator=generator)
     leaves, directions = [tensor.clone().requires_grad_() for tensor in draws[:3]], draws[3:]
     state, rows, log = leaves[2].clone(), draws[-2:].flatten(0, 1)[: call.rows].clone(), []
     torch.default_generator.manual_seed(0)
@@ -153,12 +168,13 @@ def ways(function, calls, seed, takes_log):
 
 
 def check(source, folder, seed=0, only=""):
-    """One of passed, fell back, invalid and failed, with the reason.
+    """One of passed, fell back, ill-conditioned, invalid and failed, with the reason.
 
     A program that has fallen back has still given CPython's results. `only` names one way.
     """
     function, calls = load(source, folder), calls_for(seed)
     takes_log = "log" in function.__code__.co_varnames[: function.__code__.co_argcount]
+    rounded = ""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
@@ -181,13 +197,18 @@ def check(source, folder, seed=0, only=""):
                 except Exception as error:
                     return "failed", f"{type(error).__name__}: {way}, {call}, {error}"
                 want = {what: wanted[given, call[:3]].get(what, ()) for what in got}
-                if words := difference(got, want):
+                if not (rounding := difference(got, want)):
+                    continue
+                rounded = rounding
+                with torch.jit.optimized_execution(False):
+                    nudged = observe(given, call, takes_log, NUDGE)
+                if words := difference(got, want, nudged):
                     what, _, rest = words.partition(":")
                     return "failed", f"{what}: {way}, {call},{rest}"
     fallbacks = [str(x.message) for x in caught if x.category is torch_anf.FallbackWarning]
     if fallbacks and not any(text in source for text in ONLY_PYTHON):
         return "fell back", fallbacks[0].partition("cannot compile ")[2].partition("; it runs")[0]
-    return "passed", ""
+    return ("ill-conditioned", rounded) if rounded else ("passed", "")
 
 
 def smaller(source):

@@ -62,6 +62,16 @@ def test_what_was_found(name, tmp_path):
     assert fuzz.check(HEADER.format(", log") + FOUND[name], tmp_path, 2) == ("passed", "")
 
 
+def test_rounding_is_excused_only_where_the_program_magnifies_it(tmp_path, monkeypatch):
+    def with_error(size):
+        return lambda function: lambda x, *rest: function(x * (1 + size), *rest)
+
+    text = HEADER.format(", log") + "    return (x * 1e10).sin()\n"
+    for size, outcome in (2.0**-52, "ill-conditioned"), (1e-12, "failed"):
+        monkeypatch.setattr(fuzz.torch_anf, "compile", with_error(size))
+        assert fuzz.check(text, tmp_path)[0] == outcome
+
+
 def test_a_wrong_gradient_is_caught_and_cut_down(tmp_path, monkeypatch):
     def with_wrong_sign(function):
         return lambda x, *rest: function(2 * x.detach() - x, *rest)
