@@ -24,6 +24,10 @@ def part_to_compile(module: nn.Module) -> Callable[..., Any]:
     return functools.partial(forward_of, module) if is_usual else module
 
 
+def _is_parametrized(kind: type) -> bool:
+    return kind.__module__ == nn.utils.parametrize.__name__
+
+
 class _Forward:
     """The module's `forward` as it is now, so that this may be wrapped and put in its place."""
 
@@ -81,10 +85,21 @@ class CompiledModule(nn.Module):
         return getattr(self._anf_module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "__class__":  # As fully_shard does, to add its methods to this wrapper.
-            object.__setattr__(self, name, value)
-        else:
+        if name != "__class__" or not issubclass(value, CompiledModule):
             setattr(self._anf_module, name, value)
+        elif _is_parametrized(value):
+            _compat.give_parametrized_class(self._anf_module)
+        else:  # As fully_shard does, to add its methods to this wrapper.
+            vars(object)["__class__"].__set__(self, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`parametrize` adds properties to this class, for the user's module to read."""
+        return kind if _is_parametrized(kind := type(self._anf_module)) else type(self)
+
+    def __prepare_scriptable__(self) -> Any:
+        """`torch.jit.script` compiles what this gives."""
+        return getattr(self._anf_module, "__prepare_scriptable__", lambda: self._anf_module)()
 
     def __delattr__(self, name: str) -> None:
         delattr(self._anf_module, name)

@@ -181,3 +181,23 @@ def test_a_copy_of_a_compiled_method_uses_the_copys_weights(duplicate, callable_
     nn.init.zeros_(twin.weight)
     y = twin(torch.ones(3))
     assert not y.any() and "Anf" in y.grad_fn.name() and module(torch.ones(3)).any()
+
+
+def test_parametrize_reaches_the_module():
+    parametrize, x = nn.utils.parametrize, torch.randn(2, 3)
+    compiled = torch_anf.compile(layer := nn.Linear(3, 3), strict=True)
+    weight, bias = layer.weight, layer.bias
+    compiled(x)
+    for name in ("weight", "bias"):
+        parametrize.register_parametrization(compiled, name, nn.Tanh())
+    torch.testing.assert_close(compiled(x), x @ weight.tanh().t() + bias.tanh())
+    for name in ("weight", "bias"):
+        parametrize.remove_parametrizations(compiled, name, leave_parametrized=False)
+    assert type(layer) is nn.Linear
+    torch.testing.assert_close(compiled(x), x @ weight.t() + bias)
+
+
+def test_jit_script_takes_the_original():
+    layer, x = nn.Linear(3, 3), torch.randn(2, 3)
+    for model in (torch_anf.compile(layer), nn.Sequential(torch_anf.compile(layer))):
+        torch.testing.assert_close(torch.jit.script(model)(x), layer(x))

@@ -16,6 +16,13 @@ def time_of(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def saved_by(node: Any) -> list[Tensor]:
+    """What a node keeps for backward, without the check of their versions."""
+    fields = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+    saved = [x for field in fields for x in (field if isinstance(field, tuple) else [field])]
+    return [x.data for x in saved if isinstance(x.data, Tensor)]
+
+
 def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 

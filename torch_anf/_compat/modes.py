@@ -67,6 +67,7 @@ def hidden_settings() -> dict[Any, Any]:
     """Those that `faking` changes, each under the function that reads it."""
     readers = (
         torch.is_inference_mode_enabled,
+        torch.is_autocast_cache_enabled,
         torch.is_anomaly_enabled,
         torch.is_anomaly_check_nan_enabled,
         torch._C._is_multithreading_enabled,

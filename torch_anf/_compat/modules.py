@@ -68,6 +68,11 @@ def _call_taking_forward() -> Any:
     return made[_CALL.__name__]
 
 
+def give_parametrized_class(module: torch.nn.Module) -> None:
+    """A subclass of its own, to which `register_parametrization` adds a property."""
+    torch.nn.utils.parametrize._inject_new_class(module)
+
+
 def mark_as_parameter(fake: Any) -> Any:
     """As nn.Parameter does to a tensor whose class it cannot change."""
     fake._is_param = True

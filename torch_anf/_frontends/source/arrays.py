@@ -74,9 +74,16 @@ class Arrays:
             if self._values and "read-only" in str(raised.error):
                 raise Unsupported("a write to a NumPy array from outside") from None
             raise
+        if isinstance(result, str):
+            self.note_shown((args, kwargs))
         if any(array.tobytes() != contents for array, contents in before):
             raise m.hints.unstage(m.regions[-1])  # The journal cannot undo it.
         return result
+
+    def note_shown(self, value: Any) -> None:
+        """The text of an array, or of a scalar of NumPy's, depends on the print options."""
+        if any(type(x).__module__ == "numpy" for x in _compat.tree_leaves(value)):
+            self._outside.pin_result(_print_options)
 
     def as_tensor(self, array: Any, function: Any, *args: Any, **options: Any) -> Any:
         """torch.from_numpy or torch.as_tensor, which share the array's memory if they can."""
@@ -119,6 +126,10 @@ class Arrays:
                 raise Unsupported(
                     "a write to an array's memory, in code that reads arrays with NumPy"
                 )
+
+
+def _print_options(_: object) -> Any:
+    return sys.modules["numpy"].get_printoptions()
 
 
 def _facts(array: Any) -> tuple[Any, ...]:

@@ -40,8 +40,9 @@ class Phi:
     start: int = 0  # For parameters and a loop's results: when the region began.
     may_skip: bool = False  # Of a loop's results: the first path is that of no trips.
     is_open: bool = False  # Of parameters, while their region is being recorded.
-    # Outside any other region: the value that picks the path, and what it is for each.
-    choice: tuple[Value, Sequence[Any]] | None = None
+    call: Value | None = None  # The branch or loop, once that has been recorded.
+    is_carry: bool = False  # They are a loop's parameters.
+    entry: "Phi | None" = None  # Of a loop's results: its parameters.
 
     def index_of(self, edge: Edge) -> int:
         """Among the outputs. Only those that need a gradient are outputs of the autograd node."""

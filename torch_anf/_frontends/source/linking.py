@@ -20,7 +20,7 @@ from torch_anf._capture.host import Host, no_rule
 from torch_anf._capture.operators import operator_named
 from torch_anf._capture.pieces import BadStep, Pieces
 from torch_anf._capture.trace import Trace, Value, is_own
-from torch_anf._frontends.source import exceptions
+from torch_anf._frontends.source import data_writes, exceptions
 from torch_anf._frontends.source.autograd import cuts
 from torch_anf._frontends.source.autograd.deferred import Compiler
 from torch_anf._frontends.source.autograd.engine import Engine
@@ -286,6 +286,7 @@ def finish(m: Machine, result: Any) -> tuple[Template, list[bool | None]]:
         rules.defer_rule_at(refusal.location)
         raise
     results = [x for x in template.values if x is not None and x.requires_grad]
+    data_writes.check(m, results)
     rules.note_hooks(results)
     template.check_lists(m)
     exceptions.check_unread_results(m, template.operands)

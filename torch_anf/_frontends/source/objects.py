@@ -40,6 +40,7 @@ from torch_anf._frontends.source.values import (
     has_run,
 )
 
+_GRAD_MODES = torch.no_grad, torch.enable_grad, torch.set_grad_enabled
 _REQUIRED: Any = object()
 _METHODS = (types.FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, Closure)
 _NATIVE = (types.MethodDescriptorType, types.WrapperDescriptorType, types.NoneType, type(MISSING))
@@ -256,6 +257,10 @@ def _look_up(m: Machine, thing: Any, name: str) -> Any:
 
 
 def attribute(m: Machine, thing: Any, name: str, default: Any = _REQUIRED) -> Any:
+    if m.recorder.rule and isinstance(thing, _GRAD_MODES) and name == "prev":
+        asker = getattr(m.activations[-1].function, "__module__", None)
+        if asker != torch.no_grad.__module__:  # It would learn whether backward makes a graph.
+            raise m.hints.unstage(m.recorder.rule[0])
     try:
         if default is _REQUIRED:
             found = _look_up(m, thing, name)

@@ -50,7 +50,7 @@ def record(new_machine: Callable[[StagingHints], Machine], program: Program) -> 
             recording_lock,
             interrupts.held(),
             _room_to_recurse(),
-            _without_collections(),
+            without_collections(),
             _compat.faking(m.shapes),
             _compat.keep_modes(),
             m.runner,
@@ -67,12 +67,12 @@ def record(new_machine: Callable[[StagingHints], Machine], program: Program) -> 
 
 
 def _interpret(m: Machine, program: Program) -> tuple[Any, ...]:
-    modes = _compat.ambient_modes()
+    modes = _compat.ambient_modes(), dict(m.hidden_settings)
     with m.recorder:
         if _compat.function_modes(None):
             m.outside.pin_result(_compat.function_modes)
         result = program(m)
-        if _compat.ambient_modes() != modes:
+        if (_compat.ambient_modes(), m.hidden_settings) != modes:
             raise Unsupported("a function that leaves grad mode or autocast changed")
         return result, *linking.finish(m, result)
 
@@ -100,7 +100,7 @@ def _refused(m: Machine, failure: Unsupported) -> Recording:
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
+def without_collections() -> Iterator[None]:
     """A recording's many objects would bring on a full one, which takes longer than it does."""
     was_enabled = gc.isenabled()
     gc.disable()

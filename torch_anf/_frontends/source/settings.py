@@ -3,7 +3,9 @@
 The reader makes that call again before each run.
 """
 
+import dis
 import inspect
+import re
 import types
 from typing import Any
 
@@ -13,14 +15,20 @@ from torch_anf import _compat
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.operators import operator_named
 from torch_anf._capture.trace import is_own
-from torch_anf._frontends.source import objects, purity
+from torch_anf._frontends.source import objects, purity, syntax
 from torch_anf._frontends.source.machine import Machine
+
+_EFFECTS = re.compile("^(print|open|warn|logging)$|rand|normal|uniform|bernoulli|multinomial|seed")
+_STORES = ("STORE_GLOBAL", "STORE_ATTR")
 
 
 def _asking(m: Machine, function: Any, args: Any, kwargs: Any) -> Any:
     """The call as a function of the reader's root. The same call gives the same function."""
-    key = id(function), args, tuple(map(type, args)), tuple(kwargs.items())
-    return m.questions.setdefault(key, lambda _: function(*args, **kwargs))
+    return m.questions.setdefault(_key(function, args, kwargs), lambda _: function(*args, **kwargs))
+
+
+def _key(function: Any, args: Any, kwargs: Any) -> Any:
+    return id(function), args, tuple(map(type, args)), tuple(kwargs.items())
 
 
 def read(m: Machine, function: Any, args: Any, kwargs: Any) -> Any:
@@ -43,6 +51,10 @@ def call_cached(m: Machine, function: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(leaf, torch.Tensor) or m.heap.birth(leaf):
             raise Unsupported(f"the cache of {name}, whose key is a tensor or a new object")
     m.outside.pin(function)
+    is_new = not m.attempt(m.questions.__contains__, _key(function, *given))
+    if m.regions and is_new and _may_have_effects(function, given):
+        # The reader calls it whatever the path, so the program must be sure to call it too.
+        raise m.hints.peel_first(m.regions[-1])
     # Python runs it now if the cache lacks this key, and it sees nothing of the program so far.
     is_blind = m.outside.has_writes() and _may_read_objects(function, given)
     if is_blind and not function.cache_info().currsize:
@@ -64,6 +76,26 @@ def call_cached(m: Machine, function: Any, args: Any, kwargs: Any) -> Any:
 
 def _is_filled(function: Any) -> bool:
     return bool(function.cache_info().currsize)
+
+
+def _may_have_effects(function: Any, arguments: Any) -> bool:
+    """Through an object or a global, or by printing or drawing, itself or in what it calls."""
+    todo = [inspect.unwrap(function)]
+    for inner in todo:
+        if _may_read_objects(inner, arguments):
+            return True
+        for code in syntax.codes_in(inner.__code__):
+            if any(_EFFECTS.search(name) for name in code.co_names):
+                return True
+            if any(x.opname in _STORES for x in dis.get_instructions(code)):
+                return True
+            named = [
+                inspect.unwrap(x) for x in map(inner.__globals__.get, code.co_names) if callable(x)
+            ]
+            todo += [
+                x for x in named if inspect.isfunction(x) and purity.is_users(x) and x not in todo
+            ]
+    return False
 
 
 def _may_read_objects(function: Any, arguments: Any) -> bool:

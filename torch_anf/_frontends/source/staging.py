@@ -136,8 +136,7 @@ def _one_of(
     handed = [path.hand_over(joiner, patterns, states.get(path, nothing)) for path in paths]
     call = m.recorder.emit(op, [choice.value, *(path.trace for path in paths)])
     (result, *joined), join = joiner.build(patterns, _results(m, call), handed)
-    if m.recorder.trace is m.recorder.root:
-        join.choice = choice.value, (True, False) if op == "branch" else range(len(paths))
+    join.call = call
     _restore(m, containers, joined)
     return result
 
@@ -193,7 +192,7 @@ def loop(m: Machine, site: Site, go: Any, first: int, step: Callable[[Number], A
             trace.parameter("go")
             counter = Number(trace.parameter("i"), int, loop=site)
             state, join = joiner.build(patterns, functools.partial(trace.parameter, "x"), [initial])
-            join.start, join.is_open = start, True
+            join.start, join.is_open, join.is_carry = start, True, True
             entry.append(join)
             _restore(m, containers, state)
             goes_on = numbers.operand(m, step(counter))
@@ -224,8 +223,7 @@ def loop(m: Machine, site: Site, go: Any, first: int, step: Callable[[Number], A
         paths = [last] if go is True else [initial, last]
         state, join = joiner.build(patterns, _results(m, call, 2), paths)
         join.start, join.may_skip = start, go is not True
-        if join.may_skip and recorder.trace is recorder.root:
-            join.choice = numbers.operand(m, go), (False, True)
+        join.call, join.entry, entry[0].call = call, entry[0], call
         return _restore(m, containers, state)
     raise m.hints.unstage(site)
 

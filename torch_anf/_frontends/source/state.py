@@ -79,6 +79,7 @@ class State(ABC):
         self.runner = Runner(self.recorder, trusts_functions=False)
         self.runner.gradients.decide = self._decide_together
         self.hidden_settings = _compat.hidden_settings()
+        self.data_reads: dict[int, Location] = {}  # By storage: where `.data` was last taken.
         self.questions: dict[Hashable, Callable[[Any], Any]] = {}  # See settings.py.
         self.inference_modes: list[bool] = []  # The grad mode from before each that is open.
         self.regions: list[Site] = []

@@ -57,9 +57,10 @@ def attribute(m: Machine, tensor: Tensor, name: str) -> Any:
         return _compat.device_of(tensor)
     if name in _ATTRIBUTES:
         return getattr(tensor, name)
-    return (
-        m.run_torch(Tensor.detach, tensor) if name == "data" else m.run_torch(getattr, tensor, name)
-    )
+    if name == "data":
+        m.data_reads[_compat.storage_id(tensor)] = m.recorder.location
+        return m.run_torch(Tensor.detach, tensor)
+    return m.run_torch(getattr, tensor, name)
 
 
 def size(m: Machine, tensor: Tensor, dim: Any) -> Any:

@@ -110,7 +110,8 @@ def from_template(m: Machine, template: Any, /, *args: Any, **kwargs: Any) -> An
 
 
 def _native_text(m: Machine, value: Any, conversion: int, spec: str) -> str:
-    made: str = m.attempt(format, m.attempt(CONVERSIONS[conversion], m.fixed(value)), spec)
+    m.arrays.note_shown(value := m.fixed(value))
+    made: str = m.attempt(format, m.attempt(CONVERSIONS[conversion], value), spec)
     return made
 
 

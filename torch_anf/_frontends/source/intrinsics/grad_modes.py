@@ -1,4 +1,4 @@
-"""Inference mode, and the flag that says whether an input requires a gradient."""
+"""Inference mode, autocast's cache, and the flag that says whether an input requires a gradient."""
 
 from typing import Any
 
@@ -34,6 +34,12 @@ def _enable_grad(m: Machine, manager: Any, mode: Any = True) -> Any:
     if is_inferring and m.fixed(mode):
         raise Unsupported("enable_grad in inference mode")
     return MISSING
+
+
+@intrinsic(torch.set_autocast_cache_enabled)
+def _set_autocast_cache(m: Machine, is_enabled: Any) -> None:
+    """Fakes run without the cache, so only the program's view of the setting changes."""
+    m.hidden_settings[torch.is_autocast_cache_enabled] = m.fixed(is_enabled)
 
 
 @intrinsic(Tensor.requires_grad_)

@@ -20,6 +20,16 @@ class Unbound:
     """Among a run's results: a variable that has no value, or none that anything will read."""
 
 
+def _has_clean_up(cell: types.CellType) -> bool:
+    try:
+        value = cell.cell_contents
+    except ValueError:  # It is empty.
+        return False
+    if isinstance(value, types.GeneratorType):
+        return value.gi_suspended
+    return hasattr(type(value), "__del__")
+
+
 class _Executor(statements.Executor):
     """Remembers how far it has got, so that a refusal can be blamed on one statement."""
 
@@ -101,6 +111,11 @@ class RunProgram:
                 if (value := m.outside.variable(cells[name], name)) is not MISSING:
                     variables[name] = value
             wanted -= mentioned
+            if any(
+                _has_clean_up(cells[name]) for name in syntax.bound_names([statement]) & {*cells}
+            ):
+                # A run writes its variables at its end, which would be too late.
+                raise Unsupported("rebinding a variable whose object has clean-up to do")
 
     def _results(self, m: Machine, scope: Scope) -> tuple[Any, ...]:
         variables, jump = scope.variables, scope.variables["$jump"]

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import gc
 import itertools
 import types
 from collections.abc import Callable, Sequence
@@ -11,14 +12,14 @@ from torch_anf import _compat
 from torch_anf._capture.fallback import Location, Refusal, Reporter, is_installed
 from torch_anf._capture.operators import operator_named
 from torch_anf._capture.trace import is_own
-from torch_anf._frontends.source import linking, statements
+from torch_anf._frontends.source import data_writes, linking, statements
 from torch_anf._frontends.source.autograd.deferred import Compiler
 from torch_anf._frontends.source.linking import Refused, Variant
 from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.outlining import driver as drivers
 from torch_anf._frontends.source.outlining.driver import Driver
 from torch_anf._frontends.source.outlining.interpreting import RunProgram, Unbound
-from torch_anf._frontends.source.recording import Recording
+from torch_anf._frontends.source.recording import Recording, without_collections
 from torch_anf._frontends.source.variants import MISS, VariantCache
 
 FEWEST_OPERATORS = 3  # A compiled call costs about as much as this many small operators in eager.
@@ -180,8 +181,10 @@ class OutlinedRun:
                 context.restless.add(location)
             self._give_way(refusal if self._has_compiled() else None, self._position_of(location))
             return MISS
-        with cache.log.recording(cause, location):
+        with cache.log.recording(cause, location), without_collections():
             variant = self._link(cache.record(root, self._program))
+            # The recording is garbage with cycles. It would keep the frame's objects from closing.
+            gc.collect(0)
         return cache.run_new(variant, root) if variant else MISS
 
     def _link(self, recording: Recording) -> Variant | None:
@@ -193,6 +196,9 @@ class OutlinedRun:
         restless = self._outline.context.restless.intersection(self._program.readers)
         if refusal is None and restless:
             self._give_way(None, self._position_of(min(restless)))
+            return None
+        if refusal is None and data_writes.has_refused_write(m, self._outline.context.reporter):
+            self._give_way(None, None)
             return None
         if refusal is None:
             if linking.can_repeat(m):
