@@ -367,6 +367,10 @@ class JoiningRecorder(Recorder):
             return [edge_of(x) for x in sources if x is not None and x.requires_grad]
         return [] if node is None or isinstance(node, int) else _next_edges(node)
 
+    def edges_behind(self, tensors: Sequence[Tensor]) -> set[Edge]:
+        """Those that their gradients pass on some path."""
+        return self._behind([edge_of(x) for x in tensors])
+
     def _behind(self, edges: list[Edge]) -> set[Edge]:
         found: set[Edge] = set()
         while edges:

@@ -4,6 +4,7 @@ If `u` was computed from `x` before the call, the graph for `autograd.grad(u, x)
 The engine runs that part, and reaches the part inside the call through our own nodes.
 """
 
+import ast
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,6 +24,7 @@ from torch_anf._frontends.source import patterns
 from torch_anf._frontends.source.autograd.rule_book import Rules
 from torch_anf._frontends.source.autograd.tickets import redeem, ticket_for
 from torch_anf._frontends.source.guards import Input
+from torch_anf._frontends.source.identity import edge_of
 from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.values import Site
 
@@ -77,6 +79,10 @@ torch.library.register_fake(
     lambda ys, xs, douts, likes, absent: [like.new_empty(like.shape) for like in likes],
     lib=_library,
 )
+
+
+def _is_loop(site: Site) -> bool:
+    return isinstance(site, ast.For | ast.While)
 
 
 class Engine:
@@ -146,7 +152,26 @@ class Engine:
         self.rules.keep_inline(*set(hooks).intersection(self.rules.late))
         if hooks or any(node in self.opaque for node, _ in behind):
             raise Split("backward() through a hook, or through a gradient that the engine took")
+        joins = self._m.recorder.joins
+        sites = [joins[node].site for node, _ in behind if node in joins]
+        if sites and all(map(_is_loop, sites)) and any(map(_is_loop, self._m.regions)):
+            return self.rules.differentiate(request, ends, self._assuming_trips)
         return self.rules.differentiate(request, ends, self._in_graph)
+
+    def _assuming_trips(self, request: Request) -> list[Tensor | None]:
+        """To ask which gradients an inner loop has given would unroll the loop round it."""
+        m, recorder = self._m, self._m.recorder
+        found = self._in_graph(replace(request, shows_none=False))
+        grads = next(reversed(m.runner.gradients.taken))
+        reached = recorder.edges_behind(request.ys)
+        for i, x in enumerate(request.xs if request.shows_none else ()):
+            if found[i] is not None:
+                is_expected = edge_of(x) in reached
+                is_present = recorder.emit("present", [grads, i], bool)
+                m.exit_unless(recorder.emit("num.eq", [is_present, is_expected], bool))
+                m.exits[-1].construct = "backward() in a loop, through one that makes too few trips"
+                found[i] = found[i] if is_expected else None
+        return found
 
     def _outside_targets(self, request: Request) -> list[Tensor]:
         """The inputs whose gradients go on through the caller's graph."""
