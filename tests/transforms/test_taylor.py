@@ -8,7 +8,7 @@ import pytest
 import random_gradients
 import torch
 import torch.nn.functional as F
-from support import assert_parity, backend, data, leaf, source, taylor_mode
+from support import assert_parity, backend, data, leaf, may_fall_back, source, taylor_mode
 
 import torch_anf
 
@@ -442,6 +442,28 @@ def test_stacks_run_in_row_blocks_and_one_is_saved_for_each_layer(columns):
     forward = report.stages["bytecode"].partition("_backward")[0]
     assert max(len(re.findall(r"\bmm\b", line)) for line in forward.splitlines()) >= 4
     assert_parity(summed_in_a_loop, make, build=source)
+
+
+def test_recording_runs_autograd_once_for_all_columns(monkeypatch):
+    engine, runs = torch.autograd._engine_run_backward, []
+    monkeypatch.setattr(
+        torch.autograd, "_engine_run_backward", lambda *x, **y: runs.append(1) or engine(*x, **y)
+    )
+    assert modes(poisson, *wide(7)) == ["Taylor"]
+    assert len(runs) == 2
+
+
+@may_fall_back
+def test_a_write_between_two_columns_is_still_an_error():
+    def function(x, w):
+        hidden = torch.tanh(x @ w)
+        first = slope(hidden, x)
+        total = slope(first[:, 0], x)
+        hidden.mul_(2)
+        return total + slope(first[:, 1], x)
+
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        torch_anf.compile(function)(leaf(3, 2), leaf(2, 2))
 
 
 def test_reverse_mode_is_kept_where_it_is_less_work():

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torch_anf import _compat
 from torch_anf._capture import history
+from torch_anf._capture.columns import ColumnGradients
 from torch_anf._capture.fallback import Location, Unsupported
 from torch_anf._capture.operators import type_of
 from torch_anf._capture.recorder import Recorder
@@ -91,6 +92,7 @@ class Gradients:
         self.with_respect_to_inputs: list[InnerGradient] = []
         self._levels: list[_Level] = []
         self._ended: list[_Level] = []
+        self._columns = ColumnGradients()
 
     def grad(self, *args: Any, **kwargs: Any) -> tuple[Tensor | None, ...]:
         """torch.autograd.grad."""
@@ -154,7 +156,14 @@ class Gradients:
                 )
 
         shapes = _compat.shapes_of(ys[0]) if ys else None
-        fakes = recorder.assumptions.run_unrecorded(on_fakes, shapes)
+        fakes = self._columns.fakes(
+            recorder.trace,
+            ys,
+            xs,
+            request.douts,
+            (request.create_graph, request.allow_unused),
+            lambda: recorder.assumptions.run_unrecorded(on_fakes, shapes),
+        )
         grads = self.emit(request)
         self.taken[grads] = request, history.edges_of(ys), history.edges_of(xs)
         results: list[Tensor | None] = []
