@@ -474,3 +474,17 @@ def test_reverse_mode_is_kept_where_it_is_less_work():
     assert "(it is less work)" in str(torch_anf.explain(penalty, *wide(16)))
     with taylor_mode("NEVER"):
         assert modes(poisson, *wide(16)) == []
+
+
+def test_source_that_is_computed_from_an_earlier_gradient():
+    def descend(y, w):
+        total = 0
+        for _ in range(2):
+            y = y.detach().requires_grad_()
+            first = slope((y * w).cosh(), y)
+            total, y = total + slope(first, y), y - 0.1 * first
+        return total
+
+    with taylor_mode("ALWAYS"):
+        assert "Taylor" in modes(descend, data(3), leaf(3))
+        assert_parity(descend, lambda: (data(3), leaf(3)))

@@ -30,6 +30,7 @@ class Rows {
   const std::deque<Request>& requests() const { return requests_; }
   // The request that this node is a result of, if it is row-wise.
   const Request* request_of(const Node* node) const;
+  bool is_source(const Node* node) const { return sources_.contains(node); }  // Of any gradient.
 
   Dependence dependence(Node* node, Node* source);
   // Of a call that depends row-wise on some source.

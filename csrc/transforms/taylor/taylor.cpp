@@ -168,7 +168,8 @@ class Chooser {
     });
   }
 
-  // Walks back from the output, so that it builds only what is read.
+  // Walks back from the output, so that it builds only what is read. A source is never replaced,
+  // since its own gradient would then find no path to it.
   Expansion expand(Columns& columns, const Coordinates& coordinates, bool stacks, double limit) {
     Partials partials(algebra_, rows_, columns, coordinates, stacks, limit);
     Expansion expansion;
@@ -179,7 +180,8 @@ class Chooser {
       if (!seen.insert(node).second) continue;
       if (const Graph* body = node->as_graph(); body && manager_.contains(body)) {
         std::ranges::copy(manager_.free_variables(body), std::back_inserter(todo));
-      } else if (node->is_call() && columns.has_forms(node, Columns::Use::Value)) {
+      } else if (node->is_call() && !rows_.is_source(node) &&
+                 columns.has_forms(node, Columns::Use::Value)) {
         const size_t witnessed = partials.witnesses().size();
         todo.push_back(expansion.replacements.emplace_back(node, partials.value_of(node)).second);
         todo.insert(todo.end(), partials.witnesses().begin() + static_cast<ptrdiff_t>(witnessed),
