@@ -487,4 +487,4 @@ def test_source_that_is_computed_from_an_earlier_gradient():
 
     with taylor_mode("ALWAYS"):
         assert "Taylor" in modes(descend, data(3), leaf(3))
-        assert_parity(descend, lambda: (data(3), leaf(3)))
+        assert_parity(descend, lambda: (data(3), leaf(3)), build=source)
