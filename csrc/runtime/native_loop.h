@@ -44,6 +44,18 @@ struct NativeLoop {
     int present = -1;  // If the type may be zero.
     int spare = -1;    // Points to memory for a carry's next value, if it needs any.
     std::vector<Field> fields;
+    // Of a carry, in a loop with lanes. Each block has its own copy of one that doesn't have them.
+    bool has_lanes = false;
+    bool is_sum = false;  // The blocks' copies are added up at the end.
+  };
+
+  // Lanes that never meet. The function runs only a block of them, with words of its own.
+  struct Lanes {
+    Size count;
+    int64_t unit = 1;    // Each block has a whole number of these.
+    int first = -1;      // The word for the block's first lane.
+    int units = -1;      // The word for its count of units.
+    int64_t widest = 1;  // The likely elements that a lane has in a nest.
   };
 
   struct Evaluated {
@@ -63,11 +75,12 @@ struct NativeLoop {
   int words = 2;
   size_t carries = 0;
   std::vector<Parameter> parameters;
+  std::optional<Lanes> lanes;
   std::vector<Twins> twins;
   std::vector<Evaluated> sizes;    // Those with symbols.
   std::vector<Evaluated> buffers;  // Scratch memory whose count of bytes has symbols.
   int64_t scratch_bytes = 0;       // The rest of it.
-  Shape extents;                   // The count of elements in each loop nest.
+  Shape extents;                   // The count of elements in each loop nest that has no lanes.
   // Kernels that it calls, and the words for their addresses and for that of `run_kernel`.
   std::vector<std::pair<int, std::shared_ptr<const kernels::Kernel>>> kernels;
   int run_kernel = -1;

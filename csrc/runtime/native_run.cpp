@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "kernels/cpu/tasks.h"
 #include "kernels/cpu/walk.h"
 #include "runtime/columns.h"
 
@@ -56,6 +57,10 @@ class NativeRun {
     for (size_t i = 0; i < operands.size(); ++i) {
       if (!enter(i, operands[i])) return false;
     }
+    for (const auto& [word, size] : loop_.sizes) words_[word] = size.at(symbols_);
+    for (const auto& [word, kernel] : loop_.kernels) point(word, kernel.get());
+    if (loop_.run_kernel >= 0) words_[loop_.run_kernel] = reinterpret_cast<intptr_t>(&run_kernel);
+    if (loop_.lanes) largest = std::max(largest, cut_lanes(*loop_.lanes));
     add_scratch();
     // Some milliseconds' worth.
     if (!run_trips(4 * NativeLoop::kMaxElements / std::max<int64_t>(largest, 16))) return false;
@@ -69,7 +74,73 @@ class NativeRun {
   }
 
  private:
-  void point(int word, const void* address) { words_[word] = reinterpret_cast<intptr_t>(address); }
+  using Words = c10::SmallVector<int64_t, 128>;
+
+  // For every block of lanes.
+  void point(int word, const void* address) {
+    words_[word] = reinterpret_cast<intptr_t>(address);
+    for (Words& block : later_blocks_) block[word] = words_[word];
+  }
+
+  Words& words_of(int64_t block) { return block == 0 ? words_ : later_blocks_[block - 1]; }
+  static std::byte* address_in(int64_t word) { return std::bit_cast<std::byte*>(word); }
+
+  // Gives each block its words and its own carries. Returns a block's count of elements.
+  int64_t cut_lanes(const NativeLoop::Lanes& lanes) {
+    using kernels::cpu::divide_up;
+    constexpr int64_t kLeastForTask = 512, kMostInCache = 8192, kLine = 16;  // Elements.
+    const int64_t count = lanes.count.at(symbols_);
+    const int64_t elements = count * lanes.widest;
+    tasks_ = kernels::cpu::task_count(
+        std::max<int64_t>(std::min(elements / kLeastForTask, count / kLine), 1));
+    const int64_t wanted = tasks_ * divide_up(elements, tasks_ * kMostInCache);
+    const int64_t each =
+        kernels::cpu::round_up(divide_up(count, std::max<int64_t>(wanted, 1)), kLine);
+    words_[lanes.first] = 0;
+    words_[lanes.units] = std::min(each, count) / lanes.unit;
+    for (int64_t first = each; first < count; first += each) {
+      Words& block = later_blocks_.emplace_back(words_);
+      block[lanes.first] = first;
+      block[lanes.units] = std::min(each, count - first) / lanes.unit;
+      for (const Parameter& carry : loop_.parameters) {
+        if (carry.sort != Sort::Carry || carry.has_lanes) continue;
+        const Layout& layout = layout_of(carry);
+        std::byte* own = hold_new(layout);
+        if (layout.elements > 0 && carry.is_sum) std::memset(own, 0, layout.bytes);
+        if (layout.elements > 0 && !carry.is_sum)
+          std::memcpy(own, address_in(words_[carry.word]), layout.bytes);
+        block[carry.word] = reinterpret_cast<intptr_t>(own);
+        if (carry.spare >= 0) block[carry.spare] = reinterpret_cast<intptr_t>(hold_new(layout));
+      }
+    }
+    return each * lanes.widest;
+  }
+
+  // Every block makes the same trips, since no test of the loop's reads a lane.
+  int run_blocks(int64_t fuel) {
+    const auto entry = std::bit_cast<int (*)(int64_t*)>(loop_.code->addresses()[0]);
+    const int64_t blocks = std::ssize(later_blocks_) + 1;
+    for (int64_t block = 0; block < blocks; ++block) words_of(block)[NativeLoop::kFuel] = fuel;
+    if (blocks == 1) return entry(words_.data());
+    std::vector<int> statuses(blocks);
+    kernels::cpu::run_tasks(tasks_, [&](int64_t task) {
+      for (int64_t block = blocks * task / tasks_; block < blocks * (task + 1) / tasks_; ++block) {
+        place_scratch(words_of(block), task);
+        statuses[block] = entry(words_of(block).data());
+      }
+    });
+    return statuses[0];
+  }
+
+  // In the order of the blocks, so that timing has no effect on the result.
+  void add_up_blocks(const Parameter& carry, const Layout& layout) {
+    if (later_blocks_.empty() || layout.elements == 0) return;
+    const kernels::cpu::Walk walk(layout.sizes, layout.strides, layout.strides);
+    const auto element =
+        layout.dtype == DType::Float ? kernels::Element::F32 : kernels::Element::F64;
+    for (const Words& block : later_blocks_)
+      walk.add(address_in(words_[carry.word]), address_in(block[carry.word]), element);
+  }
 
   const Layout& layout_of(const Parameter& parameter) const {
     const Layout& layout = *parameter.layout;
@@ -120,7 +191,9 @@ class NativeRun {
     }
     // The VM would change a part of such a tensor in place, where this must first copy all of it.
     const bool is_large = layout.elements > NativeLoop::kMaxElements;
-    if (is_large && !(context_.runs_once && (is_absent || given.prepare_to_write()))) return false;
+    if (is_large && !parameter.has_lanes &&
+        !(context_.runs_once && (is_absent || given.prepare_to_write())))
+      return false;
     std::byte* data = hold_new(layout);
     point(parameter.word, data);
     if (parameter.spare >= 0) point(parameter.spare, hold_new(layout));
@@ -128,7 +201,7 @@ class NativeRun {
     if (!is_absent) {
       kernels::cpu::Walk(layout.sizes, layout.strides, from->strides)
           .copy(data, from->data, layout.item_bytes);
-    } else if (!is_large) {
+    } else if (!is_large || parameter.has_lanes) {
       std::memset(data, 0, layout.bytes);  // Stray denormals would slow the work that is dropped.
     }
     return true;
@@ -166,23 +239,24 @@ class NativeRun {
   }
 
   void add_scratch() {
-    for (const auto& [word, size] : loop_.sizes) words_[word] = size.at(symbols_);
-    for (const auto& [word, kernel] : loop_.kernels) point(word, kernel.get());
-    if (loop_.run_kernel >= 0) words_[loop_.run_kernel] = reinterpret_cast<intptr_t>(&run_kernel);
-    constexpr int64_t kLine = 64;
     int64_t bytes = loop_.scratch_bytes;
     for (const auto& [word, size] : loop_.buffers) {
-      words_[word] = std::exchange(bytes, bytes + (size.at(symbols_) + kLine - 1) / kLine * kLine);
+      buffer_offsets_.push_back(bytes);
+      bytes += kernels::cpu::round_up(size.at(symbols_), kernels::cpu::kCacheLine);
     }
-    if (bytes == 0) return;
-    scratch_ = allocate(DType::Byte, {bytes});
-    point(NativeLoop::kScratch, scratch_.mutable_data_ptr());
-    for (const auto& buffer : loop_.buffers) words_[buffer.word] += words_[NativeLoop::kScratch];
+    if (bytes > 0) scratch_ = allocate(DType::Byte, {tasks_, bytes});
+    place_scratch(words_, 0);
+  }
+
+  void place_scratch(Words& words, int64_t task) const {
+    if (!scratch_.defined()) return;
+    words[NativeLoop::kScratch] =
+        reinterpret_cast<intptr_t>(scratch_.const_data_ptr()) + task * scratch_.size(1);
+    for (size_t i = 0; i < loop_.buffers.size(); ++i)
+      words[loop_.buffers[i].word] = words[NativeLoop::kScratch] + buffer_offsets_[i];
   }
 
   bool run_trips(int64_t most_at_once) {
-    const auto entry =
-        reinterpret_cast<int (*)(int64_t*)>(loop_.code->addresses()[0]);  // NOLINT(*-int-to-ptr)
     for (int64_t trips = 0;; trips += words_[NativeLoop::kFuel]) {
       int64_t fuel = most_at_once;
       for (size_t i = 0; i < lists_.size(); ++i) {
@@ -192,8 +266,7 @@ class NativeRun {
         point_to(loop_.parameters[i].fields, list->columns, list->capacity);
         fuel = std::min(fuel, list->capacity - list->records);
       }
-      words_[NativeLoop::kFuel] = fuel;
-      const int status = entry(words_.data());
+      const int status = run_blocks(fuel);
       int64_t done = 0;
       for (size_t i = 0; i < lists_.size(); ++i) {
         if (!lists_[i]) continue;
@@ -214,6 +287,7 @@ class NativeRun {
     if (parameter.sort == Sort::GrownList) result = as_list(std::move(lists_[index]));
     if (parameter.sort != Sort::Carry) return;
     const Layout& layout = layout_of(parameter);
+    if (parameter.is_sum) add_up_blocks(parameter, layout);
     if (parameter.present >= 0 && (words_[parameter.present] & 0xff) == 0) {
       result = Register::zero();
     } else if (layout.elements == 0) {
@@ -229,12 +303,15 @@ class NativeRun {
   const NativeLoop& loop_;
   const NativeContext& context_;
   SymbolValues symbols_;
-  c10::SmallVector<int64_t, 128> words_;
+  Words words_;  // Of the whole loop, or of its first block of lanes.
+  std::vector<Words> later_blocks_;
+  int64_t tasks_ = 1;
   c10::SmallVector<Register, 16> held_;
   std::vector<std::shared_ptr<Columns>> lists_;  // For each parameter, if it grows.
   std::vector<std::shared_ptr<const Columns>> read_;
   std::vector<std::vector<uint8_t>> all_present_;
-  at::Tensor scratch_;
+  at::Tensor scratch_;  // A row for each task.
+  c10::SmallVector<int64_t, 8> buffer_offsets_;
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "kernels/ir/llvm.h"
 #include "lower/locations.h"
 #include "lower/loop/body.h"
+#include "lower/loop/lanes.h"
 #include "lower/loop/numbers.h"
 #include "lower/loop/sharing.h"
 #include "lower/loop/tensors.h"
@@ -42,6 +43,7 @@ class LoopEmitter {
     for (size_t i = 0; i < body_->parameters.size(); ++i) plan_.parameters.push_back(describe(i));
     if (!plan_.parameters[0].type.is(Kind::Bool)) throw NoCode("a test that is no bool");
     find_sharing(body_, manager_, plan_);
+    if (const std::optional<Lanes> lanes = find_lanes(body_, manager_)) add_lanes(*lanes);
     frame_.builder.repeat(frame_.read(NativeLoop::kFuel, ir::Scalar::I64),
                           [&](ir::Value) { emit_trip(); });
     return std::move(frame_.builder).finish();
@@ -92,6 +94,18 @@ class LoopEmitter {
     parameter.type = type.maybe_zero() ? dense.or_zero() : dense;
     parameter.spare = frame_.add_word();
     return parameter;
+  }
+
+  void add_lanes(const Lanes& lanes) {
+    constexpr int64_t kVector = 16;  // Whole vectors need no mask.
+    const int64_t unit = divide_exactly(lanes.count, kVector) ? kVector : 1;
+    plan_.lanes = {lanes.count, unit, frame_.add_word(), frame_.add_word()};
+    for (size_t i = 0; i < plan_.carries; ++i) {
+      Parameter& parameter = plan_.parameters[i];
+      if (parameter.sort != Sort::Carry) continue;
+      parameter.has_lanes = std::ranges::count(parameter.type.tensor()->sizes, lanes.count) > 0;
+      parameter.is_sum = lanes.sums.contains(body_->parameters[i]);
+    }
   }
 
   void add_words(Field& field) {
@@ -191,10 +205,17 @@ class LoopEmitter {
       for (const Node* append : appends_between(body_->parameters[i], results_[i])) {
         for (const Node* entry : append->operands().subspan(2)) {
           const Field& field = plan_.parameters[i].fields[list.places.size()];
-          values_.prefer(entry, list.places.emplace_back(place_in_list(field, list.records)));
+          const Place& place = list.places.emplace_back(place_in_list(field, list.records));
+          if (!is_written_by_every_block(entry)) values_.prefer(entry, place);
         }
       }
     }
+  }
+
+  // Threads may store the same value in one place, but must not work it out there.
+  bool is_written_by_every_block(const Node* entry) const {
+    const TensorType* type = entry->type.tensor();
+    return plan_.lanes && type && std::ranges::count(type->sizes, plan_.lanes->count) == 0;
   }
 
   // Whether nothing needs the node to stay as it is until the trip ends.
@@ -217,7 +238,9 @@ class LoopEmitter {
     } else if (call->calls(Op::ListAdd) && parameter.sort == Sort::GrownList &&
                is_appended(call, list)) {
       for (const Node* entry : call->operands().subspan(2)) {
-        values_.deliver_by_end(entry, list.places[list.added++]);
+        const Place& place = list.places[list.added++];
+        is_written_by_every_block(entry) ? values_.deliver(entry, place)
+                                         : values_.deliver_by_end(entry, place);
       }
       values_.define(call, Item());
       lists_[call] = std::move(list);

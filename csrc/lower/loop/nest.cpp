@@ -1,5 +1,8 @@
 #include "lower/loop/nest.h"
 
+#include <algorithm>
+
+#include "kernels/cpu/region.h"
 #include "kernels/ir/nest.h"
 
 namespace anf::vm::loop {
@@ -28,6 +31,28 @@ ir::Nest::Input input_of(const Nest::Input& input, const Shape& shape) {
   return found;
 }
 
+// Leaves a nest that has the loop's lanes with just the block's. Gives the symbol for its units.
+std::optional<Size> narrow_to_block(Frame& frame, ir::Nest& nest) {
+  std::optional<NativeLoop::Lanes>& lanes = frame.plan.lanes;
+  const auto found = lanes ? std::ranges::find(nest.shape, lanes->count) : nest.shape.end();
+  if (!lanes || found == nest.shape.end()) return std::nullopt;
+  const auto dim = found - nest.shape.begin();
+  lanes->widest = std::max(lanes->widest, product_of(nest.shape).hint() / lanes->count.hint());
+  const Size units = kernels::cpu::share_of_rows(lanes->count.hint() / lanes->unit);
+  *found = units * lanes->unit;
+  const ir::Value first = frame.read(lanes->first, ir::Scalar::I64);
+  const auto narrow = [&](ir::Nest::Stream& stream) {
+    if (stream.begin[dim] != 0 || stream.end[dim] != lanes->count)
+      throw NoCode("a part of the lanes");
+    stream.end[dim] = *found;
+    stream.data = ir::offset(
+        stream.data, first * frame.value_of(stream.strides[dim] * bytes_of(stream.element)));
+  };
+  for (ir::Nest::Input& input : nest.inputs) std::ranges::for_each(input.pieces, narrow);
+  for (ir::Nest::Output& output : nest.outputs) narrow(output.to);
+  return units;
+}
+
 Nest nest_for(const Array& to) {
   return {to.sizes, to.dtype == DType::Bool ? ir::Scalar::F32 : scalar_of(to.dtype)};
 }
@@ -41,14 +66,19 @@ int Nest::add_input(Input input) {
 
 void emit(Frame& frame, const Nest& nest) {
   if (nest.outputs.empty()) return;
-  frame.count_work(product_of(nest.shape));
   ir::Nest loops{nest.shape, nest.compute, nest.steps.list};
   for (const Nest::Input& input : nest.inputs) loops.inputs.push_back(input_of(input, nest.shape));
   for (const Nest::Output& output : nest.outputs) {
     loops.outputs.push_back({output.step, stream_of(output.to, output.to.pieces[0], nest.shape),
                              output.reduction, output.scale});
   }
-  const auto value_of = [&](const Size& size) { return frame.value_of(size); };
+  const std::optional<Size> units = narrow_to_block(frame, loops);
+  frame.count_work(units ? 1 : product_of(nest.shape));
+  const auto value_of = [&](const Size& size) {
+    const std::optional<Size> times = units ? divide_exactly(size, *units) : std::nullopt;
+    if (!times) return frame.value_of(size);
+    return frame.read(frame.plan.lanes.value().units, ir::Scalar::I64) * frame.value_of(*times);
+  };
   ir::emit({frame.builder, frame.vector_bytes, value_of}, loops);
 }
 

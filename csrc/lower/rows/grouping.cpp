@@ -166,10 +166,8 @@ class Group {
     if (few < 4 * kUnit && !has_planes && std::ranges::any_of(members_, &Member::has_subrows)) {
       return static_cast<int64_t>(std::bit_floor<uint64_t>(few));
     }
-    if (has_planes)
-      return std::getenv("H") ? std::atoi(std::getenv("H"))
-             : widest_ * 4 * kUnit <= kRowBlockBytes && rows_.hint() >= 256 ? 4 * kUnit
-                                                                            : 2 * kUnit;
+    const bool is_light = widest_ * 4 * kUnit <= kRowBlockBytes && rows_.hint() >= 16 * kUnit;
+    if (has_planes) return is_light ? 4 * kUnit : 2 * kUnit;
     if (rows_.is_symbolic()) return static_cast<int64_t>(std::bit_floor<uint64_t>(most));
     const int64_t blocks = (rows_.hint() + most - 1) / most;
     return (rows_.hint() + blocks * kUnit - 1) / (blocks * kUnit) * kUnit;
