@@ -108,6 +108,7 @@ class Executable::Machine {
     const Instruction* call;
     size_t base;
     const Code* loop = nullptr;  // The callee, if it is to be repeated.
+    int trips_in_vm = 0;         // Those left before its machine code takes over, if it is to.
   };
 
   // Code is interpreted the first time, unless it has much work, or has symbols because its sizes
@@ -435,10 +436,14 @@ class Executable::Machine {
     const Code& body = bytecode_.codes[instruction.bodies[0]];
     load_operands(instruction);
     const NativeContext context{bindings_.get(), callers_.empty(), [this] { poll_if_due(); }};
-    if (stack_[0].is_true() && !run_native(*body.native, stack_, context)) {
+    // An inner loop often makes a trip or two, as where a solver fills in the times that it passed.
+    constexpr int kFewTrips = 3;
+    const bool waits = !context.runs_once && body.native && body.native->is_slow_to_start;
+    if (stack_[0].is_true() && (waits || !run_native(*body.native, stack_, context))) {
       Register* const frame = add_registers(body);
       std::ranges::move(stack_, frame);
       push_frame(instruction, frame, &body);
+      callers_.back().trips_in_vm = waits ? kFewTrips : 0;
       start(body);
     } else {
       for (size_t i = 0; i < instruction.results.size(); ++i) {
@@ -446,6 +451,20 @@ class Executable::Machine {
       }
     }
     stack_.clear();
+  }
+
+  // Runs the rest of the innermost loop, if its machine code doesn't give up.
+  [[gnu::noinline]] bool finish_natively() {
+    const Caller caller = callers_.back();
+    const NativeContext context{bindings_.get(), false, [this] { poll_if_due(); }};
+    if (!run_native(*caller.loop->native, {frame_, frame_ + caller.loop->parameters}, context))
+      return false;
+    for (size_t i = 0; const int result : caller.call->results) {
+      if (result >= 0) registers_[caller.base + result] = std::move(frame_[i]);
+      ++i;
+    }
+    pop_frame();
+    return true;
   }
 
   void enter(const Instruction& instruction) {
@@ -467,7 +486,7 @@ class Executable::Machine {
 
   void yield(const Instruction& instruction) {
     const std::vector<Source>& operands = instruction.operands;
-    const Caller& caller = callers_.back();
+    Caller& caller = callers_.back();
     if (!caller.loop || !peek(operands[0]).is_true()) {
       Register* outer = registers_.data() + caller.base;
       const int* result = caller.call->results.data();
@@ -486,6 +505,7 @@ class Executable::Machine {
       Register* carry = frame_;
       for (const Source& source : operands) *carry++ = load(source);
     }
+    if (caller.trips_in_vm > 0 && --caller.trips_in_vm == 0 && finish_natively()) return;
     start(*caller.loop);
     poll();
   }

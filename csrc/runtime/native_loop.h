@@ -84,6 +84,7 @@ struct NativeLoop {
   // Kernels that it calls, and the words for their addresses and for that of `run_kernel`.
   std::vector<std::pair<int, std::shared_ptr<const kernels::Kernel>>> kernels;
   int run_kernel = -1;
+  bool is_slow_to_start = false;  // Copying its carries in costs more than several trips do.
   mutable std::atomic<int64_t> last_trips = 0;  // A guess at how much room lists will need.
 };
 

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 import torch
-from support import source
+from support import assert_parity, leaf, source
 
 from torch_anf._capture import llvm
 
@@ -33,3 +33,26 @@ def test_machine_code_has_the_interpreters_bits(dtype, shape, caplog):
         assert caplog.text.count("machine code") == 1
     torch.testing.assert_close(again, interpreted, rtol=0, atol=0, equal_nan=True)
     torch.testing.assert_close(again, functions(x, y), equal_nan=True)
+
+
+def test_an_absent_gradient_meets_no_infinity():
+    def switching(x, y, scale, flags):
+        for flag in flags:
+            fresh = (y * scale).cos().cumsum(0)
+            x, y = (x * y + fresh, x) if flag > 0 else (x.sin() * y, x)
+        return x
+
+    # No trip uses its root, so the infinite slope of that must not count.
+    def roots(x, y, flags):
+        for flag in flags:
+            x = x.flip(0)
+            root, x = (y - 1).sqrt(), x * y
+            if flag > 0:
+                x = x + root
+        return x
+
+    flags = torch.tensor([1.0, -1.0, -1.0] * 4)
+    assert_parity(switching, lambda: (leaf(5), leaf(5), leaf(5), flags), build=source)
+    ones = torch.ones(5, dtype=torch.float64, requires_grad=True)
+    (slope,) = torch.autograd.grad(source(roots)(ones * 2, ones, -flags.abs()).sum(), ones)
+    assert slope.tolist() == [26.0] * 5

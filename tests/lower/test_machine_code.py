@@ -241,3 +241,19 @@ def test_without_llvm_the_vm_runs_the_loop_after_one_warning(monkeypatch):
     finally:
         forget()
     assert len(caught) == 1
+
+
+def test_an_inner_loop_passes_from_the_vm_to_machine_code():
+    def filling(x, kicks, ends):
+        table, row = kicks * 2, 0
+        for end in ends:
+            while row < end.item():
+                x = (x + kicks[row]).sin()
+                table[row] = x * x
+                row += 1
+            x = x.cumsum(0) / 2
+        return x, table
+
+    ends = torch.tensor([0, 1, 3, 6, 10, 10, 15, 30, 31, 39])
+    assert "runs as machine code" in bytecode(filling, leaf(4), leaf(40, 4), ends)
+    assert_parity(filling, lambda: (leaf(4), leaf(40, 4), ends), build=source)

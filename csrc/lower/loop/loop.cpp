@@ -378,8 +378,15 @@ CompiledLoop compile_loop(Graph* body, const Manager& manager, Layouts& layouts)
   } catch (const loop::NoCode& refusal) {
     return {nullptr, refusal.what()};
   }
+  constexpr int64_t kSeveralTrips = 8;
+  int64_t largest = 1;
+  for (const Size& extent : plan->extents) largest = std::max(largest, extent.hint());
   for (NativeLoop::Parameter& parameter : plan->parameters) {
-    if (parameter.type.tensor()) parameter.layout = layouts.of(parameter.type);
+    if (!parameter.type.tensor()) continue;
+    parameter.layout = layouts.of(parameter.type);
+    plan->is_slow_to_start |= parameter.sort == NativeLoop::Parameter::Sort::Carry &&
+                              !plan->lanes &&
+                              parameter.type.tensor()->numel().hint() > kSeveralTrips * largest;
   }
   return plan->code ? CompiledLoop{plan} : CompiledLoop{nullptr, "this machine"};
 }
