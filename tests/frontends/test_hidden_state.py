@@ -84,6 +84,25 @@ def test_a_write_through_data_to_a_saved_tensor():
     assert ["`.data`" in message for message in fallbacks(compare)] == [True]
 
 
+@pytest.mark.parametrize(
+    ("column", "is_refused"), [(lambda i: 0, False), (lambda i: 1, True), (lambda i: i % 3, True)]
+)
+def test_a_write_through_data_beside_a_saved_view(column, is_refused):
+    def f(x):
+        for i in range(12):
+            table = x * 2
+            y = table[:, 1:].sin()
+            table.data[:, column(i)] = 0.5
+            x = x + y.sum(1, keepdim=True) / 8
+        return x.sum()
+
+    def compare():
+        x = leaf(4, 3)
+        assert_close(*(torch.autograd.grad(g(x), x) for g in (torch_anf.compile(f), f)))
+
+    assert bool(fallbacks(compare)) == is_refused
+
+
 def test_a_write_through_data_that_backward_never_sees():
     def f(x):
         y = x + 1

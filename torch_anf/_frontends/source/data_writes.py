@@ -4,6 +4,7 @@ Its gradient then sees the new value. In the IR a write makes a new value and le
 such a write is left to Python.
 """
 
+import sys
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -21,6 +22,33 @@ def has_refused_write(m: Machine, reporter: Reporter) -> bool:
     return any((_CONSTRUCT, location) in reporter.warned for location in m.data_reads.values())
 
 
+def _are_apart(a: Tensor, b: Tensor) -> bool:
+    """Whether two views surely share no element, as different columns of a table don't."""
+    if a.dtype != b.dtype:
+        return False
+    periods = {x for x in (*a.stride(), *b.stride()) if isinstance(x, int) and x > 1}
+    for period in (*periods, sys.maxsize):
+        first, second = _places(a, period), _places(b, period)
+        if first and second and (first.stop <= second.start or second.stop <= first.start):
+            return True
+    return False
+
+
+def _places(view: Tensor, period: int) -> range | None:
+    """Where its elements may lie, modulo the period."""
+    offset: object = view.storage_offset()
+    if not isinstance(offset, int):
+        return None
+    last = first = offset % period
+    for size, stride in zip(view.shape, view.stride()):
+        if isinstance(stride, int) and stride % period == 0:
+            continue
+        if not isinstance(stride, int) or not isinstance(size, int):
+            return None
+        last += (size - 1) * stride
+    return range(first, last + 1) if last < period else None
+
+
 def check(m: Machine, results: Sequence[Tensor]) -> None:
     """Refuses one that comes between a node's saving and a gradient that passes that node."""
     writes = [x for x in m.recorder.written if _compat.storage_id(x.tensor) in m.data_reads]
@@ -34,11 +62,14 @@ def check(m: Machine, results: Sequence[Tensor]) -> None:
         for node, tensor in saved:
             storage, start = _compat.storage_id(tensor), _compat.time_of(node)
             for write in writes:
-                # In a loop, the next trip's write comes after all of this one.
-                is_between = start < write.autograd_time <= end or (
-                    write.loop_starts and end == float("inf")
-                )
-                if is_between and _compat.storage_id(write.tensor) == storage:
+                if _compat.storage_id(write.tensor) != storage:
+                    continue
+                if storage not in m.indexed_storages and _are_apart(tensor, write.tensor):
+                    continue
+                # In a loop, the next trip's write to older memory comes after all of this one.
+                memory = m.recorder.memory(write.tensor)
+                recurs = any(memory.join or memory.birth < x for x in write.loop_starts)
+                if start < write.autograd_time <= end or (recurs and end == float("inf")):
                     refusal = Unsupported(_CONSTRUCT)
                     refusal.location = m.data_reads[storage]
                     raise refusal

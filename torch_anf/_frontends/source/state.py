@@ -80,6 +80,8 @@ class State(ABC):
         self.runner.gradients.decide = self._decide_together
         self.hidden_settings = _compat.hidden_settings()
         self.data_reads: dict[int, Location] = {}  # By storage: where `.data` was last taken.
+        # The storages with a view at a run-time index, whose fake has the offset of index 0.
+        self.indexed_storages: set[int] = set()
         self.questions: dict[Hashable, Callable[[Any], Any]] = {}  # See settings.py.
         self.inference_modes: list[bool] = []  # The grad mode from before each that is open.
         self.regions: list[Site] = []

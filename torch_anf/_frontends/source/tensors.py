@@ -143,6 +143,7 @@ def _select(m: Machine, tensor: Tensor, dim: int, index: Any) -> Tensor:
     result: Tensor = m.record(Tensor.select, (tensor, dim, 0), {})
     call = m.recorder.operand(result)
     call.args = [*call.args[:2], index.value]
+    m.indexed_storages.add(_compat.storage_id(tensor))
     if given := m.outside.input_for(tensor):
         given.walked.add(dim)
     return result

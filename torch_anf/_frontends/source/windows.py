@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_anf import _compat
 from torch_anf._frontends.source import numbers
 from torch_anf._frontends.source.values import Number
 
@@ -101,4 +102,5 @@ def take(m: Any, tensor: Tensor, dim: int, part: slice, length: int) -> Tensor:
     window: Tensor = m.record(torch.ops.aten.slice.Tensor, (tensor, dim, 0, length), {})
     call = m.recorder.operand(window)
     call.args = [*call.args[:2], part.start.value, part.stop.value, 1]
+    m.indexed_storages.add(_compat.storage_id(tensor))
     return window
