@@ -146,6 +146,13 @@ def program(seed):
         field = rng.choice(FIELDS).format(u=f"u{u}", other=f"u{other}", x=x, y=y, **columns)
         lines.append(f"u{k} = {field}")
         orders.append(max(orders[u], orders[other]) + 1)
+    if rng.random() < 0.3:  # New coordinates, made from the gradients so far.
+        k = len(orders)
+        lines += [
+            f"z = (u{k - 1} + 1).detach().requires_grad_()",
+            f"u{k} = slope(slope((z * u0.detach()).sin() * v1, z), z) + u{k - 1}",
+        ]
+        orders.append(orders[-1])
     held = [f"u{k}" for k in range(len(orders) - 1)] + [f"h{k}" for k in range(layers + 1)]
     results = [f"u{len(orders) - 1}", *rng.sample(held, rng.randrange(3))]
     lines.append(f"return {', '.join(results)}")

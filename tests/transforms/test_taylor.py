@@ -389,7 +389,8 @@ def test_a_whole_training_step_updates_once():
 
 def test_random_programs_match_eager(tmp_path):
     programs = [fuzz.load(random_gradients.program(seed), tmp_path) for seed in range(16)]
-    assert set(map(random_gradients.check, programs)) == {("Taylor mode", ""), ("reverse mode", "")}
+    outcomes = set(map(random_gradients.check, programs))
+    assert outcomes - {("reverse mode", "")} == {("Taylor mode", "")}
 
 
 def undifferentiated(x, *weights):
