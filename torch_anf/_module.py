@@ -68,8 +68,10 @@ class CompiledModule(nn.Module):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module, call = self._anf_module, self._anf_call
-        if torch.compiler.is_exporting():  # Or strict export would take the call to be opaque.
-            return module(*args, **kwargs)
+        if torch.compiler.is_exporting():
+            if _compat.is_exporting_python():
+                return self._anf_variants.call(module, args, kwargs)
+            return module(*args, **kwargs)  # Or strict export would take the call to be opaque.
         if not self._anf_runs_hooks or _compat.call_is_forward(module):
             return call(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling() and _compat.has_only_forward_hooks(module):

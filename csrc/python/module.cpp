@@ -10,6 +10,7 @@
 #include "pipeline/explanation.h"
 #include "python/cuda.h"
 #include "python/generic.h"
+#include "python/listing.h"
 #include "python/python_host.h"
 #include "python/reader.h"
 #include "python/recording.h"
@@ -101,6 +102,22 @@ class PythonFunction {
   std::vector<IValue> constants_;
 };
 
+py::object expand(const GraphRecorder& graph, py::object host, const py::sequence& varying,
+                  const py::sequence& examples) {
+  const auto python_host = std::make_shared<PythonHost>(std::move(host));
+  try {
+    std::vector<IValue> arguments;
+    for (const py::handle example : examples) arguments.push_back(to_runtime(example));
+    const Guards guards(graph.finished(), to_varying(varying));
+    const Signature signature = guards.signature(arguments, Guards::Sizes::Symbolic);
+    return to_listing(Expanded(graph.finished(), signature, python_host));
+  } catch (const Unsupported& refusal) {
+    const Origin& origin = refusal.origin;
+    return python_host->object().attr("fall_back")(refusal.reason, origin.file ? *origin.file : "",
+                                                   origin.line, examples);
+  }
+}
+
 // The module keeps these alive.
 py::handle exit_class;
 py::handle number_limit_class;
@@ -140,6 +157,7 @@ PYBIND11_MODULE(_C, module) {
   bind_sizes(module);
   bind_tape(module);
   bind_training(module);
+  module.def("expand", expand);
   module.def("free_spare_memory", anf::vm::free_spare_memory);
   module.def("kernel_text",
              [](const std::string& text) { return print(anf::kernels::ir::parse(text)); });

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_unflatten as tree_unflatten
 from torch_anf._compat.autograd import *
 from torch_anf._compat.distributed import *
 from torch_anf._compat.dynamo import *
+from torch_anf._compat.export import *
 from torch_anf._compat.functions import *
 from torch_anf._compat.modes import *
 from torch_anf._compat.modules import *

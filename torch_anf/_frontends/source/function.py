@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_anf import _compat
 from torch_anf._capture.fallback import Location, Reporter, Unsupported
+from torch_anf._frontends.source import exporting
 from torch_anf._frontends.source.linking import Refused
 from torch_anf._frontends.source.outlining.outliner import Outliner
 from torch_anf._frontends.source.recording import call_root
@@ -31,6 +32,8 @@ class Variants(VariantCache):
             if (result := self.run_known(root)) is not MISS:
                 return result
             if _compat.is_traced():
+                if _compat.is_exporting_python():
+                    return exporting.call(self.name, self.location, self.reporter, root)
                 # The tracer needs the program itself. Ours has lost each detach and custom rule.
                 return function(*args, **kwargs)
             if _compat.is_dynamo_example((args, kwargs)):

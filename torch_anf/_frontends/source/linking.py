@@ -52,7 +52,7 @@ def _refuse(location: Location | None, args: Any) -> Any:
     raise Refused(location)
 
 
-def _carry_out(effects: Sequence[Any]) -> None:
+def carry_out(effects: Sequence[Any]) -> None:
     for function, *args in effects:
         function(*args)
 
@@ -107,16 +107,16 @@ class Variant:
             # No signal is handled between the function's return and the list's growth.
             ended.extend(itertools.starmap(self.function, (fetched[: self.inputs],)))
             result, writes, effects = made = self.make(ended[0], others)
-            _carry_out(writes)
+            carry_out(writes)
         except BaseException as error:
             if ended:  # The tensors have been written, so the objects that go with them must be.
                 with interrupts.held(), contextlib.suppress(Exception):
-                    _carry_out((made or self.make(ended[0], others))[1])
+                    carry_out((made or self.make(ended[0], others))[1])
             if ended or not isinstance(error, Exception):
                 raise
             failure = error
         else:
-            _carry_out(effects)
+            carry_out(effects)
             return result
         way = self.exits[failure.args[0]] if isinstance(failure, _C.Exit) else None
         is_wrong = way is not None and way.error is None
@@ -214,6 +214,18 @@ def _function(
         **options,
     )
     return function, taken
+
+
+def expand(
+    m: Machine, trace: Trace, reporter: Reporter, location: Location
+) -> tuple[tuple[Any, ...], list[Input]]:
+    """The listing of a whole recording. It takes these inputs, and then the constants."""
+    inputs = _inputs_of(m, trace)
+    taken = [x.value for x in inputs]
+    root = dataclasses.replace(trace, parameters=taken + m.recorder.root.parameters)
+    graph, host = root.build(_C.Program(), _known(m)), Host(_refuse, reporter, location)
+    examples = [x.real for x in inputs] + m.recorder.constants
+    return _C.expand(graph, host, m.outside.guards.varying(taken), examples), inputs
 
 
 def _draws(m: Machine) -> bool:

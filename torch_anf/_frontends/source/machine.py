@@ -22,6 +22,9 @@ from torch_anf._frontends.source.values import (
 
 
 class Machine(State):
+    reads = GuardedInputs
+    keeps_histories = True  # Whether autograd must see the results as it would eager's.
+
     def __init__(
         self,
         name: str,
@@ -31,7 +34,7 @@ class Machine(State):
         history: dict[Hashable, Any],
     ) -> None:
         super().__init__(name, location, hints)
-        self.outside = GuardedInputs(self, root, history)
+        self.outside = self.reads(self, root, history)
         self.identities = Identities(self, self.outside)
         self.grads = Grads(self, self.outside, self.identities)
         self.iterators = Iterators(self)

@@ -6,7 +6,7 @@ from typing import Literal
 
 SHORT_LOOP = 8  # Up to this many trips are unrolled, if they are known.
 
-Loops = Literal["long", "every", "none"]
+Loops = Literal["long", "every", "unknown", "none"]  # "unknown": only if the count of trips is.
 
 _staged: Loops = "long"
 
@@ -28,4 +28,4 @@ def stages_loops() -> bool:
 
 def is_short(trips: int) -> bool:
     """Whether a loop that is known to make so many trips is unrolled."""
-    return trips <= (0 if _staged == "every" else SHORT_LOOP)
+    return _staged == "unknown" or trips <= (0 if _staged == "every" else SHORT_LOOP)

@@ -54,6 +54,8 @@ def cut(m: Machine, template: Template) -> None:
     """Turns calls of the root into steps."""
     engine, cutter = Engine.of(m), _Cutter(m)
     engine.adopt_earlier()
+    if not m.keeps_histories:
+        return
     results = [x for x in template.values if x is not None]
     for result in results:
         leaves.keep_leaves_out_of_joins(m, result)
