@@ -305,6 +305,14 @@ class Lowering {
     const auto is_int = [](const Node* x) {
       return (x->type.is(Kind::Int) || x->type.is(Kind::Bool)) && !x->type.maybe_zero();
     };
+    const auto is_float = [](const Node* x) {
+      return x->type.is(Kind::Float) && !x->type.maybe_zero();
+    };
+    const auto is_real = [&](const Node* x) { return is_float(x) || is_int(x); };
+    if (number_function(name).on_floats && std::ranges::any_of(call->operands(), is_float) &&
+        std::ranges::all_of(call->operands(), is_real)) {
+      instruction.opcode = Opcode::Real;
+    }
     if (quick == kIntegerMath.end() || !std::ranges::all_of(call->operands(), is_int)) return;
     instruction.opcode = Opcode::Integer;
     instruction.math = static_cast<IntegerMath>(quick - kIntegerMath.begin());

@@ -9,6 +9,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <bit>
+#include <utility>
 
 #include "python/convert.h"
 
@@ -160,9 +161,25 @@ struct Place {
   bool is_stride = false;
 };
 
+// The attributes that are read of every function that a program calls.
+enum class Field : uint8_t { Code, Closure, Globals, Contents, Other };
+constexpr std::array<std::string_view, 4> kFields = {"__code__", "__closure__", "__globals__",
+                                                     "cell_contents"};
+
+// Null if it must be looked up as any other is.
+PyObject* field_of(PyObject* owner, Field field) {
+  if (field == Field::Contents) return PyCell_Check(owner) ? PyCell_GET(owner) : nullptr;
+  if (field == Field::Other || !PyFunction_Check(owner)) return nullptr;
+  if (field == Field::Code) return PyFunction_GET_CODE(owner);
+  return field == Field::Closure ? PyFunction_GET_CLOSURE(owner) : PyFunction_GET_GLOBALS(owner);
+}
+
 // It is kept small, since a step with an optimiser has a thousand.
 struct Check {
   Action action;
+  Field field = Field::Other;  // Of an attribute.
+  // Of a fetch whose next step compares it with an object that is held already.
+  bool is_compared = false;
   size_t slot;
   py::object key;
   size_t number = 0;  // A length, another slot, or a position among the reader's tensors or places.
@@ -176,9 +193,15 @@ class Reader {
     for (const py::handle spec : steps) {
       const auto [name, slot, key] = spec.cast<std::tuple<std::string, size_t, py::object>>();
       const auto action = static_cast<Action>(std::ranges::find(kActions, name) - kActions.begin());
-      Check& step = steps_.emplace_back(Check{action, slot, key});
+      if (!steps_.empty() && steps_.back().action <= Action::Call && slot + 1 == slots_) {
+        steps_.back().is_compared = action == Action::Is || action == Action::Same;
+      }
+      Check& step = steps_.emplace_back(Check{.action = action, .slot = slot, .key = key});
       slots_ += action <= Action::Call ? 1 : 0;
-      if (action == Action::Length || action == Action::Same || action == Action::Other) {
+      if (action == Action::Attribute) {
+        const auto* field = std::ranges::find(kFields, key.cast<std::string>());
+        step.field = static_cast<Field>(field - kFields.begin());
+      } else if (action == Action::Length || action == Action::Same || action == Action::Other) {
         step.number = key.cast<size_t>();
       } else if (action == Action::Tensor) {
         step.number = tensors_.size();
@@ -202,22 +225,25 @@ class Reader {
 
   // The slots that are fetched before the check that `read` failed at.
   py::object slots_before(py::handle root, size_t position) const {
-    std::vector<py::object> slots = {py::reinterpret_borrow<py::object>(root)};
+    py::list slots;
+    slots.append(root);
+    Held held;
     for (const Check& step : std::span(steps_).first(std::min(position, steps_.size()))) {
-      if (step.action <= Action::Call) slots.push_back(fetch(step, slots[step.slot].ptr()));
+      if (step.action <= Action::Call) slots.append(fetch(step, slots[step.slot].ptr(), held));
     }
-    return py::cast(slots);
+    return slots;
   }
 
   // The wanted slots or, if a check fails, its position. The modes are at position -1.
   py::object read(py::handle root) const {
     if (modes() != modes_ || is_traced()) return py::int_(-1);
-    c10::SmallVector<py::object, 512> slots;
+    c10::SmallVector<py::handle, 512> slots;
     slots.reserve(slots_);
-    slots.push_back(py::reinterpret_borrow<py::object>(root));
+    slots.push_back(root);
+    Held held;
     for (const Check& step : steps_) {
       if (step.action <= Action::Call) {
-        slots.push_back(fetch(step, slots[step.slot].ptr()));
+        slots.push_back(fetch(step, slots[step.slot].ptr(), held));
       } else if (!holds(step, slots[step.slot], slots)) {
         return py::int_(&step - steps_.data());
       }
@@ -235,38 +261,44 @@ class Reader {
   }
 
  private:
-  py::object or_missing(PyObject* borrowed) const {
-    return borrowed ? py::reinterpret_borrow<py::object>(borrowed) : missing_;
-  }
+  // What has been fetched. A later step may run code that drops every other reference to it.
+  using Held = c10::SmallVector<py::object, 256>;
 
-  [[gnu::always_inline]] py::object fetch(const Check& step, PyObject* from) const {
+  [[gnu::always_inline]] py::handle fetch(const Check& step, PyObject* from, Held& held) const {
     PyObject* key = step.key.ptr();
+    const auto borrowed = [&](PyObject* found) -> py::handle {
+      if (!found) return missing_;
+      if (!step.is_compared) held.push_back(py::reinterpret_borrow<py::object>(found));
+      return found;
+    };
     switch (step.action) {
       case Action::Object:
-        return step.key;
+        return key;
       case Action::Item: {
-        if (PyDict_Check(from)) return or_missing(entry_of(from, key, step.position));
+        if (PyDict_Check(from)) return borrowed(entry_of(from, key, step.position));
         const Py_ssize_t index = PyLong_AsSsize_t(key);
         const bool is_there = (PyList_Check(from) || PyTuple_Check(from)) && index < Py_SIZE(from);
-        return or_missing(is_there ? PySequence_Fast_GET_ITEM(from, index) : nullptr);
+        return borrowed(is_there ? PySequence_Fast_GET_ITEM(from, index) : nullptr);
       }
       case Action::Attribute: {
+        if (PyObject* field = field_of(from, step.field)) return borrowed(field);
         // The user's own __getattr__ is compiled, so it must not run here.
         PyObject* found = PyObject_GenericGetAttr(from, key);
         if (!found) PyErr_Clear();
-        return found ? py::reinterpret_steal<py::object>(found) : missing_;
+        return found ? held.emplace_back(py::reinterpret_steal<py::object>(found)) : missing_;
       }
       case Action::Inherited:
-        return or_missing(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(from), key));
+        return borrowed(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(from), key));
       default: {
         PyObject* result = PyObject_CallOneArg(key, from);
         if (!result) throw py::error_already_set();
-        return py::reinterpret_steal<py::object>(result);
+        return held.emplace_back(py::reinterpret_steal<py::object>(result));
       }
     }
   }
 
-  bool holds(const Check& step, const py::object& value, c10::ArrayRef<py::object> slots) const {
+  [[gnu::always_inline]] bool holds(const Check& step, py::handle value,
+                                    c10::ArrayRef<py::handle> slots) const {
     switch (step.action) {
       case Action::Is:
         return value.is(step.key);
@@ -275,6 +307,8 @@ class Reader {
       case Action::Type:
         return py::type::handle_of(value).is(step.key);
       case Action::Length:
+        if (PyTuple_CheckExact(value.ptr()))
+          return std::cmp_equal(Py_SIZE(value.ptr()), step.number);
         return py::len(value) == step.number;
       case Action::Keys:
         return has_keys(value, py::reinterpret_borrow<py::tuple>(step.key));

@@ -1,7 +1,6 @@
 #include "runtime/builtins.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "ops/host.h"
 #include "ops/number.h"
@@ -39,14 +38,6 @@ Register env_get(const Register& env, int64_t key) {
 }
 
 Register number(const NumberFunction& function, std::span<const Register> operands) {
-  const auto is_float = [](const Register& x) { return x.is(Register::Tag::Double); };
-  const auto is_real = [&](const Register& x) { return is_float(x) || x.is(Register::Tag::Int); };
-  if (function.on_floats && std::ranges::any_of(operands, is_float) &&
-      std::ranges::all_of(operands, is_real)) {
-    const double result =
-        function.on_floats(operands.front().to_double(), operands.back().to_double());
-    if (std::isfinite(result)) return Register::real(result);
-  }
   c10::SmallVector<Value, 3> values;
   for (const Register& operand : operands) values.push_back(to_constant(operand.value()));
   return Register(to_runtime(function.evaluate({values.data(), values.size()})));

@@ -47,6 +47,7 @@ std::string instruction_text(const Instruction& instruction, const Bytecode& byt
     case Opcode::Length:
     case Opcode::Append:
     case Opcode::Integer:
+    case Opcode::Real:
     case Opcode::Check:
     case Opcode::Builtin:
       return result + instruction.primitive->label + "(" + operands + ")";

@@ -32,6 +32,7 @@ enum class Opcode : uint8_t {
   Length,       // result = the list operands[0]'s count of entries
   Append,       // as Builtin, for a list_add, which usually appends
   Integer,      // as Builtin, for the commonest arithmetic on ints
+  Real,         // the same, where an operand is a float
   Check,        // as Builtin, for an exit, which is rarely taken
   Bind,         // symbol `target` = the int operands[0], or its size in dimension operands[1]
   BindStride,   // the same, for a stride

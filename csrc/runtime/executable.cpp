@@ -5,6 +5,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
+#include <cmath>
 #include <ctime>
 
 #include "ops/host.h"
@@ -274,6 +275,12 @@ class Executable::Machine {
         if (item.is(Register::Tag::None)) break;
         finish_with(operands[0]);
         return item;
+      }
+      case Opcode::Real: {
+        const double result = number_functions()[instruction.target].on_floats(
+            peek(operands.front()).to_double(), peek(operands.back()).to_double());
+        if (std::isfinite(result)) return Register::real(result);
+        [[fallthrough]];
       }
       case Opcode::Append:
       case Opcode::Check:

@@ -99,8 +99,9 @@ class Variant:
             if gradient.outside_paths(others) != paths:
                 raise WrongAssumption
         state = _compat.random_state(fetched) if self.may_rerun_draws else None
-        before = [_Snapshot(fetched[i]) for i in self.written_early]
-        self._set_flags(others, True)
+        before = [_Snapshot(fetched[i]) for i in self.written_early] if self.written_early else ()
+        if self.gaining_grad:
+            self._set_flags(others, True)
         ended: list[Any] = []
         made = None
         try:

@@ -137,7 +137,16 @@ class _Describer:
         if len(places) == len(parts) > 1 and len({source for source, _ in places}) == 1:
             source, take = places[0][0], operator.itemgetter(*(position for _, position in places))
             return lambda run: take(getattr(run, source))
-        return (lambda run: tuple([part(run) for part in parts])) if parts else (lambda _: ())
+        match parts:  # A comprehension costs a call more.
+            case []:
+                return lambda _: ()
+            case [a]:
+                return lambda run: (a(run),)
+            case [a, b]:
+                return lambda run: (a(run), b(run))
+            case [a, b, c]:
+                return lambda run: (a(run), b(run), c(run))
+        return lambda run: tuple([part(run) for part in parts])
 
     def part(self, value: Any) -> _Part:
         m = self._m
