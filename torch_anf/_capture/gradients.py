@@ -89,6 +89,7 @@ class Gradients:
         self.recorder = recorder
         # For each `grad` in the IR, the edges that its ys and its xs had at the time.
         self.taken: dict[Value, tuple[Request, list[history.Edge], list[history.Edge]]] = {}
+        self.writes_before: dict[Value, int] = {}  # And how many writes had been recorded.
         self.with_respect_to_inputs: list[InnerGradient] = []
         self._levels: list[_Level] = []
         self._ended: list[_Level] = []
@@ -166,6 +167,7 @@ class Gradients:
         )
         grads = self.emit(request)
         self.taken[grads] = request, history.edges_of(ys), history.edges_of(xs)
+        self.writes_before[grads] = recorder.write_count
         results: list[Tensor | None] = []
         doubtful = [i for i, fake in enumerate(fakes) if may_vary and fake is not None]
         flags = self.decide([recorder.emit("present", [grads, i], bool) for i in doubtful])

@@ -6,6 +6,7 @@ such a write is left to Python.
 
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -51,12 +52,14 @@ def _places(view: Tensor, period: int) -> range | None:
 
 def check(m: Machine, results: Sequence[Tensor]) -> None:
     """Refuses one that comes between a node's saving and a gradient that passes that node."""
-    writes = [x for x in m.recorder.written if _compat.storage_id(x.tensor) in m.data_reads]
-    if not writes:
+    written, inner = m.recorder.written, m.runner.gradients
+    if not any(_compat.storage_id(x.tensor) in m.data_reads for x in written):
         return
-    gradients = [(history.edges_of(results), float("inf"))]
-    gradients += [(ys, call.time) for call, (_, ys, _) in m.runner.gradients.taken.items()]
+    # Each with the count of writes before it. An optimiser's come just after its gradient.
+    gradients: list[tuple[Any, int | None]] = [(history.edges_of(results), None)]
+    gradients += [(ys, inner.writes_before[call]) for call, (_, ys, _) in inner.taken.items()]
     for edges, end in gradients:
+        writes = [x for x in written[:end] if _compat.storage_id(x.tensor) in m.data_reads]
         nodes = {node for node, _ in history.edges_behind(edges)}
         saved = [(node, x) for node in nodes for x in _compat.saved_by(node)]
         for node, tensor in saved:
@@ -69,7 +72,7 @@ def check(m: Machine, results: Sequence[Tensor]) -> None:
                 # In a loop, the next trip's write to older memory comes after all of this one.
                 memory = m.recorder.memory(write.tensor)
                 recurs = any(memory.join or memory.birth < x for x in write.loop_starts)
-                if start < write.autograd_time <= end or (recurs and end == float("inf")):
+                if start < write.autograd_time or (recurs and end is None):
                     refusal = Unsupported(_CONSTRUCT)
                     refusal.location = m.data_reads[storage]
                     raise refusal
