@@ -116,13 +116,16 @@ class Executable::Machine {
   // keep changing. Counts decide, and not the clock.
   [[gnu::always_inline]] void start(const Code& code) {
     std::atomic<int>& starts = executable_.prepared_->starts[&code - bytecode_.codes.data()];
-    if (starts.load(std::memory_order_relaxed) < 2) compile_if_due(*code.procedures, ++starts);
+    if (starts.load(std::memory_order_relaxed) < 2) {
+      compile_if_due(*code.procedures, starts > 0);
+      ++starts;  // Not if Ctrl-C has stopped the compiler.
+    }
     next_ = code.instructions.data();
   }
 
-  [[gnu::noinline]] void compile_if_due(const kernels::cpu::Procedures& procedures, int starts) {
+  [[gnu::noinline]] void compile_if_due(const kernels::cpu::Procedures& procedures, bool has_run) {
     if (!executable_.host_ || !procedures.await_linking()) return;
-    if (starts == 1 && bytecode_.symbols == 0 && !procedures.repay_compiling_at_once()) return;
+    if (!has_run && bytecode_.symbols == 0 && !procedures.repay_compiling_at_once()) return;
     forget_layouts();  // Python may run a signal's handler.
     if (const auto code = executable_.host_->compile(procedures.to_llvm()))
       procedures.link(code->addresses(), code);
