@@ -42,7 +42,8 @@ function(anf_add_core core)
   set(sanitizer ${ARGN})
   set(targets)
   foreach(folder IN ITEMS runtime lower autograd kernels pipeline ops ir opt transforms composite
-                          lower/loop lower/rows kernels/ir transforms/taylor)
+                          lower/loop lower/rows kernels/ir transforms/taylor transforms/jvp
+                          transforms/vmap)
     if(sanitizer)
       set(options -O0 ${sanitizer})
     elseif(folder MATCHES "transforms|composite|/")
@@ -51,7 +52,8 @@ function(anf_add_core core)
       set(options -O2)
     endif()
     string(MAKE_C_IDENTIFIER ${core}_${folder} target)
-    anf_add_objects(${target} csrc/${folder} EXCLUDE "csrc/${folder}/(cpu/isa|loop|rows|ir|taylor)/"
+    anf_add_objects(${target} csrc/${folder}
+                    EXCLUDE "csrc/${folder}/(cpu/isa|loop|rows|ir|taylor|jvp|vmap)/"
                     OPTIONS ${options})
     list(APPEND targets ${target})
   endforeach()

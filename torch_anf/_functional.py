@@ -188,5 +188,10 @@ def _contents(cell: types.CellType) -> Any:
 
 intrinsic(run_compiled)(lambda m, key, function, *args: m.call(function, *args))
 intrinsic(torch.func.grad)(compiled_as(grad))
+intrinsic(_compat.GRAD_CALL)(
+    lambda m, f, argnums, has_aux, args, kwargs: m.call(
+        _value_and_grad, f, argnums, has_aux, args, kwargs
+    )[::-1]
+)
 intrinsic(torch.func.vjp)(compiled_as(vjp))
 intrinsic(torch.func.grad_and_value)(compiled_as(grad_and_value))

@@ -4,6 +4,7 @@
 
 #include "ops/builder.h"
 #include "ops/infer.h"
+#include "ops/marks.h"
 #include "ops/primitives.h"
 
 namespace anf {
@@ -67,6 +68,7 @@ const Node* find_inside(const Node* call, bool (*predicate)(const Node*)) {
 
 bool is_opaque(const Node* owner) {
   if (owner->calls(Op::Stop) || owner->calls(Op::EnvGet)) return true;
+  if (is_vmap_mark(owner)) return true;
   return owner->calls(Op::GetItem) &&
          (is_control(owner->operand(0)) || owner->operand(0)->calls(Op::ListGet));
 }

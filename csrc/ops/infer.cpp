@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/host.h"
+#include "ops/marks.h"
 #include "ops/number.h"
 #include "ops/primitives.h"
 #include "ops/shapes.h"
@@ -166,6 +167,7 @@ Type infer(const Primitive& primitive, Types x, const Type& declared, Host* host
   if (std::ranges::any_of(x, [](const Type& type) { return type.is(Kind::Never); })) {
     return Kind::Never;
   }
+  if (auto type = infer_mark(primitive, x)) return *type;
   if (absorbs_zero(primitive)) return infer_absorbing(primitive, x, declared, host);
   switch (primitive.op) {
     case Op::Tuple:

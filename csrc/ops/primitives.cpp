@@ -3,6 +3,7 @@
 #include <map>
 #include <mutex>
 
+#include "ops/marks.h"
 #include "ops/number.h"
 #include "ops/schema.h"
 
@@ -27,6 +28,11 @@ class Table {
     if (name.starts_with(kFunctional)) {
       const Primitive* writer = find(name.substr(kFunctional.size()));
       if (writer && writer->writes) read = run_on_copies(*writer);
+    } else if (name == "no_grad") {
+      // A detach that tangents pass. It has that name too, so only jvp tells the two apart.
+      Primitive& twin = primitives_.emplace_back(*find("detach"));
+      twin.label = name;
+      return names_[twin.label] = &twin;
     } else {
       read = read_schema(std::string(name));
       if (!read) read = read_schema(std::string(name) + ".Tensor");
@@ -61,6 +67,9 @@ class Table {
     add_core(Op::Attach, "attach", {"value", "history"});
     add_core(Op::WithRule, "with_rule", {"rule", "values", "inputs", "saved"});
     add_core(Op::Grad, "grad", {"ys", "xs", "douts"});
+    add_mark(kJvp, {"ys", "xs", "tangents"});
+    add_mark(kSampleOf, {"batch", "size", "level"});
+    add_mark(kBatchOf, {"value", "size", "level"});
     add_core(Op::Callback, "callback", {"function"}, true);
     add_core(Op::Fail, "fail", {"message", "value"});
     add_core(Op::Invoke, "invoke", {"function"}, true);
@@ -92,6 +101,12 @@ class Table {
     for (const char* argument : arguments) primitive.arguments.push_back({argument});
     core_.resize(std::max(core_.size(), static_cast<size_t>(op) + 1));
     core_[static_cast<size_t>(op)] = add(std::move(primitive));
+  }
+
+  void add_mark(std::string_view name, std::initializer_list<const char*> arguments) {
+    Primitive primitive{.op = Op::Callback, .name = std::string(name), .label = std::string(name)};
+    for (const char* argument : arguments) primitive.arguments.push_back({argument});
+    add(std::move(primitive));
   }
 
   const Primitive* add(Primitive primitive) {

@@ -10,6 +10,7 @@ import programs
 import pytest
 import real_work
 import reported
+import transforms
 from support import may_fall_back, slow_except
 
 SLOW = {"gpt2", "llama", "t5", "resnet", "deep_loop", "gru_variable_lengths", "adaptive_rk45"}
@@ -37,6 +38,14 @@ def test_model(case):
 
 @cases(programs, edges, models, real_work)
 def test_from_source(case):
+    assert parity.fault("strict", case, allow_native=False) is None
+
+
+@cases(transforms)
+def test_transform(case, request):
+    if case is transforms.case_gradient_of_each_sample:
+        reason = "eager's vmap loses part of a layer norm's second derivative. See test_vmap.py."
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     assert parity.fault("strict", case, allow_native=False) is None
 
 

@@ -14,7 +14,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_parity, backend, data, fallbacks, leaf, lenient
-from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import torch_anf
@@ -23,7 +22,7 @@ from torch_anf import _C
 
 def forward_mode(x, calls):
     calls.add_(1)
-    return torch.func.jvp(torch.cos, (x,), (-torch.ones_like(x),))[1]
+    return torch.func.jvp(torch.cos_, (x.clone(),), (-torch.ones_like(x),))[1]
 
 
 UNSUPPORTED_LINE = f"{__file__}:{forward_mode.__code__.co_firstlineno + 2}"
@@ -37,7 +36,7 @@ def test_one_warning_for_a_line_however_often_it_compiles():
             assert_close(compiled(x, calls), x.sin())
 
     (message,) = fallbacks(run)
-    assert UNSUPPORTED_LINE in message and "a call of" in message and calls == 3
+    assert UNSUPPORTED_LINE in message and "argument of jvp" in message and calls == 3
 
 
 def test_strict_raises_before_any_effect():
@@ -46,24 +45,17 @@ def test_strict_raises_before_any_effect():
         backend(forward_mode)(data(3), calls)
     cause = error.value.inner_exception
     assert isinstance(cause, torch_anf.UnsupportedError) and calls == 0
-    assert UNSUPPORTED_LINE in str(cause) and "a call of" in str(cause)
+    assert UNSUPPORTED_LINE in str(cause) and "argument of jvp" in str(cause)
 
 
 def mapped_by_another_name(x):
-    batched = torch.func.vmap(torch.sin)
-    return batched(x)
-
-
-def with_dual_numbers(x):
-    with forward_ad.dual_level():
-        return forward_ad.unpack_dual(forward_ad.make_dual(x, x).sin()).tangent
+    batched = torch.func.vmap(torch.sin_)
+    return batched(x.clone())
 
 
 TRANSFORMS = {
     "vmap": mapped_by_another_name,
-    "jvp": lambda x: torch.func.jvp(torch.sin, (x,), (x,))[1],
-    "jacrev": lambda x: torch.func.jacrev(torch.sin)(x),
-    "dual_level": with_dual_numbers,
+    "jvp": lambda x: torch.func.jvp(torch.sin_, (x.clone(),), (x.clone(),))[1],
 }
 LIBRARY_CALLS = {
     "LOG.warning": lambda x: LOG.warning("a") or x,
@@ -248,8 +240,8 @@ def replaces_data(x):
 
 
 REFUSED_GRAPHS = {
-    "vmap": lambda x: torch.func.vmap(torch.dot)(x, x),
-    "jvp": lambda x: torch.func.jvp(torch.sin, (x,), (x,)),
+    "vmap": lambda x: torch.func.vmap(torch.sin_)(x.clone()),
+    "jvp": lambda x: torch.func.jvp(torch.neg_, (x.clone(),), (x.clone(),)),
     "new data": replaces_data,
 }
 

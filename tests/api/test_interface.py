@@ -405,7 +405,6 @@ def test_pytorch_transforms_work_inside_compiled_code(name):
     assert_same(source(INNER_TRANSFORMS[name]), INNER_TRANSFORMS[name], leaf(3))
 
 
-@may_fall_back
 @pytest.mark.parametrize("name", ["jacrev", "jacfwd", "hessian", "vmap"])
 def test_other_transforms_give_the_eager_answer_inside_and_over_compiled_code(name):
     def f(v):

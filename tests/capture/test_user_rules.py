@@ -160,7 +160,7 @@ def test_once_differentiable_refuses_a_second_derivative():
 
 def test_function_is_right_at_second_order_in_a_graph_that_falls_back():
     def f(x):
-        return SavesOutput.apply(torch.func.vmap(torch.sin)(x))
+        return SavesOutput.apply(torch.func.vmap(torch.sin_)(x.clone()))
 
     assert len(fallbacks(lambda: assert_parity(f, lambda: leaf(3), build=lenient))) == 1
 

@@ -394,7 +394,7 @@ def test_dual_tensors_keep_their_tangents():
 
 def test_dynamos_graph_is_split_too():
     def f(x):
-        return work(torch.func.vmap(torch.tanh)(work(x)))
+        return work(torch.func.vmap(torch.tanh_)(work(x).clone()))
 
     compiled, x = torch.compile(f, backend="anf"), leaf(3)
     (want, _), (got, native) = parity.observe(f, (x,)), parity.observe(compiled, (x,))

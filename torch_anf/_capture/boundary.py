@@ -19,7 +19,7 @@ def requires_grad_of(recorder: Recorder, result: Any) -> bool | None:
         raise Unsupported("a result that is a new leaf which requires a gradient")
     if _compat.has_hooks(result):  # The caller's own hooks and gradients would come before it.
         raise Unsupported("a hook on a tensor that leaves the graph")
-    return result.requires_grad
+    return None if result.requires_grad and recorder.overstated else result.requires_grad
 
 
 def guarded(function: Callable[..., Any], host: Host, runner: Runner) -> Callable[..., Any]:

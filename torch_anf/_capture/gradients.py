@@ -7,7 +7,7 @@ The values come from the IR's `grad`.
 import enum
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torch_anf import _compat
 from torch_anf._capture import history
+from torch_anf._capture.batches import Batches
 from torch_anf._capture.columns import ColumnGradients
 from torch_anf._capture.fallback import Location, Unsupported
 from torch_anf._capture.operators import type_of
@@ -81,7 +82,8 @@ class _Level:
 
 
 class Gradients:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, batches: Batches) -> None:
+        self._batches = batches
         # Gives the values of run-time bools, which say whether gradients are there.
         self.decide: Callable[[list[Value]], list[bool]] = lambda flags: [True] * len(flags)
         # A front end that can call PyTorch's engine takes over from here.
@@ -98,21 +100,34 @@ class Gradients:
     def grad(self, *args: Any, **kwargs: Any) -> tuple[Tensor | None, ...]:
         """torch.autograd.grad."""
         given = _GRAD_SIGNATURE.bind(*args, **kwargs).arguments
-        if given.get("is_grads_batched") or isinstance(given["inputs"], dict):
-            raise Unsupported("autograd.grad with is_grads_batched or a dict of inputs")
+        if isinstance(given["inputs"], dict):
+            raise Unsupported("autograd.grad with a dict of inputs")
         ys, xs = _compat.tree_leaves(given["outputs"]), _compat.tree_leaves(given["inputs"])
         douts = given.get("grad_outputs")
         douts = [None] * len(ys) if douts is None else _compat.tree_leaves(douts)
         create_graph, zeros = given.get("create_graph", False), given.get("materialize_grads")
         allow_unused = bool(given.get("allow_unused") or zeros)
         shows_none = allow_unused and not zeros
-        found = self._grad(Request(ys, xs, douts, create_graph, allow_unused, shows_none))
+        take = self._for_each_dout if given.get("is_grads_batched") else self._grad
+        found = take(Request(ys, xs, douts, create_graph, allow_unused, shows_none))
         if not zeros:
             return tuple(found)
         return tuple(
             torch.zeros_like(x, requires_grad=create_graph) if g is None else g
             for g, x in zip(found, xs)
         )
+
+    def _for_each_dout(self, request: Request) -> list[Tensor | None]:
+        batches = self._batches
+        given = [dout for dout in request.douts if dout is not None]
+        if len(given) < len(request.douts):
+            raise Unsupported("is_grads_batched with a grad_output that is None")
+        batches.enter(given[0].shape[0], "error")
+        found = self._grad(replace(request, douts=[batches.sample(dout, 0) for dout in given]))
+        with torch.enable_grad():
+            found = [None if x is None else batches.batch(x, 0) for x in found]
+        batches.exit()
+        return found
 
     def _grad(self, request: Request) -> list[Tensor | None]:
         recorder = self.recorder
@@ -178,7 +193,7 @@ class Gradients:
                 continue
             value = recorder.emit("getitem", [grads, index])
             if not (has_history := request.create_graph and fake.requires_grad):
-                value = recorder.emit("detach", [value])
+                value = recorder.emit(recorder.no_grad, [value])
             with recorder.paused(), torch.set_grad_enabled(has_history):
                 result = fake.clone(memory_format=torch.contiguous_format)
             # Later views are recorded for one layout, and our gradient's need not be eager's.
@@ -207,12 +222,14 @@ class Gradients:
             self._levels[-1].leaves.add(id(tensor))
         return tensor.requires_grad_()
 
-    def unwrap(self, tensor: Tensor, level: int) -> Tensor:
+    def unwrap(self, tensor: Tensor, level: int, is_differentiated: bool = True) -> Tensor:
         ending = self._levels[-1]
         if not ending.outer_has_grad:
-            return tensor.detach()
+            return self.recorder.without_history(tensor)
         # A fresh identity: the pullback still differentiates the wrapped tensor.
-        return self._without_ended_history(self.wrap(tensor, level), [*self._ended, ending])
+        if is_differentiated or _compat.is_view(tensor):
+            tensor = self.wrap(tensor, level)
+        return self._without_ended_history(tensor, [*self._ended, ending])
 
     def transform_grad(
         self,
@@ -236,4 +253,6 @@ class Gradients:
 
     def _without_ended_history(self, tensor: Tensor, levels: list[_Level]) -> Tensor:
         lasting = set(history.leaves_behind([tensor])).difference(*(e.leaves for e in levels))
-        return tensor.detach() if tensor.requires_grad and not lasting else tensor
+        if tensor.requires_grad and not lasting:
+            return self.recorder.without_history(tensor)
+        return tensor

@@ -1,10 +1,26 @@
 """Questions about autograd's graph, of fake tensors or of real ones."""
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
+
+
+class Joined(torch.autograd.Function):
+    """Fakes that depend on all of the sources, at every order."""
+
+    @staticmethod
+    def forward(ctx: Any, blanks: Sequence[Tensor], *sources: Tensor) -> Any:
+        ctx.sources = sources
+        ctx.set_materialize_grads(False)
+        return tuple(blank.new_empty(blank.shape) for blank in blanks)
+
+    @staticmethod
+    def backward(ctx: Any, *douts: Tensor | None) -> Any:
+        given = [dout for dout in douts if dout is not None]
+        return None, *Joined.apply(ctx.sources, *given, *ctx.sources)
 
 
 class _Leaf:

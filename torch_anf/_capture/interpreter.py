@@ -11,9 +11,11 @@ from torch import Tensor, fx
 
 from torch_anf import _compat
 from torch_anf._capture import rewrites, rules
+from torch_anf._capture.batches import Batches
 from torch_anf._capture.fallback import Location, Unsupported, user_location
 from torch_anf._capture.gradients import Gradients
 from torch_anf._capture.recorder import Recorder
+from torch_anf._capture.tangents import Tangents
 from torch_anf._capture.user_rules import REGISTERED
 
 # Methods and attributes that read or change what is no part of a tensor's value.
@@ -85,7 +87,9 @@ class Runner:
     def __init__(self, recorder: Recorder, trusts_functions: bool) -> None:
         """Dynamo's graphs hold a user's function only if the user has vouched for it."""
         self.recorder = recorder
-        self.gradients = gradients = Gradients(recorder)
+        self.batches = batches = Batches(recorder)
+        self.gradients = gradients = Gradients(recorder, batches)
+        self.tangents = tangents = Tangents(recorder, gradients)
         self.trusts_functions = trusts_functions
         self._settings = contextlib.ExitStack()
         self._autocasts: list[Any] = []
@@ -103,8 +107,19 @@ class Runner:
             "unwrap": gradients.unwrap,
             "watch": gradients.watch,
             "transform_grad": gradients.transform_grad,
+            "enter_vmap": batches.enter,
+            "exit_vmap": batches.exit,
+            "sample": batches.sample,
+            "batch": lambda tensor, level, size, dim: batches.batch(tensor, dim),
+            "enter_jvp": tangents.enter_jvp,
+            "exit_jvp": tangents.exit_jvp,
+            "enter_dual_level": tangents.enter_dual_level,
+            "exit_dual_level": tangents.exit_dual_level,
+            "make_dual": tangents.make_dual,
+            "unpack_dual": tangents.unpack_dual,
+            "set_forward_mode": tangents.set_forward_mode,
             "ignore": lambda *args: None,
-            "apply_function": functools.partial(rules.apply_function, recorder, self.run),
+            "apply_function": self._apply_function,
             "register_hook": functools.partial(rules.register_hook, recorder, self.run),
             "checkpoint": self._checkpoint,
             "one_hot": rewrites.one_hot,
@@ -149,7 +164,13 @@ class Runner:
             self._is_symbolic = True
             self._settings.enter_context(_compat.symbolic_dispatch())
 
+    def _apply_function(self, *args: Any, **kwargs: Any) -> Any:
+        if self.batches.is_open:  # The graph does not say whether it has a vmap rule of its own.
+            raise Unsupported("an autograd.Function under vmap")
+        return rules.apply_function(self.recorder, self.run, *args, **kwargs)
+
     def _enter_inference_mode(self, enabled: bool) -> bool:
+        self.tangents.set_forward_mode(not enabled)
         before = torch.is_grad_enabled()
         _compat.set_grad_enabled(not enabled)
         return before

@@ -65,6 +65,12 @@ class Recorder(_compat.TorchDispatchMode):
         # By its fake node, the outputs of each Function that takes zeros for a missing gradient.
         self.filled_in: dict[Any, list[Tensor]] = {}
         self.effect: str | None = None  # The last operator that has one.
+        self.open_transforms: list[str] = []  # Each vmap and jvp that is being recorded.
+        self.is_transformed = False  # Any transform may be applied to the whole recording.
+        self.has_sample_paths = False  # A vmap has enclosed a branch or loop.
+        self.sample_draw: Callable[[Operator, Sequence[Any]], Any] | None = None  # Under vmap.
+        # The nodes of fakes that require a gradient where eager's tensors may not. See tangents.py.
+        self.overstated: set[Any] = set()
         # Holds each tensor too, so that no other can take its id.
         self._values: ChainMap[int, tuple[Tensor, Value]] = ChainMap()
         self._storages: dict[Value, int] = {}
@@ -119,8 +125,22 @@ class Recorder(_compat.TorchDispatchMode):
 
     def detached(self, item: Any) -> Any:
         if isinstance(item, Tensor) and item.requires_grad:
-            return self.emit("detach", [self.operand(item)], type_of(item))
+            return self.emit(self.no_grad, [self.operand(item)], type_of(item))
         return self.operand(item)
+
+    @property
+    def no_grad(self) -> str:
+        """The primitive that ends a history but passes a tangent. A rule may meet one later."""
+        is_rule = self.trace is not self.root and not self.trace.is_body
+        return "no_grad" if is_rule or "jvp" in self.open_transforms else "detach"
+
+    def without_history(self, tensor: Tensor) -> Tensor:
+        """As `detach`, for a tensor that keeps its tangent."""
+        value = self.emit(self.no_grad, [self.operand(tensor)], type_of(tensor))
+        with self.paused():
+            result = tensor.detach()
+        self.bind(result, value)
+        return result
 
     def is_input(self, tensor: Tensor) -> bool:
         return any(tensor is given for given in self.inputs)
@@ -139,7 +159,7 @@ class Recorder(_compat.TorchDispatchMode):
 
     def check_input(self, example: Tensor) -> None:
         plain = type(example) in (Tensor, torch.nn.Parameter, _compat.FakeTensor)
-        if not plain or _compat.is_transformed(example):
+        if not plain or (_compat.is_transformed(example) and not self.is_transformed):
             raise Unsupported("an input that is a tensor subclass or wrapped by torch.func")
         type_of(example)
 
@@ -152,7 +172,8 @@ class Recorder(_compat.TorchDispatchMode):
     ) -> Tensor:
         with self.paused(), torch.enable_grad():
             fake = _blank_like(example if like is None else like, geometry)
-            if fake.requires_grad_(example.requires_grad).requires_grad:
+            is_active = is_inexact(example) if self.is_transformed else example.requires_grad
+            if fake.requires_grad_(is_active).requires_grad:
                 self.leaves[id(fake)] = len(self.inputs)
                 fake = fake if example.is_leaf else _History.apply(fake)
         self.symbols.define_sizes(fake, value, is_input=True)
@@ -166,7 +187,7 @@ class Recorder(_compat.TorchDispatchMode):
             return  # A write gave it a history.
         if self.is_input(tensor):
             raise Unsupported("a change to an input's requires_grad")
-        detached = self.emit("detach", [self.operand(tensor)], type_of(tensor))
+        detached = self.emit(self.no_grad, [self.operand(tensor)], type_of(tensor))
         self.bind(tensor, self.emit("alias", [detached], type_of(tensor)))
 
     def note_gradient(self, ys: Sequence[Tensor], xs: Sequence[Tensor]) -> bool:
@@ -242,6 +263,13 @@ class Recorder(_compat.TorchDispatchMode):
     def writes_to(self, value: Value) -> int:
         return self._writes.count(self._storages[value])
 
+    def storage_of(self, value: Value) -> int | None:
+        return self._storages.get(value)
+
+    def written_since(self, count: int) -> list[int]:
+        """The storages of the writes after the first `count`."""
+        return self._writes[count:]
+
     def freeze(self, value: Value, since: int, construct: str) -> None:
         """Refuses the recording if any write after the first `since` reaches `value`'s memory."""
         if value in self._storages:
@@ -250,6 +278,8 @@ class Recorder(_compat.TorchDispatchMode):
             self._frozen.append((self._storages[value], since, refusal))
 
     def finish(self, results: Sequence[Any]) -> None:
+        if self.open_transforms:
+            raise Unsupported(f"a {self.open_transforms[-1]} that is left open")
         last_write = {storage: index for index, storage in enumerate(self._writes)}
         for storage, since, refusal in self._frozen:
             if last_write.get(storage, -1) >= since:
@@ -272,6 +302,11 @@ class Recorder(_compat.TorchDispatchMode):
 
     def call(self, op: Operator, args: Sequence[Any]) -> Any:
         """Runs an operator on fakes, and records it or what replaces it."""
+        if self.sample_draw and op.is_random:
+            return self.sample_draw(op, args)
+        return self.call_plainly(op, args)
+
+    def call_plainly(self, op: Operator, args: Sequence[Any]) -> Any:
         if rewrite := rewrites.rewrite_for(op):
             return rewrite(self, op, args)
         if op.is_custom and op.has_results and _compat.declares_effect(op.overload):
@@ -304,6 +339,8 @@ class Recorder(_compat.TorchDispatchMode):
         if self.symbols.has_sizes and made and (shapes := _compat.shapes_of(made[0])):
             self.assumptions.after(shapes)
         written = tensors_in([args[i] for i in op.written if i < len(args)])
+        if not has_grad and "jvp" in self.open_transforms and any(x.requires_grad for x in written):
+            raise Unsupported("a write under no_grad in forward mode")
         self._writes += map(_compat.storage_id, written)
         if isinstance(result, Tensor) and id(result) in self._values:
             if written:
@@ -323,6 +360,8 @@ class Recorder(_compat.TorchDispatchMode):
         The IR cannot tell that from the operands, so such a write goes through one more detach.
         """
         if has_grad and any(tensor.requires_grad for tensor in tensors_in(args)):
+            return
+        if "jvp" in self.open_transforms:  # The write may give it a tangent.
             return
         for i in op.written:
             if i < len(args) and isinstance(args[i], Tensor) and not args[i].requires_grad:

@@ -126,8 +126,11 @@ class FunctionCall:
         constant: Sequence[int] = (),
         dirty: Sequence[int] = (),
         fills_in: bool = True,
+        has_jvp: bool = False,
     ) -> None:
         """Forward's calls begin at `start` in the trace. `constant` and `dirty` index results."""
+        if "jvp" in recorder.open_transforms and not has_jvp:  # A backward gives no tangents.
+            raise Unsupported("an autograd.Function or a custom rule in forward mode")
         self._recorder = recorder
         self.fills_in = fills_in  # Backward is given zeros for a result that has no dout.
         self.args, self.results, self.saved = list(args), list(results), list(saved)

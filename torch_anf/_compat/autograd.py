@@ -1,9 +1,13 @@
 """Autograd's graph and its switches."""
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.autograd import forward_ad
 
 set_grad_enabled = torch._C._set_grad_enabled
 # How many autograd nodes this thread has made.
@@ -34,6 +38,21 @@ def set_version(tensor: Tensor, version: int) -> None:
 
 def is_under_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
+
+
+def has_tangent(args: Sequence[Any]) -> bool:
+    """Whether any is a dual tensor."""
+    return forward_ad._current_level >= 0 and any(
+        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in args
+    )
+
+
+def forward_mode_on() -> AbstractContextManager[None]:
+    return forward_ad._set_fwd_grad_enabled(True)
+
+
+def outside_transforms() -> AbstractContextManager[Any]:
+    return temporarily_clear_interpreter_stack()
 
 
 _ONCE = torch.autograd.function.once_differentiable(lambda ctx: None).__code__

@@ -7,15 +7,15 @@ from typing import Any, NoReturn, ParamSpec, TypeVar
 import torch
 from torch import Tensor, fx
 from torch._compile import _disable_dynamo
+from torch._functorch.eager_transforms import grad_and_value_impl
 from torch._ops import HigherOrderOperator
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     FakeTensor,
 )
-from torch.autograd import forward_ad
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx._pytree import tree_flatten_spec
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import _broadcast_to_and_flatten, tree_leaves
 
 from torch_anf._compat.modes import without_modes
 from torch_anf._compat.tensors import Symbolic, aten
@@ -37,6 +37,20 @@ MARKERS = {
     "_unwrap_for_grad": "unwrap",
     "_set_tensor_requires_grad": "watch",
     "_autograd_grad": "transform_grad",
+    "lazy_load_decompositions": "ignore",
+    "_vmap_increment_nesting": "enter_vmap",
+    "_vmap_decrement_nesting": "exit_vmap",
+    "is_batchedtensor": "ignore",
+    "_add_batch_dim": "sample",
+    "_remove_batch_dim": "batch",
+    "_maybe_load_decompositions": "ignore",
+    "_jvp_increment_nesting": "enter_jvp",
+    "_jvp_decrement_nesting": "exit_jvp",
+    "_enter_dual_level": "enter_dual_level",
+    "_exit_dual_level": "exit_dual_level",
+    "_make_dual": "make_dual",
+    "_unpack_dual": "unpack_dual",
+    "_set_fwd_grad_enabled": "set_forward_mode",
     "_saved_tensors_hooks_disable": "ignore",
     "_saved_tensors_hooks_enable": "ignore",
     "set_inplace_requires_grad_allowed": "ignore",
@@ -51,15 +65,21 @@ MARKERS = {
     "one_hot": "one_hot",
     "one_hot.default": "one_hot",
 }
-# The other transforms keep their state in these, where the recorder cannot see it.
+# Other transforms keep their state in these, where the recorder cannot see it.
 TRANSFORM_MODULES = ("torch._functorch", "torch._C._functorch", "torch.autograd.forward_ad")
 TRANSFORMS = ("hessian", "jacfwd", "jacrev", "linearize", "vmap", "jvp", "dual_level")
-DUAL_FUNCTIONS = (
-    forward_ad.make_dual,
-    forward_ad.unpack_dual,
-    torch._make_dual,
-    torch._unpack_dual,
-)
+DUAL_OPERATORS = (torch._make_dual, torch._unpack_dual)
+# What the functions that torch.func's transforms return go on to call.
+VMAP_CALL = "torch._functorch.vmap.vmap_impl"
+GRAD_CALL = grad_and_value_impl
+# Those functions themselves, and the variables in which they keep their transform's arguments.
+JACREV_CLOSURE = "torch._functorch.eager_transforms.jacrev.<locals>.wrapper_fn"
+JACREV_VARIABLES = ("func", "argnums", "has_aux", "chunk_size")
+JACFWD_CLOSURE = "torch._functorch.eager_transforms.jacfwd.<locals>.wrapper_fn"
+JACFWD_VARIABLES = ("func", "argnums", "has_aux", "randomness")
+# The vmap that torch.autograd.functional uses.
+LEGACY_VMAP = "torch._vmap_internals._vmap"
+broadcast_tree = _broadcast_to_and_flatten
 HARMLESS = {torch._check, torch._assert, torch._check_is_size, torch.is_grad_enabled}
 CHECKS = (torch._check, torch._assert, aten._assert_scalar.default)
 # The control-flow operators, and the public functions that have the same arguments.

@@ -5,12 +5,13 @@
 
 #include "ops/control.h"
 #include "opt/passes.h"
+#include "transforms/jvp/jvp.h"
 #include "transforms/k/grad_operation.h"
+#include "transforms/k/requests.h"
+#include "transforms/vmap/vmap.h"
 
 namespace anf {
 namespace {
-
-bool is_request(const Node* call) { return call->calls(Op::Grad); }
 
 // What runs before a call: in its own graph, and in those that enclose it.
 Nodes calls_before(const Node* call, const Manager& manager) {
@@ -45,44 +46,68 @@ Nodes leading_to(NodeSpan ends, const Nodes& calls, const Manager& manager) {
   return slice;
 }
 
+const Node* find_call(Graph* root, bool (*predicate)(const Node*)) {
+  const Manager manager(root);
+  for (const Graph* graph : manager.graphs()) {
+    const auto found = std::ranges::find_if(manager.calls(graph), predicate);
+    if (found != manager.calls(graph).end()) return *found;
+  }
+  return nullptr;
+}
+
 }  // namespace
+
+std::optional<Nodes> ready_slice(const Node* request, const Manager& manager) {
+  Nodes slice = leading_to(request->operands(), calls_before(request, manager), manager);
+  // Inside a vmap, a sample is a tensor like any other.
+  const auto is_pending = [](const Node* earlier) {
+    return (is_request(earlier) && !earlier->calls(kSampleOf)) || find_inside(earlier, is_request);
+  };
+  if (std::ranges::any_of(slice, is_pending)) return std::nullopt;
+  return slice;
+}
 
 bool expand_gradients(Graph* root) {
   const Manager manager(root);
   std::vector<std::pair<Node*, Node*>> expansions;
-  const Node* stuck = nullptr;
   for (const Graph* graph : manager.graphs()) {
     for (Node* call : manager.calls(graph)) {
-      if (!is_request(call)) continue;
-      stuck = call;
-      Nodes slice = leading_to(call->operands(), calls_before(call, manager), manager);
-      const auto is_pending = [](const Node* earlier) {
-        return is_request(earlier) || find_inside(earlier, is_request);
-      };
-      if (std::ranges::any_of(slice, is_pending)) continue;
-      const GradOperation operation(std::move(slice));
+      std::optional<Nodes> slice =
+          call->calls(Op::Grad) ? ready_slice(call, manager) : std::nullopt;
+      if (!slice) continue;
+      const GradOperation operation(std::move(*slice));
       expansions.emplace_back(call,
                               operation.emit(Builder(call->graph, call->origin), call->operands()));
     }
   }
-  if (stuck && expansions.empty()) {
-    throw Unsupported("a gradient of a function that needs its own gradient", stuck->origin);
-  }
   // Only now, so that every expansion saw the graph that the manager describes.
   for (auto [call, replacement] : expansions) call->replacement = replacement;
-  return stuck != nullptr;
+  return !expansions.empty();
 }
 
 void differentiate(Graph* root, Stretches* stretches) {
-  // The gradient that a body waits for may turn out to be dead, and so never be expanded.
-  for (bool goes_on = true; goes_on;) {
+  for (bool was_idle = false;;) {
     const bool waits = run_pass("lift_bodies", lift_bodies, root);
     optimize(root);
-    if (stretches &&
+    if (stretches && !find_call(root, is_mark) &&
         run_pass("split_loops", [&](Graph* g) { return stretches->split_loops(g); }, root))
       optimize(root);
-    if (run_pass("name_sizes", name_sizes, root)) optimize(root);
-    goes_on = run_pass("expand_gradients", expand_gradients, root) || waits;
+    const Node* request = find_call(root, is_request);
+    // A symbol has one value in a run, where a sample's size may have many.
+    const bool has_samples = request && find_call(root, is_vmap_mark);
+    if (!has_samples && run_pass("name_sizes", name_sizes, root)) optimize(root);
+    const bool expanded = request && (run_pass("expand_gradients", expand_gradients, root) ||
+                                      run_pass("expand_jvps", expand_jvps, root) ||
+                                      run_pass("expand_vmaps", expand_vmaps, root));
+    // The gradient that a body waits for may turn out to be dead, and so never be expanded.
+    const bool goes_on = expanded || (waits && !was_idle);
+    was_idle = !expanded;
+    if (goes_on) continue;
+    if (!request) return;
+    throw Unsupported(request->calls(Op::Grad)
+                          ? "a gradient of a function that needs its own gradient"
+                          : "a transform of a function that needs its own transform",
+                      request->origin);
   }
 }
 

@@ -62,4 +62,7 @@ inline Expr widened(const Expr& x) {
   return is_narrow ? cast(x, DType::Float) : x;
 }
 
+// (x - mean) * rstd over some dimensions, with the derivatives that a norm's saved rstd lacks.
+Expr standardized(const Expr& x, const std::vector<int64_t>& dims, const Expr& saved_rstd);
+
 }  // namespace anf::rules

@@ -215,6 +215,10 @@ std::vector<Expr> weight_norm_rule(Bprop& g) {
 
 }  // namespace
 
+Expr standardized(const Expr& x, const std::vector<int64_t>& dims, const Expr& saved_rstd) {
+  return standardize(widened(x), dims, saved_rstd).z;
+}
+
 void define_normalization(Registry& rules) {
   define_layer_norm(rules);
   define_group_norm(rules);

@@ -4,6 +4,7 @@
 
 #include "ir/clone.h"
 #include "ops/control.h"
+#include "ops/marks.h"
 #include "opt/passes.h"
 #include "transforms/taylor/partials.h"
 #include "transforms/taylor/unroll.h"
@@ -22,6 +23,7 @@ bool may_pay(Graph* root) {
   const Manager manager(root);
   int count = 0;
   for (const Graph* graph : manager.graphs()) {
+    if (std::ranges::any_of(manager.calls(graph), is_mark)) return false;  // A jvp or a vmap.
     count += static_cast<int>(std::ranges::count_if(manager.calls(graph), is_grad));
   }
   return count > (policy == Policy::Always ? 0 : 1);

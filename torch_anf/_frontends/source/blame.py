@@ -106,6 +106,7 @@ def _construct(failure: Unsupported, node: ast.stmt | ast.Call, inside: list[_St
             return f"this use of {name}"
         return words if words and not inside else f"`{_quoted(node)}`"
     text = _quoted(node.func)
+    name = name.lstrip("_")  # Ours stand in for torch's.
     if name in _compat.TRANSFORMS and name not in text and not isinstance(node.func, ast.Call):
         return f"a call of {text} ({name})"  # As after `f = vmap(g)`.
     if not words or isinstance(failure, RecordingError):

@@ -54,6 +54,8 @@ def draw(m: Machine, op: Operator, args: Sequence[Any]) -> Any:
     (wrapper,) = (x for x in args if isinstance(x, torch.Generator))
     if (generator := m.generators.get(_compat.generator_id(wrapper))) is None:
         raise Unsupported("a generator that torch itself holds")
+    if m.runner.batches.is_open:
+        raise Unsupported("a draw from a generator under vmap")
     if recorder.recompute:  # PyTorch would draw other numbers in backward.
         raise Unsupported("a draw from a generator inside a checkpoint")
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in(args)):

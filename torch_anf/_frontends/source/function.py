@@ -10,9 +10,10 @@ from torch import Tensor
 from torch_anf import _compat
 from torch_anf._capture.fallback import Location, Reporter, Unsupported
 from torch_anf._frontends.source import exporting
-from torch_anf._frontends.source.linking import Refused
+from torch_anf._frontends.source.linking import NeedsTransform, Refused, TransformableHost
 from torch_anf._frontends.source.outlining.outliner import Outliner
 from torch_anf._frontends.source.recording import call_root
+from torch_anf._frontends.source.under_transform import TransformedVariants
 from torch_anf._frontends.source.variants import MISS, Root, VariantCache
 
 MAX_VARIANTS = 64
@@ -22,9 +23,12 @@ MAX_REFUSALS = 4  # After this many variants, none of which compiled, no more ar
 class Variants(VariantCache):
     """What has been compiled for one callable. A call's root is (function, args, kwargs)."""
 
+    host_class = TransformableHost
+
     def __init__(self, name: str, location: Location, reporter: Reporter) -> None:
         super().__init__(name, location, reporter, Variants)
         self._outliner = Outliner(reporter, Variants)
+        self.transformed = TransformedVariants(name, location, reporter, Variants)
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         root = function, args, kwargs
@@ -39,9 +43,11 @@ class Variants(VariantCache):
             if _compat.is_dynamo_example((args, kwargs)):
                 return self._example_result(root)
             return self._compile_and_run(root)
+        except NeedsTransform:
+            is_local = None
         except Refused as refused:
             is_local = refused.location is not None
-        return self.fall_back(root, is_local)
+        return self.transformed.call(root) if is_local is None else self.fall_back(root, is_local)
 
     def fall_back(self, root: Root, is_local: bool) -> Any:
         """`is_local` says that some of the code is to blame, so the rest may still be compiled."""
@@ -50,8 +56,7 @@ class Variants(VariantCache):
 
     def _compile_and_run(self, root: Root) -> Any:
         if _compat.is_under_transform():
-            self.reporter.report("a call under a torch.func transform", self.location)
-            raise Refused
+            raise NeedsTransform
         if len(self.recent) >= MAX_REFUSALS and all(variant.refusal for variant in self.recent):
             raise Refused(self.location)
         cause, location = self.cause(root)
@@ -109,6 +114,8 @@ def make_wrapper(function: Callable[..., Any], variants: Variants) -> Callable[.
             ):
                 try:
                     return variant.function(*fetched)[0]  # type: ignore[misc]
+                except NeedsTransform:
+                    break
                 except Exception as error:
                     if not variant.leaves_to_python(error):
                         raise

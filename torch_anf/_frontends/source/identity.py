@@ -49,21 +49,6 @@ class Phi:
         return [i for i, has_grad in enumerate(self.has_grad) if has_grad][edge[1]]
 
 
-class Joined(torch.autograd.Function):
-    """Fakes that depend on all of the sources, at every order."""
-
-    @staticmethod
-    def forward(ctx: Any, blanks: Sequence[Tensor], *sources: Tensor) -> Any:
-        ctx.sources = sources
-        ctx.set_materialize_grads(False)
-        return tuple(blank.new_empty(blank.shape) for blank in blanks)
-
-    @staticmethod
-    def backward(ctx: Any, *douts: Tensor | None) -> Any:
-        given = [dout for dout in douts if dout is not None]
-        return None, *Joined.apply(ctx.sources, *given, *ctx.sources)
-
-
 def edge_of(tensor: Tensor) -> Edge:
     """A leaf's id stands for its node, which may not exist yet."""
     return tensor.grad_fn or id(tensor), tensor.output_nr

@@ -20,6 +20,7 @@ from torch_anf._capture.host import Host, no_rule
 from torch_anf._capture.operators import operator_named
 from torch_anf._capture.pieces import BadStep, Pieces
 from torch_anf._capture.trace import Trace, Value, is_own
+from torch_anf._capture.transformed import Program
 from torch_anf._frontends.source import data_writes, exceptions
 from torch_anf._frontends.source.autograd import cuts
 from torch_anf._frontends.source.autograd.deferred import Compiler
@@ -44,17 +45,30 @@ class Refused(Exception):
         self.location = location  # Of the code to blame. None if it lies in how the call was made.
 
 
+class NeedsTransform(Refused):
+    """The call was made under a transform, or with a dual tensor."""
+
+
 class WrongAssumption(Exception):
     """A run left early, having changed nothing: it needs another variant."""
 
 
-def _refuse(location: Location | None, args: Any) -> Any:
+def refuse(location: Location | None, args: Any) -> Any:
     raise Refused(location)
 
 
 def carry_out(effects: Sequence[Any]) -> None:
     for function, *args in effects:
         function(*args)
+
+
+class TransformableHost(Host):
+    """For a program that has another form for calls under a transform. See under_transform.py."""
+
+    def fall_back(self, reason: str, file: str, line: int, args: tuple[Any, ...]) -> Any:
+        if _compat.is_under_transform() or _compat.has_tangent(args):
+            raise NeedsTransform
+        return super().fall_back(reason, file, line, args)
 
 
 class _Snapshot:
@@ -75,7 +89,7 @@ class Variant:
 
     reader: _C.Reader
     causes: Causes
-    function: _C.Function | Pieces | None = None
+    function: _C.Function | Pieces | Program | None = None
     refusal: Refusal | None = None
     is_plain: bool = False  # Its one result is the program's, and it needs none of what follows.
     inputs: int = 0  # The reader gives the function's arguments, and then other objects.
@@ -134,7 +148,7 @@ class Variant:
                 self.last_exit = way.location
                 raise WrongAssumption
             self.report(failure, reporter)
-            raise Refused(failure.location if isinstance(failure, Refused) else None)
+            raise failure if isinstance(failure, Refused) else Refused(None)
         if way is None or way.error is None:
             raise failure
         raised = way.error(failure.args[1], others)
@@ -168,7 +182,8 @@ class Variant:
         state = _compat.random_state(fetched)
         self._set_flags(others, True)
         try:
-            return self.function.explain(*arguments) if self.function else None
+            can_explain = isinstance(self.function, _C.Function | Pieces)
+            return self.function.explain(*arguments) if can_explain else None  # type: ignore[union-attr]
         except (Refused, BadStep, _C.Exit):
             return None
         finally:
@@ -194,6 +209,13 @@ def _known(m: Machine) -> dict[Value, Any]:
 def _inputs_of(m: Machine, trace: Trace) -> list[Input]:
     used = set(trace.free_values()).difference(_known(m))
     return [x for x in m.outside.inputs if x.value in used]
+
+
+def whole_trace(m: Machine, template: Template) -> tuple[Trace, dict[Value, Any]]:
+    """From a variant's inputs to its results, and the numbers in it that are constants."""
+    root = dataclasses.replace(m.recorder.root, results=template.operands)
+    root.parameters = [x.value for x in _inputs_of(m, root)]
+    return root, _known(m)
 
 
 def _function(
@@ -224,7 +246,7 @@ def expand(
     inputs = _inputs_of(m, trace)
     taken = [x.value for x in inputs]
     root = dataclasses.replace(trace, parameters=taken + m.recorder.root.parameters)
-    graph, host = root.build(_C.Program(), _known(m)), Host(_refuse, reporter, location)
+    graph, host = root.build(_C.Program(), _known(m)), Host(refuse, reporter, location)
     examples = [x.real for x in inputs] + m.recorder.constants
     return _C.expand(graph, host, m.outside.guards.varying(taken), examples), inputs
 
@@ -240,7 +262,7 @@ def probe(m: Machine, value: Value) -> Any:
     if Engine.of(m).exits_before is not None:
         raise Unsupported(cuts.ASSUMPTION_AFTER_ENGINE)
     m.recorder.emit("exit", [False, -1, [value]])
-    root, host = m.recorder.root, Host(_refuse, Reporter(strict=True), m.recorder.location)
+    root, host = m.recorder.root, Host(refuse, Reporter(strict=True), m.recorder.location)
     function, _ = _function(m, host, root)
     arguments = [x.real for x in _inputs_of(m, root)]
     m.recorder.trace.calls.pop()
@@ -312,9 +334,10 @@ def finish(m: Machine, result: Any) -> tuple[Template, list[bool | None]]:
         m.effects += checks
         template = Template(m, (result, writes, tuple(m.effects)))
     cuts.cut(m, template)
-    # After a join, the fakes need a gradient if they may.
+    # After a join or a jvp, the fakes need a gradient if they may.
     flags = [None if x is None else x.requires_grad for x in template.values]
-    return template, [None if flag and m.recorder.joins else flag for flag in flags]
+    is_unsure = m.recorder.joins or m.recorder.overstated
+    return template, [None if flag and is_unsure else flag for flag in flags]
 
 
 def link(
@@ -325,11 +348,12 @@ def link(
     result: Any,
     template: Template,
     flags: list[bool | None],
+    host_class: type[Host] = Host,
 ) -> Variant:
     recorder, outside = m.recorder, m.outside
     for op, place in recorder.without_rule:
         reporter.report(no_rule(op), place)
-    host = Host(_refuse, reporter, location)
+    host = host_class(refuse, reporter, location)
     root = dataclasses.replace(recorder.root, results=template.operands)
     inputs = _inputs_of(m, root)
     function: _C.Function | Pieces

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from torch_anf import _compat
+from torch_anf._capture.history import Joined
 from torch_anf._capture.operators import is_inexact, type_of
 from torch_anf._capture.trace import Value
 from torch_anf._frontends.source import callees
-from torch_anf._frontends.source.identity import Joined, Phi
+from torch_anf._frontends.source.identity import Phi
 from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.values import (
     Site,

@@ -12,11 +12,22 @@ Implementation = Callable[..., Any]
 
 # By the id of a function that lives as long as the process, or by its module and qualified name.
 _TABLE: dict[int | str, Implementation] = {}
+_CLOSURES: dict[str, Implementation] = {}
 
 
 def intrinsic(*functions: Any) -> Callable[[Implementation], Implementation]:
     def register(implementation: Implementation) -> Implementation:
         _TABLE.update({f if isinstance(f, str) else id(f): implementation for f in functions})
+        return implementation
+
+    return register
+
+
+def closure_intrinsic(name: str) -> Callable[[Implementation], Implementation]:
+    """For every closure of this name. The implementation is given the closure after `m`."""
+
+    def register(implementation: Implementation) -> Implementation:
+        _CLOSURES[name] = implementation
         return implementation
 
     return register
@@ -29,7 +40,10 @@ def compiled_as(function: Callable[..., Any]) -> Implementation:
 
 def find(function: Any) -> Implementation | None:
     if isinstance(function, types.FunctionType) and id(function) not in _TABLE:
-        return _TABLE.get(f"{function.__globals__.get('__name__')}.{function.__code__.co_qualname}")
+        name = f"{function.__globals__.get('__name__')}.{function.__code__.co_qualname}"
+        if found := _CLOSURES.get(name):
+            return lambda m, /, *args, **kwargs: found(m, function, *args, **kwargs)
+        return _TABLE.get(name)
     if id(function) not in _TABLE and type(function).__module__.startswith(("numpy", "torch._h")):
         return _TABLE.get(f"{type(function).__module__.partition('.')[0]}.{function.__name__}")
     return _TABLE.get(id(function))

@@ -20,6 +20,9 @@ from torch_anf._frontends.source.state import State
 def of_result(m: State, tensor: Tensor) -> Any:
     """A run-time bool, or None if the fake is right on every path."""
     recorder = m.recorder
+    # Detaching would drop a tangent too, and a sample's path says nothing of its batch's.
+    if recorder.is_transformed or recorder.has_sample_paths:
+        return None
     if recorder.trace is not recorder.root or not recorder.joins or not tensor.requires_grad:
         return None
     flag = _Flags(m).of(tensor, _Place(recorder.root, (sys.maxsize,)))

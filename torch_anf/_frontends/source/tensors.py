@@ -51,6 +51,9 @@ def attribute(m: Machine, tensor: Tensor, name: str) -> Any:
         return types.MethodType(found, tensor)
     if name == "requires_grad" and (site := m.recorder.join_behind(tensor)):
         raise m.hints.unstage(site)  # It may depend on the path taken.
+    transforms = m.runner.batches, m.runner.tangents
+    if name == "requires_grad" and any(x.hides_flag_of(tensor) for x in transforms):
+        raise Unsupported("reading requires_grad under vmap or jvp, or of a tangent")
     if name == "requires_grad":
         m.recorder.use(tensor)  # It may have been set under another name.
     if name == "device":

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from torch_anf._capture.fallback import Location, Reporter
+from torch_anf._capture.host import Host
 from torch_anf._capture.log import CompilationLog
 from torch_anf._frontends.source import linking
 from torch_anf._frontends.source.autograd.deferred import Compiler
@@ -20,6 +21,8 @@ Root = tuple[Any, ...]  # All that a call is given. Readers fetch everything els
 
 
 class VariantCache:
+    host_class = Host
+
     def __init__(
         self, name: str, location: Location, reporter: Reporter, compiler: Compiler
     ) -> None:
@@ -99,6 +102,6 @@ class VariantCache:
     def link(self, recording: Recording) -> Variant:
         if recording.refusal:
             return linking.refusing(recording.m, recording.refusal)
-        return linking.link(
-            recording.m, self.reporter, self._compiler, self.location, *recording.finished
-        )
+        result, template, flags = recording.finished
+        places = recording.m, self.reporter, self._compiler, self.location
+        return linking.link(*places, result, template, flags, self.host_class)

@@ -12,6 +12,7 @@ from torch.autograd.function import BackwardCFunction, FunctionCtx
 
 from torch_anf import _compat
 from torch_anf._capture import history, rules, user_rules
+from torch_anf._capture.compiler import RecordingError
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.operators import type_of
 from torch_anf._capture.rules import FunctionCall
@@ -19,6 +20,7 @@ from torch_anf._capture.trace import map_operands
 from torch_anf._frontends.source import objects
 from torch_anf._frontends.source.autograd import deferred
 from torch_anf._frontends.source.autograd.engine import Engine
+from torch_anf._frontends.source.autograd.forward_rules import ForwardRule
 from torch_anf._frontends.source.autograd.inlining import call_in_rule, inlining
 from torch_anf._frontends.source.autograd.rule_book import RuleSite, Waiting
 from torch_anf._frontends.source.machine import Machine
@@ -85,7 +87,13 @@ def _positions(results: Sequence[Any], marked: Sequence[Any]) -> list[int]:
 def _apply(m: Machine, kind: Any, /, *given: Any, **kwargs: Any) -> Any:
     forward, setup = m.attribute(kind, "forward"), m.attribute(kind, "setup_context")
     takes_ctx = setup is Function.setup_context
+    if m.runner.batches.is_open and (
+        takes_ctx or not m.fixed(m.attribute(kind, "generate_vmap_rule"))
+    ):
+        raise RecordingError("an autograd.Function under vmap, without generate_vmap_rule")
     args = tuple(_in_order(m, forward, given, kwargs, takes_ctx))
+    rule = ForwardRule(m, kind, args, takes_ctx) if "jvp" in m.recorder.open_transforms else None
+    args = rule.primals if rule else args
     context = m.new_instance(Context)
     vars(context)[_compat.CLASS_OF_CONTEXT] = kind
     context.needs_input_grad = tuple(isinstance(x, Tensor) and x.requires_grad for x in args)
@@ -98,12 +106,14 @@ def _apply(m: Machine, kind: Any, /, *given: Any, **kwargs: Any) -> Any:
     results = _pinned(m, result if isinstance(result, tuple) else (result,))
 
     marks = vars(context)
-    marks.pop("saved_for_forward", None)
+    for_jvp = marks.pop("saved_for_forward", ())
     saved, dirty = _pinned(m, marks.pop("to_save", ())), marks.pop("dirty_tensors", ())
     if not all(x is None or isinstance(x, Tensor) for x in saved):
         raise Raised(TypeError("save_for_backward can only save tensors"))
     if not all(_positions(results, [x]) and _positions(args, [x]) for x in dirty):
         raise Unsupported("mark_dirty for a tensor that is not both an argument and a result")
+    if rule and dirty:
+        raise Unsupported("mark_dirty in forward mode")
     call = FunctionCall(
         m.recorder,
         args,
@@ -113,12 +123,16 @@ def _apply(m: Machine, kind: Any, /, *given: Any, **kwargs: Any) -> Any:
         constant=_positions(results, marks.pop("non_differentiable", ())),
         dirty=_positions(results, dirty),
         fills_in=bool(m.fixed(marks.pop("materialize_grads", True))),
+        has_jvp=rule is not None,
     )
     if call.live:
         backward = _Backward(m, kind, context, call)
         site = RuleSite(kind)
         (backward.defer if Engine.of(m).rules.must_defer(site) else backward.inline)(site)
     finals = call.finish()
+    if rule:
+        final_for = {id(y): final for y, final in zip(results, finals)}
+        finals = rule.duals(context, call, [final_for.get(id(x), x) for x in for_jvp], finals)
     return finals if isinstance(result, tuple) else finals[0]
 
 

@@ -9,9 +9,11 @@ from torch_anf._frontends.source.autograd import backward, functions, hooks, inl
 from torch_anf._frontends.source.intrinsics import (
     control,
     copying,
+    forward_mode,
     generators,
     grad_modes,
     instances,
+    jacobians,
     members,
     optimizers,
     packing,
@@ -20,4 +22,5 @@ from torch_anf._frontends.source.intrinsics import (
     standard,
     torch_functions,
     transforms,
+    vmap,
 )

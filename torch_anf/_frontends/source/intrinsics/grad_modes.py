@@ -19,6 +19,7 @@ from torch_anf._frontends.source.values import MISSING
 def _enter_inference_mode(m: Machine, manager: Any) -> None:
     if not m.fixed(m.attribute(manager, "mode")):
         raise Unsupported("inference_mode(False)")
+    m.runner.tangents.set_forward_mode(False)
     m.inference_modes.append(torch.is_grad_enabled())
     _compat.set_grad_enabled(False)
 

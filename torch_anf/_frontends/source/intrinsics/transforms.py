@@ -61,7 +61,7 @@ def _pull_back(m: Machine, function: Any, primals: Any, has_aux: Any, weights: A
         ]
         result = _tree(m, m.call(function, *_compat.tree_unflatten(watched, layout)))
     ys = _compat.tree_leaves(result[0] if m.fixed(has_aux) else result)
-    results = _on_tensors(lambda y: gradients.unwrap(y, level), result)
+    results = _on_tensors(lambda y: gradients.unwrap(y, level, any(y is x for x in ys)), result)
     gradients.exit_transform()
     weights = _tree(m, list(m.iterate(weights)))
 
@@ -125,9 +125,3 @@ def _functional_call(
     with m.outside.overlaid(list(places.values())):
         given_args = args if isinstance(args, tuple) else (args,)
         return m.call(module, *given_args, **dict(objects.pairs(m, kwargs or {})))
-
-
-@intrinsic(*_compat.DUAL_FUNCTIONS)
-def _dual(m: Machine, *args: Any, **kwargs: Any) -> Any:
-    """A tangent would neither enter nor leave the program."""
-    raise Unsupported("a dual tensor")
