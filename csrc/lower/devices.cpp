@@ -27,9 +27,9 @@ bool runs_generated_code(const Graph* graph) {
 
 kernels::KernelMaker prepare_elsewhere(const kernels::Region& region, Device device) {
   if (!hook && device.is_cpu()) return nullptr;
-  const std::shared_ptr<const kernels::Kernel> kernel =
+  std::shared_ptr<const kernels::Kernel> kernel =
       hook ? hook(region, device) : kernels::cuda::Compiler::installed().prepare(region, device);
-  return [kernel](SymbolValues) { return kernel; };
+  return [kernel = std::move(kernel)](SymbolValues) { return kernel; };
 }
 
 RegionHook::RegionHook(Prepare prepare) : outer_(std::exchange(hook, std::move(prepare))) {}

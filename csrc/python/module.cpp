@@ -52,8 +52,9 @@ class PythonFunction {
       const py::gil_scoped_release released;
       compiled = function_.compiled_for(values);
       std::optional<std::vector<IValue>> results;
-      if (compiled->plan.list_budget != vm::ListBudget::kUnlimited &&
-          !(results = call_within_budget(compiled, values))) {
+      const bool has_budget = compiled->plan.list_budget != vm::ListBudget::kUnlimited;
+      if (has_budget) results = call_within_budget(compiled, values);
+      if (has_budget && !results) {
         function_.note_over_budget();
         compiled = nullptr;
         compiled = function_.compiled_for(values);

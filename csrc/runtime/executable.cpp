@@ -515,7 +515,8 @@ class Executable::Machine {
       Register* carry = frame_;
       for (const Source& source : operands) *carry++ = load(source);
     }
-    if (caller.trips_in_vm > 0 && --caller.trips_in_vm == 0 && finish_natively()) return;
+    const int left = std::exchange(caller.trips_in_vm, std::max(caller.trips_in_vm - 1, 0));
+    if (left == 1 && finish_natively()) return;
     start(*caller.loop);
     poll();
   }

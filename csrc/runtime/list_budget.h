@@ -25,7 +25,9 @@ class ListBudget {
   bool is_limited() const { return is_limited_; }
 
   void charge(int64_t bytes) {
-    if (is_limited_ && (left_ -= bytes) < 0) throw OverBudget();
+    if (!is_limited_) return;
+    left_ -= bytes;
+    if (left_ < 0) throw OverBudget();
   }
 
   static void charge_current(int64_t bytes) {

@@ -18,7 +18,7 @@
 namespace anf::taylor {
 
 // Thrown once the work that has been built passes the limit.
-struct TooMuchWork {};
+struct TooMuchWork : std::exception {};
 
 class Partials {
  public:
