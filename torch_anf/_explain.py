@@ -23,7 +23,7 @@ class Fallback:
         return f"{self.file}:{self.line}: {self.reason}"
 
 
-@dataclass
+@dataclass(repr=False)
 class Report:
     """Print it for a summary. A program that is not compiled whole has empty stages."""
 
@@ -62,6 +62,8 @@ class Report:
         )
         lines += [f"  compile time: {times}", f"  fallbacks: {len(self.fallbacks) or 'none'}"]
         return "\n".join(lines + [f"    {fallback}" for fallback in self.fallbacks])
+
+    __repr__ = __str__  # What a notebook shows.
 
 
 class _Collector(Reporter):

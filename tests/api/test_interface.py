@@ -691,6 +691,11 @@ def test_explain_shows_every_stage():
 
 
 @may_fall_back
+def test_a_notebook_shows_the_summary_of_a_report():
+    report = torch_anf.explain(layer, leaf(2, 3), leaf(3, 3))
+    assert repr(report) == str(report) and repr(report).startswith("layer: compiled\n")
+
+
 def test_explain_lists_fallbacks():
     report = torch_anf.explain(leaves_pytorch, leaf(5), torch.zeros(()))
     assert len(report.fallbacks) == 1
