@@ -1,4 +1,6 @@
 // Element-wise arithmetic, choices between operands, rounding, and the parts of complex numbers.
+#include <torch/version.h>
+
 #include <numbers>
 
 #include "transforms/rules/terms.h"
@@ -123,8 +125,48 @@ void define_powers(Registry& rules) {
 
 bool is_given(Bprop& g, std::string_view bound) { return g.has(bound) && !g[bound].is_none(); }
 
+// From torch 2.14 on, a clamp shares a tie with a bound that is a tensor, and gives no gradient at
+// a bound that is a number. fmax and fmin share ties too.
+constexpr bool kSharesAllTies = TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 214;
+
+// The operands of a maximum or minimum share a tie equally.
+Expr unless_beaten(const Expr& dout, const Expr& is_tie, const Expr& beaten) {
+  return where(beaten, 0, where(is_tie, dout * 0.5, dout));
+}
+
+Expr unless_beaten(Bprop& g, const Expr& beaten) {
+  return unless_beaten(g.dout, eq(g["self"], g["other"]), beaten);
+}
+
+// The gradient of minimum(maximum(self, min), max) for one of the three.
+Expr share_of_clamp(Bprop& g, std::string_view operand) {
+  const Expr x = g["self"];
+  Expr dout = g.dout;
+  if (is_given(g, "max")) {
+    const Expr raised = is_given(g, "min") ? x.call("maximum", {g["min"]}) : x;
+    const Expr beaten = operand == "max" ? raised < g["max"] : raised > g["max"];
+    dout = unless_beaten(dout, eq(raised, g["max"]), beaten);
+  }
+  if (operand == "max" || !is_given(g, "min")) return dout;
+  return unless_beaten(dout, eq(x, g["min"]), operand == "min" ? x > g["min"] : x < g["min"]);
+}
+
+void define_clamps_that_share_ties(Registry& rules) {
+  rules.define({"clamp", "clamp_min", "clamp_max"}).wrt("self", [](Bprop& g) {
+    const Expr x = g["self"];
+    if (!is_given(g, "max")) return where(x > g["min"], g.dout, 0);
+    if (!is_given(g, "min")) return where(x < g["max"], g.dout, 0);
+    return where(both(x > g["min"], x < g["max"]), g.dout, 0);
+  });
+  rules.define({"clamp.Tensor", "clamp_min.Tensor", "clamp_max.Tensor"})
+      .wrt("self", [](Bprop& g) { return share_of_clamp(g, "self"); })
+      .wrt("min", [](Bprop& g) { return share_of_clamp(g, "min"); })
+      .wrt("max", [](Bprop& g) { return share_of_clamp(g, "max"); });
+}
+
 // A value on a bound keeps the whole gradient. Where the bounds cross, the upper one wins.
 void define_clamps(Registry& rules) {
+  if (kSharesAllTies) return define_clamps_that_share_ties(rules);
   rules
       .define({"clamp", "clamp.Tensor", "clamp_min", "clamp_min.Tensor", "clamp_max",
                "clamp_max.Tensor"})
@@ -146,15 +188,13 @@ void define_clamps(Registry& rules) {
       });
 }
 
-// The operands of a maximum or minimum share a tie equally.
-Expr unless_beaten(Bprop& g, const Expr& beaten) {
-  return where(beaten, 0, where(eq(g["self"], g["other"]), g.dout * 0.5, g.dout));
-}
-
-// fmax and fmin ignore a NaN, and give a tie to the first operand.
+// fmax and fmin ignore a NaN, and before 2.14 give a tie to the first operand.
 std::vector<Expr> to_winner(Bprop& g, const Expr& first_wins) {
   const Expr first = either(first_wins, is_nan(g["other"]));
-  return {where(first, g.dout, 0), where(first, 0, g.dout)};
+  if (!kSharesAllTies) return {where(first, g.dout, 0), where(first, 0, g.dout)};
+  const Expr is_tie = eq(g["self"], g["other"]);
+  return {where(is_tie, g.dout * 0.5, where(first, g.dout, 0)),
+          where(is_tie, g.dout * 0.5, where(first, 0, g.dout))};
 }
 
 void define_choices(Registry& rules) {
