@@ -3,10 +3,30 @@
 #include <c10/util/Exception.h>
 
 #include <cctype>
+#include <cerrno>
 #include <charconv>
+#include <clocale>
+#include <cmath>
+#include <cstdlib>
+#ifdef __APPLE__
+#include <xlocale.h>
+#endif
 
 namespace anf {
 namespace {
+
+// As std::from_chars, which Apple's standard library has only for ints.
+std::from_chars_result read_real(std::string_view text, double& value) {
+  static auto* const kPlainLocale = newlocale(LC_ALL_MASK, "C", nullptr);
+  const std::string word(text.substr(0, text.find_first_not_of("0123456789+-.eEinfa")));
+  char* end = nullptr;
+  errno = 0;
+  value = strtod_l(word.c_str(), &end, kPlainLocale);
+  const bool is_lost = errno == ERANGE && (value == 0 || std::isinf(value));
+  const bool fails = end == word.c_str() || is_lost;
+  return {text.substr(end - word.c_str()).data(),
+          fails ? std::errc::invalid_argument : std::errc()};
+}
 
 bool is_name_character(char c) {
   const auto byte = static_cast<unsigned char>(c);
@@ -112,7 +132,7 @@ void Lexer::read_number() {
   double real = 0;
   int64_t integer = 0;
   const char* start = rest_.data();
-  const auto as_real = std::from_chars(start, start + rest_.size(), real);
+  const auto as_real = read_real(rest_, real);
   const auto as_integer = std::from_chars(start, start + rest_.size(), integer);
   const bool is_integer = as_integer.ptr == as_real.ptr;
   if ((is_integer ? as_integer.ec : as_real.ec) != std::errc()) {

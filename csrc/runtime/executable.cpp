@@ -46,7 +46,11 @@ int64_t bytes_held(const Register& entry) {
 // In milliseconds. This clock costs a few nanoseconds to read.
 int64_t coarse_time() {
   timespec now{};
+#ifdef CLOCK_MONOTONIC_COARSE
   clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+#else
+  clock_gettime(CLOCK_MONOTONIC, &now);
+#endif
   return now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
 }
 
