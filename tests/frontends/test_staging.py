@@ -188,6 +188,25 @@ def reductions_of_few_rows(x, n):
     return picked.prod(0), picked.logsumexp(1), picked.squeeze() * 2
 
 
+@program
+def gradient_through_earlier_trips_for_what_is_written_later(x, n):
+    state, h = x * 1, x.cos()
+    for _ in range(n):
+        h = (h * (state + 0.5)).tanh()
+        h = h + torch.autograd.grad(h.sum(), state, create_graph=True)[0]
+    state[0] = 1
+    return h + state
+
+
+@program
+def gradient_for_a_chosen_tensor_that_is_written_later(x, n):
+    a = x * 2
+    chosen = a if x.sum() > -100 else x * 3
+    (slope,) = torch.autograd.grad((chosen + 1).sin().sum() + (a + 1).cos().sum(), chosen)
+    a.add_(x)
+    return slope + a
+
+
 @pytest.mark.parametrize("f", PROGRAMS)
 def test_staged_as_unrolled(f):
     with switches.staging("every"):

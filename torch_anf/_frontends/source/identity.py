@@ -98,8 +98,12 @@ class Write(NamedTuple):
 class _Gradient:
     ys: Sequence[Tensor]
     xs: Sequence[Tensor]
-    enclosing: list[Phi]
+    edges: Sequence[Edge]  # Of the xs at the time. A later write gives a tensor another.
+    enclosing: dict[Any, Phi]  # By autograd node.
     regions: list[tuple[Site, int]]
+
+    def targets(self) -> list[tuple[Tensor, Edge]]:
+        return [(x, edge) for x, old in zip(self.xs, self.edges) for edge in {old, edge_of(x)}]
 
 
 class JoiningRecorder(Recorder):
@@ -234,8 +238,12 @@ class JoiningRecorder(Recorder):
 
     def note_gradient(self, ys: Sequence[Tensor], xs: Sequence[Tensor]) -> bool:
         """Says whether a branch or loop lies behind `ys`."""
-        enclosing = [join for join in self.joins.values() if join.is_open]
-        self.gradients.append(_Gradient(ys, xs, enclosing, list(self.regions)))
+        enclosing = {node: join for node, join in self.joins.items() if join.is_open}
+        edges = [edge_of(x) for x in xs]
+        self.gradients.append(_Gradient(ys, xs, edges, enclosing, list(self.regions)))
+        for x in xs if self.joins else ():  # A later write would hide it.
+            if not self._rewritten and self._bypassed(x, ys, skips_first=False):
+                self._rewritten = self.joins[x.grad_fn].site
         for x in xs if self.written else ():
             self._rewritten = self._rewritten or self.blame_for_rewrites(x, ys)
         return bool(self.joins) and any(node in self.joins for node, _ in _edges(ys))
@@ -407,14 +415,14 @@ class JoiningRecorder(Recorder):
 
     def blame_for_gradients(self) -> Site | None:
         for gradient in self.gradients if self.joins else ():
-            for x in gradient.xs:
+            for x, edge in gradient.targets():
                 if self._bypassed(x, gradient.ys, skips_first=False):
                     return self.joins[x.grad_fn].site
                 # The gradient would have to pass through earlier trips.
-                for join in gradient.enclosing:
-                    outputs = {edge_of(y) for y in join.outputs if y.requires_grad}
-                    is_behind = edge_of(x) in _edges(itertools.chain(*join.paths))
-                    is_inner = self.memory(x).birth > join.start or edge_of(x) in outputs
+                for node, join in gradient.enclosing.items():
+                    outputs = {(node, i) for i in range(sum(join.has_grad))}
+                    is_behind = edge in _edges(itertools.chain(*join.paths))
+                    is_inner = self.memory(x).birth > join.start or edge in outputs
                     if is_behind and not is_inner and outputs & _edges(gradient.ys):
                         return join.site
         return self._rewritten or next(
@@ -424,7 +432,7 @@ class JoiningRecorder(Recorder):
     def _through_writes(self, gradient: _Gradient) -> Site | None:
         """A loop whose earlier trips the gradient would have to pass, by way of a buffer."""
         for site, start in gradient.regions:
-            older = [edge_of(x) for x in gradient.xs if self.memory(x).birth < start]
+            older = [edge for x, edge in gradient.targets() if self.memory(x).birth < start]
             is_loop = isinstance(site, ast.For | ast.While)
             reached = _edges(gradient.ys) if older and is_loop and self.written else set()
             carried = [
