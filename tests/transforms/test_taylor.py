@@ -9,6 +9,7 @@ import random_gradients
 import torch
 import torch.nn.functional as F
 from support import assert_parity, backend, data, leaf, may_fall_back, source, taylor_mode
+from torch.func import grad, hessian, jacfwd, jacrev, vmap
 
 import torch_anf
 
@@ -398,6 +399,51 @@ def undifferentiated(x, *weights):
     for i in range(x.size(1)):
         total = total + torch.autograd.grad(first[:, i].sum(), x, retain_graph=True)[0][:, i]
     return total
+
+
+def one_sample(x, w, v, b):
+    return torch.tanh(torch.tanh(x @ w + b) @ v) @ b
+
+
+def trace_outside(x, *weights):
+    each = vmap(hessian(one_sample), in_dims=(0, None, None, None))(x, *weights)
+    return each.diagonal(dim1=1, dim2=2).sum(1)
+
+
+def trace_of(outer, inner):
+    return lambda x, *weights: vmap(lambda x: outer(inner(one_sample))(x, *weights).trace())(x)
+
+
+TRACES = [trace_outside, trace_of(jacrev, grad), trace_of(jacfwd, jacfwd), trace_of(jacfwd, jacrev)]
+
+
+@pytest.mark.parametrize("function", TRACES)
+def test_trace_of_each_samples_hessian(function):
+    assert modes(function, *wide(8)) == ["Taylor"]
+    assert_taylor_parity(function, arguments(2), arguments(2, rows=7), arguments(5))
+
+
+def test_hessians_that_are_no_plain_second_derivatives():
+    def captured(x, *weights):
+        def each(x):
+            return jacfwd(lambda y: grad(lambda z: one_sample(z * y, *weights))(y))(x).trace()
+
+        return vmap(each)(x)
+
+    def frozen(x, *weights):
+        def field(x):
+            with torch.no_grad():
+                scale = x.sin()
+            return one_sample(x * scale, *weights)
+
+        return vmap(hessian(field))(x).diagonal(dim1=1, dim2=2).sum(1).detach()
+
+    def columns(x, w, v, b):
+        return vmap(jacfwd(lambda x: torch.tanh(x @ w)))(x), vmap(jacrev(lambda x: x.sin() @ w))(x)
+
+    with taylor_mode("ALWAYS"):
+        for function in (captured, frozen, columns):
+            assert_parity(function, arguments(2), build=source)
 
 
 def wide(columns):

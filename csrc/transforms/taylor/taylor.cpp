@@ -7,6 +7,7 @@
 #include "ops/marks.h"
 #include "opt/passes.h"
 #include "transforms/taylor/partials.h"
+#include "transforms/taylor/samples.h"
 #include "transforms/taylor/unroll.h"
 #include "transforms/taylor/work.h"
 
@@ -18,15 +19,21 @@ constexpr double kMostShareOfWork = 0.9;
 
 bool is_grad(const Node* call) { return call->calls(Op::Grad); }
 
-// One gradient alone is best taken in reverse.
-bool may_pay(Graph* root) {
+// A transform's source is an alias, so a gradient for the program's own parameters is the user's.
+bool may_be_rewritten(const Node* call) {
+  if (!is_grad(call)) return false;
+  const Node* sources = call->operand(1);
+  return !sources->calls(Op::Tuple) ||
+         !std::ranges::all_of(sources->operands(), &Node::is_parameter);
+}
+
+int count_calls(Graph* root, bool (*is_counted)(const Node*)) {
   const Manager manager(root);
   int count = 0;
   for (const Graph* graph : manager.graphs()) {
-    if (std::ranges::any_of(manager.calls(graph), is_mark)) return false;  // A jvp or a vmap.
-    count += static_cast<int>(std::ranges::count_if(manager.calls(graph), is_grad));
+    count += static_cast<int>(std::ranges::count_if(manager.calls(graph), is_counted));
   }
-  return count > (policy == Policy::Always ? 0 : 1);
+  return count;
 }
 
 // Row-wise requests that share sources, or whose sums depend on each other's sources.
@@ -228,15 +235,25 @@ class Chooser {
 }  // namespace
 
 Outcome choose_modes(Graph* root) {
-  if (policy == Policy::Never || !is_optimizing || !may_pay(root)) return {root};
-  // Loops stay as they were if reverse mode wins.
+  if (policy == Policy::Never || !is_optimizing) return {root};
+  // One derivative alone is best taken as it was asked for.
+  const int derivatives =
+      count_calls(root, [](const Node* call) { return is_grad(call) || call->calls(kJvp); });
+  if (derivatives < (policy == Policy::Always ? 1 : 2)) return {root};
+  const bool has_transforms = count_calls(root, is_mark) > 0;
+  // Loops and transforms stay as they were if Taylor mode is not taken.
   Graph* copy = clone(root, *root->module);
-  unroll_gradient_loops(copy);
+  if (!has_transforms) {
+    unroll_gradient_loops(copy);
+  } else if (!rewrite_sample_hessians(copy)) {
+    return {root};
+  }
   Chooser chooser(copy);
   std::vector<Choice> choices = chooser.run();
-  if (std::ranges::none_of(choices, &Choice::is_taylor)) {
-    return {root, std::move(choices), chooser.wants_exact_sizes()};
-  }
+  const bool is_taken = std::ranges::any_of(choices, &Choice::is_taylor);
+  // A jvp must not end up as a gradient in reverse mode, where a user's rule would act otherwise.
+  if (has_transforms && (!is_taken || count_calls(copy, may_be_rewritten) > 0)) return {root};
+  if (!is_taken) return {root, std::move(choices), chooser.wants_exact_sizes()};
   if (is_verifying) verify_after("Taylor mode", copy);
   return {copy, std::move(choices)};
 }

@@ -5,6 +5,7 @@
 // read.
 //
 //   unroll.h     writes out the loops over dimensions
+//   samples.h    turns vmap(hessian(f)) into such code
 //   rows.h       proves that the rows are independent, through the calls in links.h
 //   columns.h    finds which derivatives, and which sums of them, the program reads
 //   partials.h   builds those, with the derivatives of element-wise calls from slopes.h
