@@ -48,6 +48,13 @@ def _blank_like(tensor: Tensor, geometry: Sequence[Any] = ()) -> Tensor:
     return blank
 
 
+def _has_other_tangent(op: Operator, args: Sequence[Any]) -> bool:
+    """Whether eager's tangent differs, for some inputs, from the one that our rules give."""
+    if op.name == "linalg_cholesky_ex":
+        return any(args[1:2])  # The upper factor.
+    return op.name in ("cholesky", "cholesky_inverse", "logcumsumexp") or "batch_norm" in op.name
+
+
 class Recorder(_compat.TorchDispatchMode):
     """Enter it inside `_compat.faking`, add the inputs, and call torch inside `step`."""
 
@@ -307,6 +314,8 @@ class Recorder(_compat.TorchDispatchMode):
         return self.call_plainly(op, args)
 
     def call_plainly(self, op: Operator, args: Sequence[Any]) -> Any:
+        if "jvp" in self.open_transforms and _has_other_tangent(op, args):
+            raise Unsupported(f"the operator {op.name} in forward mode")
         if rewrite := rewrites.rewrite_for(op):
             return rewrite(self, op, args)
         if op.is_custom and op.has_results and _compat.declares_effect(op.overload):
