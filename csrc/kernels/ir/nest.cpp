@@ -181,12 +181,38 @@ class NestEmitter {
         trip(b_.integer(i));
       return;
     }
-    set_partials(
-        b_.repeat(begin, end, step_of(level), partials(), [&](Value index, const Values& carries) {
-          set_partials(carries);
-          trip(index);
-          return partials();
-        }));
+    const int64_t step = step_of(level);
+    if (!has_long_sum_of_doubles()) return repeat(begin, end, step, trip);
+    // Nothing is wider than a double, so such a sum is made of short ones to keep its error small.
+    constexpr int64_t kTrips = 256;
+    repeat(begin, end, kTrips * step, [&](Value first) {
+      const std::vector<std::optional<Value>> outer = partials_;
+      for (size_t i = 0; i < outer.size(); ++i) {
+        if (outer[i]) partials_[i] = first_partial(i);
+      }
+      const Value last = first + b_.integer(kTrips * step);
+      repeat(first, select(last < end, last, end), step, trip);
+      for (size_t i = 0; i < outer.size(); ++i) {
+        if (const auto& before = outer[i])
+          partials_[i] = compute(nest_.outputs[i].reduction, {*before, partials_[i].value()});
+      }
+    });
+  }
+
+  bool has_long_sum_of_doubles() const {
+    for (size_t i = 0; nest_.compute == Scalar::F64 && i < partials_.size(); ++i) {
+      if (partials_[i] && terms_in_register(i).value_or(INT64_MAX) > kMostSingleTerms) return true;
+    }
+    return false;
+  }
+
+  // A loop that carries the partial results.
+  void repeat(Value begin, Value end, int64_t step, const std::function<void(Value)>& trip) {
+    set_partials(b_.repeat(begin, end, step, partials(), [&](Value index, const Values& carries) {
+      set_partials(carries);
+      trip(index);
+      return partials();
+    }));
   }
 
   Values partials() const {
