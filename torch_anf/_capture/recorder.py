@@ -52,7 +52,8 @@ def _has_other_tangent(op: Operator, args: Sequence[Any]) -> bool:
     """Whether eager's tangent differs, for some inputs, from the one that our rules give."""
     if op.name == "linalg_cholesky_ex":
         return any(args[1:2])  # The upper factor.
-    return op.name in ("cholesky", "cholesky_inverse", "logcumsumexp") or "batch_norm" in op.name
+    names = "cholesky", "cholesky_inverse", "triangular_solve", "logcumsumexp"
+    return op.name in names or "batch_norm" in op.name or op.name.startswith("max_unpool")
 
 
 class Recorder(_compat.TorchDispatchMode):
