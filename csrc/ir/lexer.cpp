@@ -24,7 +24,7 @@ std::from_chars_result read_real(std::string_view text, double& value) {
   value = strtod_l(word.c_str(), &end, kPlainLocale);
   const bool is_lost = errno == ERANGE && (value == 0 || std::isinf(value));
   const bool fails = end == word.c_str() || is_lost;
-  return {text.substr(end - word.c_str()).data(),
+  return {text.substr(end - word.c_str()).data(),  // NOLINT(*-stringview-data-usage)
           fails ? std::errc::invalid_argument : std::errc()};
 }
 
