@@ -232,3 +232,16 @@ def test_a_tangent_passes_no_grad_in_a_backward():
 
     x, t = leaf(3), data(3)
     torch.testing.assert_close(source(f)(x, t), f(x, t))
+
+
+def test_a_jacobian_depends_on_its_auxiliary_result_under_dynamo():
+    def field(x):
+        hidden = x.sin()
+        return hidden * hidden.sum(), hidden
+
+    def f(x):
+        return torch.func.jacrev(field, has_aux=True)(x)
+
+    x = leaf(3)
+    results = torch.compile(f, backend="anf")(x), f(x)
+    torch.testing.assert_close(*(torch.autograd.grad(j.sum(), aux) for j, aux in results))

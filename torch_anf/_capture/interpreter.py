@@ -217,7 +217,12 @@ class _Interpreter(fx.Interpreter):
         self._runner.follow_symbols()
         first = args[0] if args and isinstance(args[0], _compat.FakeTensor) else None
         required_grad = first is not None and first.requires_grad
-        if marker := self._runner.marker(node):
+        marker, gradients = self._runner.marker(node), self._runner.gradients
+        if marker == gradients.unwrap:
+            # An auxiliary result is the tensor itself, from which the gradients were computed.
+            users = map(self._runner.marker, node.all_input_nodes[0].users)
+            result = gradients.unwrap(args[0], args[1], gradients.transform_grad in users)
+        elif marker:
             result = marker(*args, **kwargs)
         elif _compat.is_custom(node.target) and (
             rule := REGISTERED.get(_compat.only_overload(node.target))
