@@ -25,7 +25,7 @@ def main() -> None:
     results = {k: v for path in options.results for k, v in json.loads(path.read_text()).items()}
 
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": ""}
-    figure, axes = plt.subplots(figsize=(9, 3.4), layout="constrained")
+    figure, axes = plt.subplots(figsize=(14, 4), layout="constrained")
     for position, (prefix, (label, colour)) in enumerate(BARS.items()):
         speeds = {}
         for column, rows in enumerate(results.values()):
@@ -41,7 +41,7 @@ def main() -> None:
         yscale="log", ylabel="times as fast as eager", title="One training step, on one thread"
     )
     axes.yaxis.set_major_formatter("{x:g}")
-    axes.set_xticks(range(len(results)), list(results))
+    axes.set_xticks(range(len(results)), list(results), size=9)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="upper left")
     figure.savefig(options.picture, metadata={"Date": None})
