@@ -122,6 +122,22 @@ Term lerp(const Call& x) {
   return where(apply(Abs, weight) < 0.5, from_start(), from_end());
 }
 
+Term is_infinite(Term x) { return apply(Equal, apply(Abs, x), INFINITY); }
+Term truncated(Term x) { return where(x < 0.0, apply(Ceil, x), apply(Floor, x)); }
+
+// It has the divisor's sign.
+Term remainder(const Call& x) {
+  const Term divisor = x.tensor(1);
+  const Term rest = apply(Fmod, x[0], divisor);
+  return where(nonzero(rest) * apply(NotEqual, rest < 0.0, divisor < 0.0), rest + divisor, rest);
+}
+
+Term logaddexp(const Call& x) {
+  const Term correction = apply(Log1p, apply(Exp, -apply(Abs, x[0] - x[1])));
+  const Term has_no_gap = is_infinite(x[0]) * apply(Equal, x[0], x[1]);
+  return where(has_no_gap, x[0], apply(Maximum, x[0], x[1]) + correction);
+}
+
 constexpr double kGeluScale = std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
 constexpr double kGeluCubic = 0.044715;
 
@@ -178,6 +194,8 @@ class Table {
  public:
   Table() {
     add_arithmetic();
+    add_rounding();
+    add_rarer_functions();
     add_logic();
     add_networks();
   }
@@ -259,6 +277,34 @@ class Table {
     }
   }
 
+  void add_rounding() {
+    unary({"round"}, Round, kOddCheap);
+    add({"trunc"}, [](const Call& x) { return truncated(x.tensor(0)); }, kOddCheap);
+    add({"frac"}, [](const Call& x) { return x[0] - truncated(x.tensor(0)); }, kOddCheap);
+    binary({"fmod.Scalar", "fmod.Tensor"}, Fmod, kOddExpensive);
+    add({"remainder.Scalar", "remainder.Tensor"}, remainder, kOddExpensive);
+  }
+
+  void add_rarer_functions() {
+    for (auto [name, math] : {std::pair{"tan", Tan},
+                              {"asin", Asin},
+                              {"acos", Acos},
+                              {"atan", Atan},
+                              {"sinh", Sinh},
+                              {"cosh", Cosh},
+                              {"atanh", Atanh},
+                              {"exp2", Exp2},
+                              {"log2", Log2},
+                              {"log10", Log10},
+                              {"erfc", Erfc},
+                              {"lgamma", Lgamma}}) {
+      unary({name}, math, kOddExpensive);
+    }
+    binary({"atan2"}, Atan2, kOddExpensive);
+    binary({"hypot"}, Hypot, kOddExpensive);
+    add({"logaddexp"}, logaddexp, kOddExpensive);
+  }
+
   void add_logic() {
     binary({"lt.Tensor", "lt.Scalar"}, Less, kComparison);
     binary({"le.Tensor", "le.Scalar"}, LessEqual, kComparison);
@@ -267,6 +313,7 @@ class Table {
     add({"gt.Tensor", "gt.Scalar"}, [](const Call& x) { return x[1] < x.tensor(0); }, kComparison);
     add({"ge.Tensor", "ge.Scalar"}, [](const Call& x) { return x[1] <= x.tensor(0); }, kComparison);
     add({"isnan"}, [](const Call& x) { return apply(NotEqual, x[0], x[0]); }, kLogic);
+    add({"isinf"}, [](const Call& x) { return is_infinite(x[0]); }, kLogic);
     add(
         {"logical_not", "bitwise_not"}, [](const Call& x) { return apply(Equal, x[0], 0.0); },
         kLogic);

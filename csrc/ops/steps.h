@@ -14,13 +14,20 @@ enum class Math : uint8_t {
   Constant,  // Step::constant
   // One operand.
   Neg, Abs, Sign, Sqrt, Rsqrt, Reciprocal, Exp, Expm1, Log, Log1p, Tanh, Sigmoid, Erf, Sin, Cos,
-  Floor, Ceil,
+  Floor, Ceil, Round,
+  Tan, Asin, Acos, Atan, Sinh, Cosh, Atanh, Exp2, Log2, Log10, Erfc, Lgamma,
   // Two operands. Comparisons give 0 or 1.
-  Add, Sub, Mul, Div, Pow, Maximum, Minimum, Less, LessEqual, Equal, NotEqual,
+  Add, Sub, Mul, Div, Pow, Atan2, Hypot, Fmod,
+  Maximum, Minimum, Less, LessEqual, Equal, NotEqual,
   // Three operands.
   Where,  // operands[0] != 0 ? operands[1] : operands[2]
   // clang-format on
 };
+
+constexpr int arity_of(Math math) {
+  if (math <= Math::Constant) return 0;
+  return math == Math::Where ? 3 : math >= Math::Add ? 2 : 1;
+}
 
 // One operation. Its operands are the positions of earlier steps.
 struct Step {

@@ -1,6 +1,7 @@
 #include "runtime/columns.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "kernels/cpu/walk.h"
@@ -22,6 +23,10 @@ Column make_column(const Field& field, SymbolValues symbols, int64_t capacity) {
   if (column.kind == Kind::Zero) return column;
   const TensorType* type = field.type.tensor();
   Ints sizes = type ? evaluate(type->sizes, symbols) : Ints();
+  if (!field.inner.empty()) {
+    sizes = {2};
+    column.inner = std::make_shared<Columns>(field.inner, symbols, capacity);
+  }
   sizes.insert(sizes.begin(), capacity);
   column.rows = allocate(type ? type->dtype : DType::Long, sizes);
   ListBudget::charge_current(static_cast<int64_t>(column.rows.nbytes()));
@@ -69,6 +74,14 @@ bool write_entry(const Column& column, int64_t record, const Register& entry) {
   if (column.kind == Kind::Tensor) {
     return entry.is_zero() ? column.present.defined() : write_tensor(column.rows, record, entry);
   }
+  if (column.inner) {
+    const int64_t first = column.inner->records;
+    const bool fits = length_of(entry) % std::ssize(column.inner->columns) == 0 &&
+                      column.inner->append(entries_of(entry));
+    const std::array stretch = {first, column.inner->records - first};
+    std::memcpy(row, stretch.data(), sizeof stretch);
+    return fits;
+  }
   if (column.kind == Kind::List) {
     // A list doesn't say which case it is. Its reader knows, so every case that it fits gets it.
     bool fits = false;
@@ -104,6 +117,9 @@ bool fit(const std::vector<Column>& columns, const std::vector<Field>& fields,
       return column.rows.scalar_type() == type->dtype &&
              column.rows.sizes().slice(1) == c10::IntArrayRef(evaluate(type->sizes, symbols));
     }
+    if (!field.inner.empty())
+      return column.inner && fit(column.inner->columns, field.inner, symbols);
+    if (column.inner) return false;
     const auto case_fits = [&](const auto& inner, const auto& wanted) {
       return wanted.empty() || fit(inner, wanted, symbols);
     };
@@ -121,7 +137,16 @@ Register entry_at(const Column& column, int64_t record) {
   std::memcpy(&word, row_at(column.rows, record), sizeof word);
   if (column.kind != Kind::List) return number_in(word, column.kind);
   auto list = c10::make_intrusive<Holder>();
-  for (const Column& inner : column.cases.at(word)) list->values.push_back(entry_at(inner, record));
+  if (column.inner) {
+    int64_t count = 0;
+    std::memcpy(&count, row_at(column.rows, record) + sizeof word, sizeof count);
+    for (int64_t i = word; i < word + count; ++i) {
+      for (const Column& inner : column.inner->columns) list->values.push_back(entry_at(inner, i));
+    }
+  } else {
+    for (const Column& inner : column.cases.at(word))
+      list->values.push_back(entry_at(inner, record));
+  }
   return Register(std::move(list));
 }
 

@@ -10,13 +10,16 @@
 
 namespace anf::vm {
 
+struct Columns;
+
 struct Column {
   Kind kind = Kind::Zero;
-  // Its first dimension is the record's number. A number takes 8 bytes, and a list is the number of
-  // the case that it is.
+  // Its first dimension is the record's number. A number takes 8 bytes, and a branch's list is the
+  // number of the case that it is. An inner loop's list is its first record and its count of them.
   at::Tensor rows;
   at::Tensor present;  // A Bool for each record, if any may be absent.
   std::vector<std::vector<Column>> cases;
+  std::shared_ptr<Columns> inner;  // Of all the inner loops' lists, which are stretches of it.
 };
 
 struct Columns {

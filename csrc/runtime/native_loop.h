@@ -14,7 +14,8 @@ namespace anf::vm {
 
 struct NativeLoop {
   static constexpr int kFuel = 0, kScratch = 1;  // Words.
-  static constexpr int kFinished = 2;            // A status. With 0 it has run out of fuel.
+  static constexpr int kPatience = 2;  // The trips that inner loops may make before they pause.
+  static constexpr int kFinished = 2;  // A status. With 0 it has run out of fuel.
   // Past this many elements, the VM's own kernels pay, since they use threads.
   static constexpr int64_t kMaxElements = 1 << 16;
 
@@ -25,6 +26,10 @@ struct NativeLoop {
     int present = -1;  // If the type may be zero.
     // For a branch's residuals, the fields of each of its bodies. `data` then says which one ran.
     std::vector<std::vector<Field>> cases;
+    // For an inner loop's list, its fields. All such lists share their columns, and `data` holds
+    // where each starts in those and its count of records.
+    std::vector<Field> inner;
+    int records = -1, capacity = -1;  // The words for those columns' counts.
   };
 
   struct Parameter {
@@ -72,7 +77,7 @@ struct NativeLoop {
 
   std::shared_ptr<const MachineCode> code;
   std::string text;  // Of its kernel IR.
-  int words = 2;
+  int words = 3;
   size_t carries = 0;
   std::vector<Parameter> parameters;
   std::optional<Lanes> lanes;
@@ -84,6 +89,7 @@ struct NativeLoop {
   // Kernels that it calls, and the words for their addresses and for that of `run_kernel`.
   std::vector<std::pair<int, std::shared_ptr<const kernels::Kernel>>> kernels;
   int run_kernel = -1;
+  int pause = -1;  // The word for a function that inner loops call, before one for its argument.
   bool is_slow_to_start = false;  // Copying its carries in costs more than several trips do.
   mutable std::atomic<int64_t> last_trips = 0;  // A guess at how much room lists will need.
 };

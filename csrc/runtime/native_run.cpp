@@ -60,10 +60,17 @@ class NativeRun {
     for (const auto& [word, size] : loop_.sizes) words_[word] = size.at(symbols_);
     for (const auto& [word, kernel] : loop_.kernels) point(word, kernel.get());
     if (loop_.run_kernel >= 0) words_[loop_.run_kernel] = reinterpret_cast<intptr_t>(&run_kernel);
+    if (loop_.pause >= 0) {
+      words_[loop_.pause] = reinterpret_cast<intptr_t>(&pause);
+      point(loop_.pause + 1, this);
+    }
     if (loop_.lanes) largest = std::max(largest, cut_lanes(*loop_.lanes));
     add_scratch();
-    // Some milliseconds' worth.
-    if (!run_trips(4 * NativeLoop::kMaxElements / std::max<int64_t>(largest, 16))) return false;
+    words_[NativeLoop::kPatience] = most_at_once_ =
+        4 * NativeLoop::kMaxElements / std::max<int64_t>(largest, 16);
+    const bool is_finished = run_trips();
+    if (error_) std::rethrow_exception(error_);
+    if (!is_finished) return false;
     c10::SmallVector<Register, 16> results(operands.begin(), operands.begin() + loop_.carries);
     for (size_t i = 0; i < results.size(); ++i) leave(i, results[i]);
     for (const auto [carry, other, is_last] : loop_.twins) {
@@ -235,6 +242,42 @@ class NativeRun {
       for (size_t body = 0; body < field.cases.size(); ++body) {
         point_to(field.cases[body], columns[i].cases[body], capacity);
       }
+      if (field.inner.empty()) continue;
+      const Columns& inner = *columns[i].inner;
+      words_[field.records] = inner.records;
+      words_[field.capacity] = inner.capacity;
+      point_to(field.inner, inner.columns, inner.capacity);
+    }
+  }
+
+  // Notes what inner loops have added to the lists in these columns. One that is full gets more
+  // room, if `grows`. No trip is then writing to it, since each starts by making sure of room.
+  void count_inner_records(const std::vector<NativeLoop::Field>& fields,
+                           const std::vector<Column>& columns, bool grows) {
+    for (size_t i = 0; i < fields.size(); ++i) {
+      if (fields[i].inner.empty()) continue;
+      Columns& inner = *columns[i].inner;
+      inner.records = words_[fields[i].records];
+      count_inner_records(fields[i].inner, inner.columns, grows);
+      if (!grows || inner.records < inner.capacity) continue;
+      inner.reserve(2 * inner.capacity);
+      words_[fields[i].capacity] = inner.capacity;
+      point_to(fields[i].inner, inner.columns, inner.capacity);
+    }
+  }
+
+  static int pause(NativeRun* run, void* /*words*/) noexcept {
+    try {
+      for (size_t i = 0; i < run->lists_.size(); ++i) {
+        if (const Columns* list = run->lists_[i].get())
+          run->count_inner_records(run->loop_.parameters[i].fields, list->columns, true);
+      }
+      run->words_[NativeLoop::kPatience] = run->most_at_once_;
+      run->context_.poll();
+      return 0;
+    } catch (...) {
+      run->error_ = std::current_exception();
+      return 1;
     }
   }
 
@@ -256,9 +299,9 @@ class NativeRun {
       words[loop_.buffers[i].word] = words[NativeLoop::kScratch] + buffer_offsets_[i];
   }
 
-  bool run_trips(int64_t most_at_once) {
+  bool run_trips() {
     for (int64_t trips = 0;; trips += words_[NativeLoop::kFuel]) {
-      int64_t fuel = most_at_once;
+      int64_t fuel = most_at_once_;
       for (size_t i = 0; i < lists_.size(); ++i) {
         Columns* list = lists_[i].get();
         if (!list) continue;
@@ -272,6 +315,7 @@ class NativeRun {
         if (!lists_[i]) continue;
         const int64_t records = words_[loop_.parameters[i].word];
         done = records - std::exchange(lists_[i]->records, records);
+        count_inner_records(loop_.parameters[i].fields, lists_[i]->columns, false);
       }
       if (status == NativeLoop::kFinished)
         loop_.last_trips.store(trips + done, std::memory_order_relaxed);
@@ -306,6 +350,8 @@ class NativeRun {
   Words words_;  // Of the whole loop, or of its first block of lanes.
   std::vector<Words> later_blocks_;
   int64_t tasks_ = 1;
+  int64_t most_at_once_ = 0;  // Some milliseconds' worth of trips.
+  std::exception_ptr error_;  // Of a pause.
   c10::SmallVector<Register, 16> held_;
   std::vector<std::shared_ptr<Columns>> lists_;  // For each parameter, if it grows.
   std::vector<std::shared_ptr<const Columns>> read_;

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 import torch
-from support import assert_parity, leaf, source
+from support import assert_parity, bytecode, leaf, source
 
 from torch_anf._capture import llvm
 
@@ -33,6 +33,25 @@ def test_machine_code_has_the_interpreters_bits(dtype, shape, caplog):
         assert caplog.text.count("machine code") == 1
     torch.testing.assert_close(again, interpreted, rtol=0, atol=0, equal_nan=True)
     torch.testing.assert_close(again, functions(x, y), equal_nan=True)
+
+
+RARER = "tan asin acos atan sinh cosh atanh exp2 log2 log10 erfc lgamma round trunc frac isinf"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_rarer_functions_fuse_and_keep_eagers_special_values(dtype):
+    unary = [getattr(torch, name) for name in RARER.split()]
+    binary = [torch.atan2, torch.hypot, torch.fmod, torch.remainder, torch.logaddexp]
+
+    def every(x, y):
+        return [f(x) for f in unary] + [f(x, y) for f in binary] + [x % -1.5, x.fmod(2)]
+
+    values = torch.tensor([*SPECIAL, 0.5, 1.5, 2.5, -0.5, 0.3, -0.7, 3.0, 2.0**23 + 1], dtype=dtype)
+    x, y = (z.contiguous() for z in torch.meshgrid(values, values, indexing="ij"))
+    assert "aten" not in bytecode(every, x, y)
+    compiled = source(every)
+    for _ in range(2):
+        torch.testing.assert_close(compiled(x, y), every(x, y), equal_nan=True)
 
 
 def test_an_absent_gradient_meets_no_infinity():

@@ -32,7 +32,7 @@ M[picks]; M.index_select(0, picks); M.index_add(0, picks, M); M.softmax(1); M.lo
 M * (t % 3) / 2
 """
 ROWS = """
-V + V; V * S; V.cos(); M[0]; M[-1]; M[t % 2]; M.mean(0); (M + xs[t]).amax(0); w @ V; V @ w
+V + V; V * S; V.roll(1); V.atan(); V.cos(); M[0]; M[-1]; M[t % 2]; M.mean(0); (M + xs[t]).amax(0); w @ V; V @ w
 w.diagonal() * V; torch.diag(V) @ V; (M + xs[t]).logsumexp(0); M.t() @ M[:, 0]
 """
 NUMBERS = (
@@ -69,6 +69,10 @@ def statements(rng, count, may_branch):
             lines.append(rng.choice(["if a.sum() > 0.1:", "if t % 2 == 0:", "if s < 0.3:"]))
             lines += ["    " + x for x in statements(rng, 2, False)]
             lines += ["else:", *("    " + x for x in statements(rng, 1, False))] * rng.randrange(2)
+        elif may_branch and rng.random() < 0.15:
+            lines.append(rng.choice(["for _ in range(t % 3):", "for _ in range(t % 2 + 1):"]))
+            inside = statements(rng, 2, rng.random() < 0.5)
+            lines += ["    " + x for x in inside if "kept" not in x] or ["    pass"]
         else:
             allowed = [x for x in choices(STATEMENTS) if may_branch or "kept" not in x]
             lines += filled(rng, rng.choice(allowed), 2).split("|")

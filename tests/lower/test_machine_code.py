@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -75,7 +76,29 @@ def wide_cell(h, w, trips):
     return h
 
 
+def substeps(state, rates, trips):
+    loss = 0
+    for t in range(trips):
+        for _ in range(trips + t):
+            prey, hunters = state
+            state = state + 0.01 * rates.sin() * torch.stack([prey - hunters, prey * hunters.cos()])
+        loss = loss + state[0].square()
+    return loss
+
+
+def implicit(u, rate, trips):
+    for _ in range(trips):
+        guess, change = u, u.new_ones([])
+        while change > 1e-3:
+            better = u + 0.2 * (rate * guess.roll(1)).sin() / (1 + rate.square())
+            guess, change = better, (better - guess).abs().max()
+        u = 0.9 * guess
+    return u
+
+
 SIMULATORS = {
+    substeps: [(2,), (2,)],
+    implicit: [(70,), (70,)],
     recurrence: [(), ()],
     gravity: [(19, 3), (19,)],
     waves: [(7, 21), (7, 21)],
@@ -91,7 +114,7 @@ def test_simulator_matches_eager_as_machine_code(function):
     makers = [lambda n=n: (*(leaf(*x) for x in SIMULATORS[function]), n) for n in (10, 1, 12)]
     assert_parity(function, *makers, build=source, tolerance=1e-6)
     text = bytecode(function, *makers[0]())
-    assert text.count("# runs as machine code") == 2, text
+    assert "# runs as machine code" in text and "no machine code" not in text, text
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -139,6 +162,47 @@ def test_a_long_loop_outgrows_its_lists():
         results = [f(x, rate, trips) for f in (source(recurrence), recurrence)]
         torch.testing.assert_close(*results)
         torch.testing.assert_close(*(torch.autograd.grad(y, rate) for y in results))
+
+
+def test_inner_loops_outgrow_their_lists():
+    def nested(x, rate, counts):
+        for count in counts:
+            for _ in range(count.item()):
+                for _ in range(count.item() % 7):
+                    x = x + 0.001 * (rate * x).cos()
+                x = x * 0.999
+        return x
+
+    compiled = source(nested)
+    for counts in ([1] * 10, [0, 3, 2000, 0, 0, 7, 1, 1, 300, 0], [0] * 10):
+        x, rate = leaf(3), leaf(3)
+        results = [f(x, rate, torch.tensor(counts)).sum() for f in (compiled, nested)]
+        torch.testing.assert_close(*results)
+        slopes = (torch.autograd.grad(y, (x, rate), materialize_grads=True) for y in results)
+        torch.testing.assert_close(*slopes)
+
+
+def test_a_signal_stops_an_endless_inner_loop():
+    def spinning(x, limits):
+        for limit in limits:
+            while x < limit:
+                x = (x + 1).clamp(max=20)
+        return x
+
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    compiled, x, limits = source(spinning), torch.zeros(()), torch.arange(12.0)
+    assert compiled(x, limits) == 11
+    assert "no machine code" not in bytecode(spinning, x, limits)
+    before = signal.signal(signal.SIGALRM, stop)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            compiled(x, limits * 10)
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    assert compiled(x, limits) == 11
 
 
 def test_a_new_size_makes_no_new_code(caplog):

@@ -73,6 +73,8 @@ class Interpreter {
         assign(instruction.results, chosen.results);
       } else if (instruction.op == Op::For) {
         if (const int status = repeat(instruction)) return status;
+      } else if (instruction.op == Op::While) {
+        if (const int status = repeat_while(instruction)) return status;
       } else {
         const ir::Id typed = instruction.results.empty() ? x[instruction.op == Op::Store ? 1 : 2]
                                                          : instruction.results[0];
@@ -92,6 +94,17 @@ class Interpreter {
       assign(carries, body.results);
     }
     assign(loop.results, carries);
+    return 0;
+  }
+
+  int repeat_while(const ir::Instruction& loop) {
+    const ir::Block& body = loop.blocks[0];
+    std::span<const ir::Id> next = loop.operands;
+    for (; is_true(next[0]); next = body.results) {
+      assign(body.parameters, next.subspan(1));
+      if (const int status = run(body)) return status;
+    }
+    assign(loop.results, next.subspan(1));
     return 0;
   }
 
@@ -136,6 +149,12 @@ class Interpreter {
       case Op::Insert:
         std::copy_n(lanes<T>(x[0]), count, y);
         y[immediate] = *lanes<T>(x[1]);
+        return;
+      case Op::Shuffle:
+        for (int i = 0; i < count; ++i) {
+          const std::ldiv_t from = std::ldiv(number(x[2 + i]), types_[x[0]].lanes);
+          y[i] = lanes<T>(x[from.quot])[from.rem];
+        }
         return;
       case Op::Any:
         *y = std::memchr(places_[x[0]], 1, bytes(x[0])) ? 1 : 0;

@@ -1,6 +1,9 @@
 #include "kernels/ir/builder.h"
 
+#include <algorithm>
 #include <bit>
+#include <numeric>
+#include <span>
 #include <utility>
 
 namespace anf::kernels::ir {
@@ -34,11 +37,30 @@ Value extract(Value a, int first, int lanes) {
   return a.builder->add(Op::Extract, {a.type().scalar, lanes}, {a}, first);
 }
 
+Value shuffled(Value a, Value b, const std::vector<int>& picks) {
+  Values operands = {a, b};
+  for (const int pick : picks) operands.push_back(a.builder->integer(pick));
+  return a.builder->add(Op::Shuffle, {a.type().scalar, static_cast<int>(picks.size())}, operands);
+}
+
 // Up to this many, lanes that lie apart are moved one by one, which beats a gather.
 constexpr int kFewLanes = 4;
 
 bool is_dense(Type type, const Access& access) {
   return !access.stride || type.lanes == 1 || access.stride->known() == bytes_of(type.scalar);
+}
+
+// The stride in elements, if the lanes lie so close that moving all that is between them and
+// shuffling it beats a gather.
+std::optional<int> short_step(Type type, const Access& access) {
+  constexpr int64_t kMost = 4;
+  const int64_t size = bytes_of(type.scalar);
+  const auto bytes = access.stride.value().known();
+  if (!bytes || *bytes % size != 0 || std::abs(*bytes) > kMost * size || !type.is_float() ||
+      type.lanes * kMost > kMaxLanes || (type.lanes <= kFewLanes && *bytes != -size)) {
+    return std::nullopt;
+  }
+  return static_cast<int>(*bytes / size);
 }
 
 Value lane_offsets(Value stride, int lanes) {
@@ -106,7 +128,9 @@ Block Builder::block(const Values& parameters, const Branch& contents) {
 
 Values Builder::add_control(Instruction instruction, const Values& operands) {
   Values results;
-  for (const Id id : instruction.blocks[0].results) results.push_back(define(function_.types[id]));
+  const std::span<const Id> yielded = instruction.blocks[0].results;
+  for (const Id id : yielded.subspan(instruction.op == Op::While ? 1 : 0))
+    results.push_back(define(function_.types[id]));
   instruction.results = ids_of(results);
   instruction.operands = ids_of(operands);
   current_->instructions.push_back(std::move(instruction));
@@ -149,6 +173,16 @@ void Builder::repeat(Value end, const std::function<void(Value)>& trip) {
     trip(index);
     return Values();
   });
+}
+
+Values Builder::repeat_while(Value go, const Values& carries,
+                             const std::function<Values(const Values&)>& trip) {
+  Values parameters;
+  for (const Value& carry : carries) parameters.push_back(define(carry.type()));
+  Values operands = carries;
+  operands.insert(operands.begin(), go);
+  return add_control(
+      {.op = Op::While, .blocks = {block(parameters, [&] { return trip(parameters); })}}, operands);
 }
 
 Value apply(Op op, const Values& operands) {
@@ -223,6 +257,35 @@ Value any(Value mask) {
   return mask.type().lanes == 1 ? mask : mask.builder->add(Op::Any, {Scalar::Bool}, {mask});
 }
 
+Value assemble(Builder& builder, Scalar scalar, const std::vector<std::optional<Lane>>& lanes) {
+  const int count = static_cast<int>(lanes.size());
+  std::vector<int> in_order(count);
+  std::iota(in_order.begin(), in_order.end(), 0);
+  std::optional<Value> whole;
+  std::vector<bool> is_done(count);
+  for (int first = 0; first < count; ++first) {
+    const std::optional<Lane>& lane = lanes[first];
+    if (!lane || is_done[first]) continue;
+    const Value source = lane->of;
+    if (count == 1) return source.type().lanes == 1 ? source : extract(source, lane->number, 1);
+    std::vector<int> picks = in_order;  // That put the source's lanes in their places.
+    std::vector<int> blend = in_order;  // That take those, and the others from `whole`.
+    for (int i = 0; i < count; ++i) {
+      const std::optional<Lane>& other = lanes[i];
+      const bool is_from_it = other && other->of.id == source.id;
+      picks[i] = is_from_it ? other->number : std::min(i, source.type().lanes - 1);
+      blend[i] += is_from_it ? count : 0;
+      is_done[i] = is_done[i] || is_from_it;
+    }
+    const Value placed = source.type().lanes == 1 ? splat(source, count)
+                         : picks == in_order && source.type().lanes == count
+                             ? source
+                             : shuffled(source, source, picks);
+    whole = whole ? shuffled(*whole, placed, blend) : placed;
+  }
+  return whole ? *whole : builder.constant({scalar, count}, 0);
+}
+
 Value reduce(Value a, const std::function<Value(Value, Value)>& combine) {
   const int lanes = a.type().lanes;
   if (lanes == 1) return a;
@@ -247,6 +310,14 @@ Value load(Type type, const Access& access, std::optional<Value> otherwise) {
   if (!access.mask && is_dense(type, access)) return builder.add(Op::Load, type, {access.pointer});
   if (!access.mask && access.stride.value().known() == 0) {
     return splat(scalar_at(access.pointer), type.lanes);
+  }
+  if (const auto step = access.mask ? std::nullopt : short_step(type, access)) {
+    const int span = (type.lanes - 1) * std::abs(*step) + 1;
+    const Value start = *step < 0 ? lane_pointer(access, type.lanes - 1) : access.pointer;
+    const Value all = builder.add(Op::Load, {type.scalar, span}, {start});
+    std::vector<int> picks(type.lanes);
+    for (int i = 0; i < type.lanes; ++i) picks[i] = (*step < 0 ? span - 1 : 0) + i * *step;
+    return shuffled(all, all, picks);
   }
   Value vector = otherwise ? *otherwise : builder.constant(type, 0);
   if (!access.mask && type.lanes <= kFewLanes) {
@@ -276,6 +347,17 @@ void store(const Access& access, Value value) {
     for (int lane = 0; lane < lanes; ++lane) {
       builder.add_effect(Op::Store, {lane_pointer(access, lane), extract(value, lane, 1)});
     }
+  } else if (const auto step = short_step(value.type(), access); step > 1 && !access.mask) {
+    const int span = (lanes - 1) * *step + 1;
+    std::vector<int> picks(span);
+    std::vector<int> is_own(span);
+    for (int i = 0; i < span; ++i) {
+      picks[i] = i / *step;
+      is_own[i] = i % *step == 0 ? 2 : 0;
+    }
+    const Type pair{Scalar::Bool, 2};
+    const Value mask = shuffled(builder.integer(0, pair), builder.integer(1, pair), is_own);
+    builder.add_effect(Op::Store, {access.pointer, shuffled(value, value, picks), mask});
   } else {
     const Value mask = access.mask ? *access.mask : splat(builder.boolean(true), lanes);
     const Value offsets = lane_offsets(access.stride.value(), lanes);

@@ -48,6 +48,9 @@ class Builder {
   using Trip = std::function<Values(Value index, const Values& carries)>;
   Values repeat(Value begin, Value end, int64_t step, const Values& carries, const Trip& trip);
   void repeat(Value end, const std::function<void(Value index)>& trip);
+  // The trip gives the next `go`, and then the carries.
+  Values repeat_while(Value go, const Values& carries,
+                      const std::function<Values(const Values& carries)>& trip);
 
  private:
   friend struct Value;
@@ -82,6 +85,15 @@ Value convert(Value a, Scalar scalar);
 Value bitcast(Value a, Scalar scalar);
 Value splat(Value a, int lanes);
 Value any(Value mask);
+
+// A lane of a vector, or a scalar.
+struct Lane {
+  Value of;
+  int number = 0;
+};
+// A vector of these lanes, in few instructions. Where one is missing, any value will do.
+Value assemble(Builder& builder, Scalar scalar, const std::vector<std::optional<Lane>>& lanes);
+
 // Combines all the lanes, as a tree.
 Value reduce(Value a, const std::function<Value(Value, Value)>& combine);
 

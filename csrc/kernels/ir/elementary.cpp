@@ -124,8 +124,16 @@ class Functions {
     return is_cosine ? y : flip_sign(y, sign_bit(x));
   }
 
+  // Beside this much, no fraction has room. Larger numbers have none.
+  static Value round(Value x) {
+    const Value whole = x.like(1 / Limits::epsilon());
+    return select(abs(x) < whole, flip_sign(abs(x) + whole - whole, sign_bit(x)), x);
+  }
+
   static Value compute(Math math, Value x) {
     switch (math) {
+      case Math::Round:
+        return round(x);
       case Math::Exp:
         return exp(x);
       case Math::Expm1:
@@ -140,8 +148,11 @@ class Functions {
         return sigmoid(x);
       case Math::Erf:
         return erf(x);
-      default:
+      case Math::Sin:
+      case Math::Cos:
         return sine_or_cosine(x, math);
+      default:
+        return from_library(math, {x});
     }
   }
 
@@ -184,6 +195,34 @@ class Functions {
 
 }  // namespace
 
+std::string_view library_name(Math math) {
+  using enum Math;
+  static constexpr auto kNames =
+      std::to_array<std::pair<Math, std::string_view>>({{Erf, "erf"},
+                                                        {Sin, "sin"},
+                                                        {Cos, "cos"},
+                                                        {Tan, "tan"},
+                                                        {Asin, "asin"},
+                                                        {Acos, "acos"},
+                                                        {Atan, "atan"},
+                                                        {Sinh, "sinh"},
+                                                        {Cosh, "cosh"},
+                                                        {Atanh, "atanh"},
+                                                        {Exp2, "exp2"},
+                                                        {Log2, "log2"},
+                                                        {Log10, "log10"},
+                                                        {Erfc, "erfc"},
+                                                        {Lgamma, "lgamma"},
+                                                        {Pow, "pow"},
+                                                        {Atan2, "atan2"},
+                                                        {Hypot, "hypot"},
+                                                        {Fmod, "fmod"}});
+  for (const auto& [known, name] : kNames) {
+    if (known == math) return name;
+  }
+  return {};
+}
+
 Value compute(Math math, const Values& operands) {
   const Value a = operands[0];
   const Value b = operands.back();
@@ -213,6 +252,9 @@ Value compute(Math math, const Values& operands) {
     case Math::Div:
       return a / b;
     case Math::Pow:
+    case Math::Atan2:
+    case Math::Hypot:
+    case Math::Fmod:
       return from_library(math, {a, b});
     case Math::Maximum:
       return select(is_nan(b), b, at_least(a, b));

@@ -48,6 +48,7 @@ enum class Op : uint8_t {
   Splat,    // A scalar in every lane.
   Extract,  // The result's count of lanes, from lane `immediate` on.
   Insert,   // vector, scalar: puts it in lane `immediate`
+  Shuffle,  // a, b, and for each lane a constant: which it takes of a's lanes and then b's
   Any,      // Whether any lane is true.
   Offset,   // pointer, bytes
   Load,     // pointer [, mask, otherwise]. No lane outside the mask is touched.
@@ -58,6 +59,7 @@ enum class Op : uint8_t {
   Require,  // Returns the status `immediate` unless its operand is true.
   If,       // condition: the results of the first block, or else of the second
   For,      // begin, end, carries...: runs the block on (i, carries...) in steps of `immediate`
+  While,    // go, carries...: runs the block on the carries. It yields the next go, and them.
 };
 
 std::string_view name_of(Op op);
@@ -88,8 +90,11 @@ struct Function {
   Block body;               // Its parameter is the pointer. If it gets to its end, the status is 0.
 };
 
-// For what is too long or too rare to write out: Pow, Erf, and Sin and Cos of large angles. It puts
-// its results in `a`, and may touch kMaxLanes elements of both operands.
+// The name in C's <math.h> of what Op::Library may compute, or nothing. Those functions are too
+// long or too rare to write out. Sin and Cos are among them for the sake of large angles.
+std::string_view library_name(Math math);
+
+// It puts its results in `a`, and may touch kMaxLanes elements of both operands.
 using LibraryFunction = void (*)(void* a, const void* b, int64_t count);
 using Library = LibraryFunction (*)(Math math, Scalar scalar);
 

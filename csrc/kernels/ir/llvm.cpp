@@ -104,8 +104,8 @@ class LlvmPrinter {
     for (const Instruction& instruction : block.instructions) {
       if (instruction.op == Op::If) {
         print_if(instruction);
-      } else if (instruction.op == Op::For) {
-        print_for(instruction);
+      } else if (instruction.op == Op::For || instruction.op == Op::While) {
+        print_loop(instruction);
       } else if (instruction.results.empty()) {
         print_effect(instruction);
       } else {
@@ -144,37 +144,51 @@ class LlvmPrinter {
     merge(choice.results, {choice.blocks[0].results, choice.blocks[1].results}, labels);
   }
 
-  // The test comes last. The latch names the next carries, which the phis need before they exist.
-  void print_for(const Instruction& loop) {
+  // For and While. The test comes last. The latch names the next values of the block's parameters,
+  // which the phis need before they exist.
+  void print_loop(const Instruction& loop) {
     const Block& block = loop.blocks[0];
+    const bool counts = loop.op == Op::For;
     const string before = label_;
     const string head = fresh();
     const string latch = fresh();
     const string end = fresh();
-    const string bound = names_[loop.operands[1]];
-    const string enters = emit("icmp slt " + typed(loop.operands[0]) + ", " + bound);
-    out_ << "  br i1 " << enters << ", label " << head << ", label " << end << "\n";
+    const auto go_on = [&](const string& index, const std::vector<Id>& given) {
+      const string test = counts ? emit("icmp slt i64 " + index + ", " + names_[loop.operands[1]])
+                                 : names_[given[0]];
+      out_ << "  br i1 " << test << ", label " << head << ", label " << end << "\n";
+    };
+    const auto carries_in = [&](const std::vector<Id>& ids) {
+      return std::vector<Id>(ids.end() - std::ssize(loop.results), ids.end());
+    };
+    go_on(names_[loop.operands[0]], loop.operands);
     start(head);
+    const auto add_phi = [&](Id parameter, Id first) {
+      string next = fresh();
+      names_[parameter] = emit("phi " + llvm_type(types_[first]) + " [" + names_[first] + ", " +
+                               before + "], [" + next + ", " + latch + "]");
+      return next;
+    };
+    const string index = counts ? add_phi(block.parameters[0], loop.operands[0]) : "";
+    const std::vector<Id> firsts = carries_in(loop.operands);
+    const std::vector<Id> lasts = carries_in(block.results);
     std::vector<string> nexts;
-    for (size_t i = 0; i < block.parameters.size(); ++i) {
-      const Operand first = operand(loop.operands[i == 0 ? 0 : i + 1]);
-      names_[block.parameters[i]] = emit("phi " + first.type + " [" + first.name + ", " + before +
-                                         "], [" + nexts.emplace_back(fresh()) + ", " + latch + "]");
-    }
+    for (const Id carry : carries_in(block.parameters))
+      nexts.push_back(add_phi(carry, firsts[nexts.size()]));
     print(block);
     out_ << "  br label " << latch << "\n";
     start(latch);
-    out_ << "  " << nexts[0] << " = add nsw " << typed(block.parameters[0]) << ", "
-         << loop.immediate << "\n";
-    for (size_t i = 0; i < block.results.size(); ++i) {
-      const Operand next = operand(block.results[i]);
-      out_ << "  " << nexts[i + 1] << " = bitcast " << next.text() << " to " << next.type << "\n";
+    if (counts) {
+      out_ << "  " << index << " = add nsw " << typed(block.parameters[0]) << ", " << loop.immediate
+           << "\n";
     }
-    const string goes_on = emit("icmp slt i64 " + nexts[0] + ", " + bound);
-    out_ << "  br i1 " << goes_on << ", label " << head << ", label " << end << "\n";
+    for (size_t i = 0; i < lasts.size(); ++i) {
+      const Operand next = operand(lasts[i]);
+      out_ << "  " << nexts[i] << " = bitcast " << next.text() << " to " << next.type << "\n";
+    }
+    go_on(index, block.results);
     start(end);
-    const std::vector<Id> firsts(loop.operands.begin() + 2, loop.operands.end());
-    merge(loop.results, {firsts, block.results}, {before, latch});
+    merge(loop.results, {firsts, lasts}, {before, latch});
   }
 
   Operand to_memory(Id id) {
@@ -336,6 +350,11 @@ class LlvmPrinter {
         return shuffle(operand(x[0]), type.lanes, instruction.immediate, 1);
       case Op::Insert:
         return emit("insertelement " + typed(x[0]) + ", " + typed(x[1]) + lane);
+      case Op::Shuffle: {
+        const Type picks = type.with(Scalar::I32);
+        return emit("shufflevector " + typed(x[0]) + ", " + typed(x[1]) + ", " + llvm_type(picks) +
+                    " " + vector_of(picks, [&](int i) { return names_[x[2 + i]]; }));
+      }
       case Op::Any:
         return call("i1", "vector.reduce.or.v" + std::to_string(types_[x[0]].lanes) + "i1",
                     {operand(x[0])});

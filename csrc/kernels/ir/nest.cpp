@@ -26,11 +26,6 @@ double identity_of(Math reduction) {
   return reduction == Math::Maximum ? -INFINITY : INFINITY;
 }
 
-int arity_of(Math math) {
-  if (math <= Math::Constant) return 0;
-  return math == Math::Where ? 3 : math >= Math::Add ? 2 : 1;
-}
-
 class NestEmitter {
  public:
   NestEmitter(const Target& target, const Nest& nest)
@@ -155,13 +150,12 @@ class NestEmitter {
 
   // Counting a loop of a few cheap trips would cost as much as its work.
   bool unrolls(size_t level) const {
-    constexpr int64_t kMostWritten = 24;
     int64_t size = plan_.weight + std::ssize(plan_.streams);
-    for (; level < axes_.size() && size <= kMostWritten; ++level) {
+    for (; level < axes_.size() && size <= target_.most_unrolled; ++level) {
       const int64_t extent = axes_[level].extent.constant().value_or(INT32_MAX);
       size *= (extent + step_of(level) - 1) / step_of(level);
     }
-    return size <= kMostWritten;
+    return size <= target_.most_unrolled;
   }
 
   void emit_loop(size_t level, const Cursors& cursors, Value begin, Value end, bool is_masked) {

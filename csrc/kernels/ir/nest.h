@@ -47,6 +47,7 @@ struct Target {
   Builder& builder;
   int vector_bytes;
   std::function<Value(const Size&)> value_of;  // Of a size that has symbols.
+  int64_t most_unrolled = 24;  // Roughly the instructions that a loop may be written out as.
 };
 
 void emit(const Target& target, const Nest& nest);

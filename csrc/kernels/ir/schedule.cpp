@@ -8,7 +8,7 @@ namespace {
 int64_t weight_of(Math math) {
   constexpr int64_t kFunction = 24, kQuotient = 8;
   if (math <= Math::Constant) return 0;
-  if ((math >= Math::Exp && math <= Math::Cos) || math == Math::Pow) return kFunction;
+  if ((math >= Math::Exp && math <= Math::Cos) || !library_name(math).empty()) return kFunction;
   return math == Math::Div || (math >= Math::Sqrt && math <= Math::Reciprocal) ? kQuotient : 1;
 }
 

@@ -12,13 +12,13 @@ namespace anf::kernels::ir {
 namespace {
 
 constexpr auto kOpNames = std::to_array<std::string_view>(
-    {"constant",   "iota",        "neg",     "abs",     "sqrt",   "floor",      "ceil",
-     "add",        "sub",         "mul",     "div",     "and",    "or",         "xor",
-     "shift_left", "shift_right", "fma",     "library", "less",   "less_equal", "equal",
-     "not_equal",  "select",      "convert", "bitcast", "splat",  "extract",    "insert",
-     "any",        "offset",      "load",    "store",   "gather", "scatter",    "call",
-     "require",    "if",          "for"});
-static_assert(kOpNames.size() == static_cast<size_t>(Op::For) + 1);
+    {"constant",   "iota",        "neg",     "abs",     "sqrt",  "floor",      "ceil",
+     "add",        "sub",         "mul",     "div",     "and",   "or",         "xor",
+     "shift_left", "shift_right", "fma",     "library", "less",  "less_equal", "equal",
+     "not_equal",  "select",      "convert", "bitcast", "splat", "extract",    "insert",
+     "shuffle",    "any",         "offset",  "load",    "store", "gather",     "scatter",
+     "call",       "require",     "if",      "for",     "while"});
+static_assert(kOpNames.size() == static_cast<size_t>(Op::While) + 1);
 
 constexpr auto kScalarNames =
     std::to_array<std::string_view>({"b8", "i32", "i64", "f32", "f64", "ptr"});

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <span>
 #include <stdexcept>
+#include <unordered_map>
 
 #include "kernels/ir/function.h"
 
@@ -69,12 +70,34 @@ class Verifier {
       for (const Block& inner : blocks) block(inner, parameters, results);
       parameters.insert(parameters.begin(), kIndex);
       fits = operands == parameters && blocks.size() == 1 && instruction.immediate > 0;
+    } else if (instruction.op == Op::While) {
+      Types yielded = results;
+      yielded.insert(yielded.begin(), kCondition);
+      for (const Block& inner : blocks) block(inner, results, yielded);
+      fits = operands == yielded && blocks.size() == 1;
+    } else if (instruction.op == Op::Shuffle) {
+      fits =
+          blocks.empty() && results.size() == 1 && shuffle_fits(instruction.operands, results[0]);
     } else if (blocks.empty() && results.size() <= 1) {
       fits = results.empty() ? effect_fits(instruction.op, operands)
                              : value_fits(instruction, operands, results[0]);
     }
     if (!fits) require(false, std::string(name_of(instruction.op)) + " has the wrong types");
     define(instruction.results);
+    if (instruction.op == Op::Constant && results[0] == kIndex)
+      constants_[instruction.results[0]] = instruction.immediate;
+  }
+
+  bool shuffle_fits(const std::vector<Id>& x, Type y) const {
+    if (std::ssize(x) != 2 + y.lanes || y.lanes == 1) return false;
+    const Type from = types_[x[0]];
+    const auto is_lane = [&](Id id) {
+      const auto found = constants_.find(id);
+      return found != constants_.end() && found->second >= 0 &&
+             found->second < int64_t{2} * from.lanes;
+    };
+    return from == types_[x[1]] && from.scalar == y.scalar && from.lanes > 1 &&
+           std::all_of(x.begin() + 2, x.end(), is_lane);
   }
 
   static bool effect_fits(Op op, const Types& x) {
@@ -108,9 +131,9 @@ class Verifier {
       case Op::Div:
         return are_all(2, y) && (y.is_float() || y.is_int());
       case Op::Library: {
-        const auto is = [&](Math math) { return instruction.immediate == static_cast<int>(math); };
-        const bool is_unary = is(Math::Erf) || is(Math::Sin) || is(Math::Cos);
-        return (is_unary || is(Math::Pow)) && are_all(is_unary ? 1 : 2, y) && y.is_float();
+        const auto math = static_cast<Math>(lane);
+        return static_cast<int64_t>(math) == lane && !library_name(math).empty() &&
+               are_all(arity_of(math), y) && y.is_float();
       }
       case Op::And:
       case Op::Or:
@@ -160,6 +183,7 @@ class Verifier {
   const Types& types_;
   std::vector<State> states_;
   std::vector<Id> visible_;
+  std::unordered_map<Id, int64_t> constants_;
 };
 
 }  // namespace

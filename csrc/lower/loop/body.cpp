@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "kernels/ir/elementary.h"
+#include "lower/loop/fields.h"
+#include "lower/loop/inner.h"
 #include "lower/loop/numbers.h"
 #include "lower/loop/tensors.h"
 #include "ops/control.h"
@@ -10,51 +12,6 @@
 
 namespace anf::vm::loop {
 namespace {
-
-// As it is kept in a list, or handed out of a branch.
-Type stored_type(const Type& type) {
-  if (type.is(Kind::Zero) || type.is(Kind::Token)) return Kind::Zero;
-  if (type.is(Kind::List)) return Kind::List;
-  const TensorType* tensor = type.tensor();
-  if (!tensor) return kind_of_number(type);
-  if (!tensor->has_sizes() || !tensor->device.is_cpu())
-    throw NoCode("a value of type " + type.str());
-  const Type dense = TensorType::dense(tensor->dtype, tensor->device, tensor->sizes);
-  return type.maybe_zero() ? dense.or_zero() : dense;
-}
-
-// What a body's result holds, if that is a list of residuals.
-NodeSpan residuals_in(const Node* list) {
-  if (list->type.is(Kind::Zero)) return {};
-  if (!list->calls(Op::ListAdd) || !list->operand(0)->type.is(Kind::Zero) ||
-      list->operand(1)->type.integer() != 0) {
-    throw NoCode("a list that grows in a branch");
-  }
-  return list->operands().subspan(2);
-}
-
-Field result_field(const Node* choice, size_t index) {
-  Field field{stored_type(choice->type.elements().at(index))};
-  if (!field.type.is(Kind::List)) return field;
-  for (Graph* body : bodies_of(choice)) {
-    std::vector<Field>& fields = field.cases.emplace_back();
-    for (const Node* saved : residuals_in(results_of(body)[index]))
-      fields.push_back(field_written(saved));
-  }
-  return field;
-}
-
-// The one call of list_get that a branch's body makes of its residuals, or null.
-const Node* residuals_read(const Manager& manager, const Node* parameter) {
-  const auto uses = manager.uses(parameter);
-  if (uses.empty()) return nullptr;
-  const Node* read = uses[0].user;
-  if (uses.size() > 1 || !read || !read->calls(Op::ListGet) ||
-      read->operand(1)->type.integer() != 0) {
-    throw NoCode("a list that a branch reads");
-  }
-  return read;
-}
 
 class BodyEmitter {
  public:
@@ -114,6 +71,15 @@ class BodyEmitter {
       case Op::SwitchLayer:
         emit_choice(call);
         return true;
+      case Op::Loop:
+        emit_inner_loop(values_, manager_, call);
+        return true;
+      case Op::ListSize: {
+        const std::optional<Records> list = values_.item(call->operand(0)).records;
+        if (!list) throw NoCode("this use of a list");
+        define_number(call, list->count * frame_.builder.integer(std::ssize(*list->fields)));
+        return true;
+      }
       default:
         return call->calls("_local_scalar_dense") && emit_item(call);
     }
@@ -140,29 +106,17 @@ class BodyEmitter {
       const Array memory = values_.scratch(*type);
       place.data = memory.data();
       place.buffer = memory.pieces[0].buffer;
-      if (field.type.maybe_zero()) place.present = frame_.address(frame_.add_word());
+      if (field.type.maybe_zero()) place.present = frame_.cell(ir::Scalar::Bool);
+    } else if (!field.inner.empty()) {
+      throw NoCode("a loop in a branch");
     } else if (!field.type.is(Kind::Zero)) {
-      place.data = frame_.address(frame_.add_word());
+      place.data = frame_.cell(field.type.is(Kind::List) ? ir::Scalar::I64 : scalar_of(field.type));
     }
     for (const std::vector<Field>& fields : field.cases) {
       std::vector<Place>& places = place.cases.emplace_back();
       for (const Field& inner : fields) places.push_back(scratch_for(inner));
     }
     return place;
-  }
-
-  // To a body, the memory of the code around it is not its own.
-  static void disown(Item& item) {
-    for (size_t i = 0; item.array && i < item.array->pieces.size(); ++i)
-      item.array->pieces[i].buffer = -1;
-    std::ranges::for_each(item.elements, [](Item& element) { disown(element); });
-  }
-
-  static void disown(Place& place) {
-    place.buffer = -1;
-    for (std::vector<Place>& places : place.cases) {
-      std::ranges::for_each(places, [](Place& inner) { disown(inner); });
-    }
   }
 
   void emit_choice(const Node* call) {
@@ -175,14 +129,18 @@ class BodyEmitter {
 
     const std::vector<Graph*> bodies = bodies_of(call);
     ir::Builder& builder = frame_.builder;
-    const ir::Value index = call->calls(Op::Branch)
-                                ? convert(!truth(call->operand(0)), ir::Scalar::I64)
-                                : values_.number(call->operand(0));
-    builder.require((builder.integer(0) <= index) & (index < builder.integer(std::ssize(bodies))),
-                    ir::kGivesUp);
-    for (int64_t i = 0; i < std::ssize(bodies); ++i) {
-      builder.when(equal(index, builder.integer(i)),
-                   [&] { emit_case(bodies[i], i, arguments, places); });
+    const auto side = [&](int64_t i) {
+      emit_case(bodies[i], i, arguments, places);
+      return ir::Values();
+    };
+    if (call->calls(Op::Branch)) {
+      builder.choose(truth(call->operand(0)), [&] { return side(0); }, [&] { return side(1); });
+    } else {
+      const ir::Value index = values_.number(call->operand(0));
+      const ir::Value count = builder.integer(std::ssize(bodies));
+      builder.require((builder.integer(0) <= index) & (index < count), ir::kGivesUp);
+      for (int64_t i = 0; i < std::ssize(bodies); ++i)
+        builder.when(equal(index, builder.integer(i)), [&] { side(i); });
     }
     Item results;
     for (const Place& place : places) results.elements.push_back(item_at(place));
@@ -235,34 +193,6 @@ class BodyEmitter {
 };
 
 }  // namespace
-
-Field field_written(const Node* node) {
-  if (!node->type.is(Kind::List)) return {stored_type(node->type)};
-  if (!node->calls(Op::GetItem) || !chooses_body(node->operand(0)))
-    throw NoCode("a list in a list");
-  return result_field(node->operand(0), node->operand(1)->type.integer().value());
-}
-
-std::vector<Field> fields_read(const Manager& manager, const Node* call) {
-  if (!call->type.is(Kind::Tuple)) throw NoCode("a read of a list");
-  std::vector<Field> fields(call->type.elements().size(), Field{Kind::Zero});
-  for (const Use& use : manager.uses(call)) {
-    if (!use.user || !use.user->calls(Op::GetItem)) throw NoCode("a read of a list");
-    Field& field = fields.at(use.user->operand(1)->type.integer().value());
-    field.type = stored_type(use.user->type);
-    for (const auto [choice, position] :
-         field.type.is(Kind::List) ? manager.uses(use.user) : std::span<const Use>()) {
-      if (!choice || !chooses_body(choice) || !field.cases.empty())
-        throw NoCode("a list in a list");
-      for (const Graph* body : bodies_of(choice)) {
-        const Node* read =
-            residuals_read(manager, body->parameters[position - first_argument(choice)]);
-        field.cases.push_back(read ? fields_read(manager, read) : std::vector<Field>());
-      }
-    }
-  }
-  return fields;
-}
 
 void emit_calls(Values& values, const Manager& manager, const Graph* body,
                 const std::function<bool(const Node*)>& emit_other) {

@@ -5,13 +5,6 @@
 
 namespace anf::vm::loop {
 
-using Field = NativeLoop::Field;
-
-// The field for a value that a body saves. A branch's residuals get a case for each of its bodies.
-Field field_written(const Node* node);
-// The fields that a call of list_get expects.
-std::vector<Field> fields_read(const Manager& manager, const Node* call);
-
 // Gives every call of the body a value. Its parameters must have theirs. `emit_other` is asked
 // first about each call, and says whether it has dealt with it.
 void emit_calls(Values& values, const Manager& manager, const Graph* body,

@@ -28,7 +28,9 @@ ir::Value Frame::scratch(const Size& bytes) {
   if (const auto known = bytes.constant()) {
     const int64_t start = plan.scratch_bytes;
     plan.scratch_bytes += (*known + kLine - 1) / kLine * kLine;
-    return ir::offset(read(NativeLoop::kScratch, ir::Scalar::Pointer), start);
+    const ir::Value memory = ir::offset(read(NativeLoop::kScratch, ir::Scalar::Pointer), start);
+    if (is_small(bytes)) small_.push_back({memory.id, *known});
+    return memory;
   }
   if (bytes.is_unknown()) throw NoCode("a size that nothing names");
   plan.buffers.push_back({add_word(), bytes});
@@ -40,11 +42,24 @@ void Frame::call(std::shared_ptr<const kernels::Kernel> kernel, const ir::Values
   const int word = plan.kernels.emplace_back(add_word(), std::move(kernel)).first;
   const int first = plan.words;
   for (const ir::Value& pointer : pointers) ir::store({address(add_word())}, pointer);
-  const ir::Values operands = {read(plan.run_kernel, ir::Scalar::Pointer),
-                               read(word, ir::Scalar::Pointer), address(first)};
+  call(plan.run_kernel, read(word, ir::Scalar::Pointer), address(first));
+}
+
+void Frame::pause() {
+  if (plan.pause < 0) {
+    plan.pause = add_word();
+    add_word();
+  }
+  call(plan.pause, read(plan.pause + 1, ir::Scalar::Pointer), builder.arguments());
+}
+
+void Frame::call(int function, ir::Value first, ir::Value second) {
+  const ir::Values operands = {read(function, ir::Scalar::Pointer), first, second};
   const ir::Value status = builder.add(ir::Op::Call, {ir::Scalar::I32}, operands);
   builder.require(equal(status, status.like(0)), ir::kGivesUp);
 }
+
+ir::Function Frame::finish() { return promote(std::move(builder).finish(), small_, vector_bytes); }
 
 void Frame::count_work(const Size& elements) {
   constexpr size_t kMaxValues = 12'000;  // LLVM takes about half a second over these.

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "kernels/ir/builder.h"
+#include "kernels/ir/promote.h"
 #include "runtime/native_loop.h"
 
 namespace anf::vm::loop {
@@ -29,15 +30,29 @@ class Frame {
   ir::Value value_of(const Size& size);
   // New memory, which lasts for one trip.
   ir::Value scratch(const Size& bytes);
+  ir::Value cell(ir::Scalar scalar) { return scratch(bytes_of(scalar)); }
+  // Whether scratch memory of this size is kept in registers, where it can be.
+  bool is_small(const Size& bytes) const {
+    return bytes.constant() && bytes.hint() <= int64_t{4} * vector_bytes;
+  }
+  // Lets the VM make room in inner lists, and look for Ctrl-C.
+  void pause();
   void call(std::shared_ptr<const kernels::Kernel> kernel, const ir::Values& pointers);
   // Notes some work, and refuses a function that would be too large to be worth compiling.
   void count_work(const Size& elements);
 
   int lanes(ir::Scalar scalar) const { return vector_bytes / static_cast<int>(bytes_of(scalar)); }
 
+  ir::Function finish();
+
   ir::Builder builder;
   NativeLoop& plan;
   const int vector_bytes;
+
+ private:
+  void call(int function, ir::Value first, ir::Value second);
+
+  std::vector<ir::Private> small_;
 };
 
 }  // namespace anf::vm::loop

@@ -79,7 +79,12 @@ void emit(Frame& frame, const Nest& nest) {
     if (!times) return frame.value_of(size);
     return frame.read(frame.plan.lanes.value().units, ir::Scalar::I64) * frame.value_of(*times);
   };
-  ir::emit({frame.builder, frame.vector_bytes, value_of}, loops);
+  ir::Target target{frame.builder, frame.vector_bytes, value_of};
+  // Memory can become registers only if no loop walks it.
+  constexpr int64_t kMostUnrolled = 128;
+  if (frame.is_small(product_of(nest.shape) * bytes_of(nest.compute)))
+    target.most_unrolled = kMostUnrolled;
+  ir::emit(target, loops);
 }
 
 void emit_copy(Frame& frame, const Nest::Input& from, const Array& to) {

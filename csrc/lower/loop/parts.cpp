@@ -161,13 +161,14 @@ Array pad(Values& values, const Node* call) {
 Array roll(Values& values, const Node* call) {
   const Type& shifts = call->operand(1)->type;
   const Type& dims = call->operand(2)->type;
+  Array array = values.plain(call->operand(0));
+  const bool is_flat = dims.elements().empty() && array.rank() == 1;
   if (!shifts.constant() || !dims.constant() ||
-      dims.elements().size() != shifts.elements().size()) {
+      shifts.elements().size() != (is_flat ? 1 : dims.elements().size())) {
     throw NoCode("this roll");
   }
-  Array array = values.plain(call->operand(0));
-  for (size_t i = 0; i < dims.elements().size(); ++i) {
-    const int64_t dim = wrap_dim(dims.elements()[i], array.rank()).value();
+  for (size_t i = 0; i < shifts.elements().size(); ++i) {
+    const int64_t dim = is_flat ? 0 : wrap_dim(dims.elements()[i], array.rank()).value();
     const int64_t size = array.sizes[dim].constant().value_or(0);
     if (size == 0) throw NoCode("a roll along a size that varies");
     const int64_t shift = (shifts.elements()[i].integer().value() % size + size) % size;

@@ -45,15 +45,24 @@ std::vector<size_t> results_seen(const Manager& manager, const Graph* body) {
 // The parameters and calls whose memory a result of a trip may be, and whether as a view of it.
 using Sources = std::map<const Node*, bool>;
 
+Sources sources_of(Graph* body, size_t index);
+
 void add_sources(Node* node, bool is_view, Sources& sources) {
   for (; aliased(node); node = aliased(node)) is_view |= view_call(node) != nullptr;
   const Node* choice = node->calls(Op::GetItem) ? node->operand(0) : nullptr;
   const bool is_new = sources.try_emplace(node, is_view).second;
   if (!is_new && (!is_view || std::exchange(sources[node], true))) return;
-  if (!choice || !chooses_body(choice)) return;
+  if (!choice || !(chooses_body(choice) || choice->calls(Op::Loop))) return;
+  const int64_t index = node->operand(1)->type.integer().value();
   for (Graph* body : bodies_of(choice)) {
     Sources inner;
-    add_sources(results_of(body)[node->operand(1)->type.integer().value()], is_view, inner);
+    if (choice->calls(Op::Loop)) {
+      inner = sources_of(body, index);
+      inner.try_emplace(body->parameters[index], false);  // It may make no trip.
+      for (auto& [source, through_view] : inner) through_view |= is_view;
+    } else {
+      add_sources(results_of(body)[index], is_view, inner);
+    }
     for (const auto& [source, through_view] : inner) {
       const auto parameter = std::ranges::find(body->parameters, source);
       if (parameter == body->parameters.end()) {

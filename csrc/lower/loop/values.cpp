@@ -58,6 +58,11 @@ Item item_at(const Place& place) {
   if (const TensorType* type = place.type.tensor()) {
     item.array = Array::plain(*type, place.data, place.buffer);
     if (place.present) item.array->present = ir::load({ir::Scalar::Bool}, {*place.present});
+  } else if (place.list) {
+    const auto word = [&](int64_t i) {
+      return ir::load({ir::Scalar::I64}, {ir::offset(place.data, 8 * i)});
+    };
+    item.records = {&place.list->inner, word(0), word(1)};
   } else if (place.type.is(Kind::List)) {
     item.number = ir::load({ir::Scalar::I64}, {place.data});
   } else if (place.type.is_number()) {
@@ -68,6 +73,19 @@ Item item_at(const Place& place) {
     for (const Place& field : fields) residuals.elements.push_back(item_at(field));
   }
   return item;
+}
+
+void disown(Item& item) {
+  for (size_t i = 0; item.array && i < item.array->pieces.size(); ++i)
+    item.array->pieces[i].buffer = -1;
+  for (Item& element : item.elements) disown(element);
+}
+
+void disown(Place& place) {
+  place.buffer = -1;
+  for (std::vector<Place>& places : place.cases) {
+    for (Place& inner : places) disown(inner);
+  }
 }
 
 Values::Values(Frame& frame, const Manager& manager, const Graph* body)
@@ -240,7 +258,7 @@ void Values::finish() {
 }
 
 void Values::prefer(const Node* node, const Place& place) {
-  if (place.type.tensor()) homes_[node].push_back(place);
+  if (place.type.tensor() || place.list) homes_[node].push_back(place);
 }
 
 void Values::deliver_by_end(const Node* node, const Place& place) {
@@ -268,6 +286,12 @@ void Values::deliver(const Item& item, const Place& place) {
     ir::store({*place.present}, present ? *present : frame_.builder.boolean(true));
   }
   if (item.number) ir::store({place.data}, *item.number);
+  if (place.list) {
+    if (!item.records || item.records->fields != &place.list->inner)
+      throw NoCode("a list that is saved twice");
+    ir::store({place.data}, item.records->first);
+    ir::store({ir::offset(place.data, 8)}, item.records->count);
+  }
   if (item.array && !(item.array->is_plain() && item.array->data().id == place.data.id &&
                       item.array->type().same_layout(*place.type.tensor()))) {
     emit_copy(frame_, *item.array, claim(place));
@@ -305,8 +329,8 @@ int Values::add_buffer() {
 
 Array Values::scratch(const TensorType& type) {
   const Size bytes = type.numel() * item_bytes(type.dtype);
-  // The latest is the likeliest to be in the cache.
-  int index = static_cast<int>(buffers_.size()) - 1;
+  // The latest is the likeliest to be in the cache. Small memory is to be registers, so it is new.
+  int index = frame_.is_small(bytes) ? -1 : static_cast<int>(buffers_.size()) - 1;
   for (; index >= 0; --index) {
     const Buffer& old = buffers_[index];
     if (old.data && old.bytes == bytes && old.last_use < position_ && !is_held_by_a_nest(index))

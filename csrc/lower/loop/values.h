@@ -14,11 +14,18 @@
 
 namespace anf::vm::loop {
 
+// A stretch of a list's columns.
+struct Records {
+  const std::vector<NativeLoop::Field>* fields;
+  ir::Value first, count;
+};
+
 // What a node's value is. A token, a constant option or a zero has none of these.
 struct Item {
   std::optional<Array> array;
   std::optional<ir::Value> number;  // For a branch's residuals, which body ran.
   std::vector<Item> elements;       // Of a tuple; or each body's residuals, as a tuple.
+  std::optional<Records> records;   // Of a loop's list.
 };
 
 // Memory that a value must end up in: a carry's, a list's entry, or a result of a branch.
@@ -27,11 +34,16 @@ struct Place {
   ir::Value data;
   std::optional<ir::Value> present;  // Points to a Bool.
   int buffer = -1;
-  std::vector<std::vector<Place>> cases;  // As in NativeLoop::Field.
+  std::vector<std::vector<Place>> cases;    // As in NativeLoop::Field.
+  const NativeLoop::Field* list = nullptr;  // If it is for an inner loop's list.
 };
 
 // Reads what is there.
 Item item_at(const Place& place);
+
+// To a body, the memory of the code around it is not its own.
+void disown(Item& item);
+void disown(Place& place);
 
 class Values {
  public:

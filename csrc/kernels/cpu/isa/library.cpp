@@ -8,16 +8,25 @@ namespace anf::kernels::cpu {
 namespace CPU_CAPABILITY {
 namespace {
 
-template <class T, Math math>
+template <class T, auto function>
 void by_aten(void* a, const void* b, int64_t count) {
   using V = at::vec::Vectorized<T>;
   for (int64_t i = 0; i < count; i += V::size()) {
     const int64_t lanes = std::min<int64_t>(V::size(), count - i);
     T* const first = static_cast<T*>(a) + i;
     const V x = V::loadu(first, lanes);
-    (math == Math::Erf ? x.erf() : x.pow(V::loadu(static_cast<const T*>(b) + i, lanes)))
-        .store(first);
+    if constexpr (std::is_invocable_v<decltype(function), V>) {
+      std::invoke(function, x).store(first);
+    } else {
+      std::invoke(function, x, V::loadu(static_cast<const T*>(b) + i, lanes)).store(first);
+    }
   }
+}
+
+// The baseline's member is a template, so it has no one address.
+template <class V>
+V log2_of(const V& x) {
+  return x.log2();
 }
 
 // An angle that is too large to reduce in floats is still small among doubles.
@@ -43,9 +52,30 @@ void of_large_angles(void* a, const void*, int64_t count) {
 
 template <class T>
 ir::LibraryFunction library_function(Math math) {
-  if (math == Math::Sin) return of_large_angles<T, false>;
-  if (math == Math::Cos) return of_large_angles<T, true>;
-  return math == Math::Erf ? by_aten<T, Math::Erf> : by_aten<T, Math::Pow>;
+  using V = at::vec::Vectorized<T>;
+  // clang-format off
+  switch (math) {
+    case Math::Sin: return of_large_angles<T, false>;
+    case Math::Cos: return of_large_angles<T, true>;
+    case Math::Erf: return by_aten<T, &V::erf>;
+    case Math::Tan: return by_aten<T, &V::tan>;
+    case Math::Asin: return by_aten<T, &V::asin>;
+    case Math::Acos: return by_aten<T, &V::acos>;
+    case Math::Atan: return by_aten<T, &V::atan>;
+    case Math::Sinh: return by_aten<T, &V::sinh>;
+    case Math::Cosh: return by_aten<T, &V::cosh>;
+    case Math::Atanh: return by_aten<T, &V::atanh>;
+    case Math::Exp2: return by_aten<T, &V::exp2>;
+    case Math::Log2: return by_aten<T, log2_of<V>>;
+    case Math::Log10: return by_aten<T, &V::log10>;
+    case Math::Erfc: return by_aten<T, &V::erfc>;
+    case Math::Lgamma: return by_aten<T, &V::lgamma>;
+    case Math::Atan2: return by_aten<T, &V::atan2>;
+    case Math::Hypot: return by_aten<T, &V::hypot>;
+    case Math::Fmod: return by_aten<T, &V::fmod>;
+    default: return by_aten<T, &V::pow>;
+  }
+  // clang-format on
 }
 
 template <class T>
