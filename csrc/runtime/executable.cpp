@@ -202,7 +202,10 @@ class Executable::Machine {
   }
 
   [[gnu::noinline]] void run_slowly(const Instruction& fused) {
-    if (fused.presences) return run_with_absent_inputs(fused, frame_, workspace_);
+    if (fused.presences) {
+      const Launch& launch = fused.recipe ? bindings_->launch_of(fused) : fused;
+      return run_with_absent_inputs(*fused.presences, launch, frame_, workspace_);
+    }
     for (int index : fused.kept) at(index).own();
     for (const Instruction& step : fused.slow) execute(step);
   }

@@ -81,21 +81,21 @@ void run_launch(const Launch& launch, Register* registers, const Workspace& memo
   launch.kernel->run(pointers.data());
 }
 
-void run_with_absent_inputs(const Instruction& fused, Register* registers,
+void run_with_absent_inputs(const Presences& presences, const Launch& launch, Register* registers,
                             const Workspace& memory) {
   c10::SmallVector<bool, 64> holds;
-  for (const Presences::Rule& rule : fused.presences->rules) {
+  for (const Presences::Rule& rule : presences.rules) {
     const auto is_there = [&](int earlier) { return holds[earlier]; };
-    holds.push_back(rule.input >= 0  ? !registers[fused.inputs[rule.input].index].is_zero()
+    holds.push_back(rule.input >= 0  ? !registers[launch.inputs[rule.input].index].is_zero()
                     : rule.needs_all ? std::ranges::all_of(rule.operands, is_there)
                                      : std::ranges::any_of(rule.operands, is_there));
   }
-  const auto& outputs = fused.presences->outputs;
+  const auto& outputs = presences.outputs;
   const auto is_wanted = [&](const auto& output) { return holds[output.second]; };
-  if (outputs.size() < fused.outputs.size() || std::ranges::any_of(outputs, is_wanted))
-    run_launch(fused, registers, memory);
+  if (outputs.size() < launch.outputs.size() || std::ranges::any_of(outputs, is_wanted))
+    run_launch(launch, registers, memory);
   for (const auto& output : outputs) {
-    if (!is_wanted(output)) registers[fused.outputs[output.first].index] = Register::zero();
+    if (!is_wanted(output)) registers[launch.outputs[output.first].index] = Register::zero();
   }
 }
 

@@ -8,7 +8,8 @@ namespace anf::vm {
 
 void run_launch(const Launch& launch, Register* registers, const Workspace& memory);
 // For a kernel that has presences. Its outputs may then be absent too.
-void run_with_absent_inputs(const Instruction& fused, Register* registers, const Workspace& memory);
+void run_with_absent_inputs(const Presences& presences, const Launch& launch, Register* registers,
+                            const Workspace& memory);
 
 // A view of `base`, which has a layout, from `offset` bytes on.
 Register take_view(Register base, const Layout& layout, int64_t offset);

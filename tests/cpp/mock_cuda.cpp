@@ -24,9 +24,12 @@ constexpr const char* kShim = R"(
 #define __device__
 #define __shared__ static
 #define UNARY(name) float name##f(float); double name(double);
+#define BINARY(name) float name##f(float, float); double name(double, double);
 extern "C" {
 UNARY(fabs) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(tanh) UNARY(erf)
-UNARY(sin) UNARY(cos) UNARY(floor) UNARY(ceil) float powf(float, float); double pow(double, double);
+UNARY(sin) UNARY(cos) UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(tan) UNARY(asin) UNARY(acos)
+UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(atanh) UNARY(exp2) UNARY(log2) UNARY(log10) UNARY(erfc)
+UNARY(lgamma) BINARY(pow) BINARY(atan2) BINARY(hypot) BINARY(fmod)
 struct { unsigned x; } threadIdx, blockIdx;
 void (*__syncthreads)();
 }

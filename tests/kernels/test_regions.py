@@ -54,6 +54,20 @@ def test_rarer_functions_fuse_and_keep_eagers_special_values(dtype):
         torch.testing.assert_close(compiled(x, y), every(x, y), equal_nan=True)
 
 
+def test_a_kernel_with_absent_gradients_reads_a_row_of_a_tensor_whose_size_varies():
+    def f(a, b, v, xs, trips):
+        for t in range(trips):
+            a, b = a.tanh().flip(0), a
+            for _ in range(t % 3):
+                v = (b + xs[t]).logsumexp(0).sin()
+                a = b.sin()
+                a[0] = v
+        return b, v, a
+
+    makers = [lambda n=n: (leaf(n, 5), leaf(n, 5), leaf(5), leaf(10, n, 5), 10) for n in (3, 4)]
+    assert_parity(f, *makers, build=source)
+
+
 def test_an_absent_gradient_meets_no_infinity():
     def switching(x, y, scale, flags):
         for flag in flags:

@@ -32,8 +32,8 @@ M[picks]; M.index_select(0, picks); M.index_add(0, picks, M); M.softmax(1); M.lo
 M * (t % 3) / 2
 """
 ROWS = """
-V + V; V * S; V.roll(1); V.atan(); V.cos(); M[0]; M[-1]; M[t % 2]; M.mean(0); (M + xs[t]).amax(0); w @ V; V @ w
-w.diagonal() * V; torch.diag(V) @ V; (M + xs[t]).logsumexp(0); M.t() @ M[:, 0]
+V + V; V * S; V.cos(); M[0]; M[-1]; M[t % 2]; M.mean(0); (M + xs[t]).amax(0); w @ V; V @ w
+w.diagonal() * V; torch.diag(V) @ V; (M + xs[t]).logsumexp(0); M.t() @ M[:, 0]; V.roll(1); V.atan()
 """
 NUMBERS = (
     "S * S; S + 0.5; S.cos(); M.mean(); V[1]; M[1, 0]; V @ V / len(v); (V + 2).norm(); xs[t, 0, 0]"

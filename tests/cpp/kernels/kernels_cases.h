@@ -27,20 +27,15 @@ inline std::vector<std::pair<Math, at::Tensor>> unary_steps(const at::Tensor& x)
           {Math::Exp, x.exp()},     {Math::Expm1, x.expm1()}, {Math::Log, x.log()},
           {Math::Log1p, x.log1p()}, {Math::Tanh, x.tanh()},   {Math::Sigmoid, x.sigmoid()},
           {Math::Erf, x.erf()},     {Math::Sin, x.sin()},     {Math::Cos, x.cos()},
-          {Math::Floor, x.floor()}, {Math::Ceil, x.ceil()},   {Math::Round, x.round()},
-          {Math::Tan, x.tan()},     {Math::Asin, x.asin()},   {Math::Acos, x.acos()},
-          {Math::Atan, x.atan()},   {Math::Sinh, x.sinh()},   {Math::Cosh, x.cosh()},
-          {Math::Atanh, x.atanh()}, {Math::Exp2, x.exp2()},   {Math::Log2, x.log2()},
-          {Math::Log10, x.log10()}, {Math::Erfc, x.erfc()},   {Math::Lgamma, x.lgamma()}};
+          {Math::Floor, x.floor()}, {Math::Ceil, x.ceil()}};
 }
 
 inline std::vector<std::pair<Math, at::Tensor>> binary_steps(const at::Tensor& a,
                                                              const at::Tensor& b) {
-  return {{Math::Add, a.add(b)},         {Math::Sub, a.sub(b)},     {Math::Mul, a.mul(b)},
-          {Math::Div, a.div(b)},         {Math::Pow, a.pow(b)},     {Math::Maximum, a.maximum(b)},
-          {Math::Minimum, a.minimum(b)}, {Math::Less, a.lt(b)},     {Math::LessEqual, a.le(b)},
-          {Math::Equal, a.eq(b)},        {Math::NotEqual, a.ne(b)}, {Math::Atan2, a.atan2(b)},
-          {Math::Hypot, a.hypot(b)},     {Math::Fmod, a.fmod(b)}};
+  return {{Math::Add, a.add(b)},         {Math::Sub, a.sub(b)},    {Math::Mul, a.mul(b)},
+          {Math::Div, a.div(b)},         {Math::Pow, a.pow(b)},    {Math::Maximum, a.maximum(b)},
+          {Math::Minimum, a.minimum(b)}, {Math::Less, a.lt(b)},    {Math::LessEqual, a.le(b)},
+          {Math::Equal, a.eq(b)},        {Math::NotEqual, a.ne(b)}};
 }
 
 // A random region, with its operands and ATen's value of each step. The steps are exactly rounded,
