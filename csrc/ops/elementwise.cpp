@@ -362,6 +362,9 @@ class Table {
     add({"silu_backward"}, silu_backward, kOddExpensive);
     add({"softplus"}, softplus, kExpensive);
     add({"softplus_backward"}, softplus_backward, kOddExpensive);
+    add(
+        {"log_sigmoid_backward"}, [](const Call& x) { return x[0] * apply(Sigmoid, -x[1]); },
+        kOddExpensive);
     add({"elu"}, elu, kOddExpensive);
     add({"elu_backward"}, elu_backward, kOddExpensive);
   }

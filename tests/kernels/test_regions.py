@@ -57,7 +57,7 @@ def test_rarer_functions_fuse_and_keep_eagers_special_values(dtype):
 def test_a_kernel_with_absent_gradients_reads_a_row_of_a_tensor_whose_size_varies():
     def f(a, b, v, xs, trips):
         for t in range(trips):
-            a, b = a.tanh().flip(0), a
+            a, b = a.tanh().sort(0).values, a
             for _ in range(t % 3):
                 v = (b + xs[t]).logsumexp(0).sin()
                 a = b.sin()
@@ -71,14 +71,14 @@ def test_a_kernel_with_absent_gradients_reads_a_row_of_a_tensor_whose_size_varie
 def test_an_absent_gradient_meets_no_infinity():
     def switching(x, y, scale, flags):
         for flag in flags:
-            fresh = (y * scale).cos().cumsum(0)
+            fresh = (y * scale).cos().sort().values
             x, y = (x * y + fresh, x) if flag > 0 else (x.sin() * y, x)
         return x
 
     # No trip uses its root, so the infinite slope of that must not count.
     def roots(x, y, flags):
         for flag in flags:
-            x = x.flip(0)
+            x = x.sort().values
             root, x = (y - 1).sqrt(), x * y
             if flag > 0:
                 x = x + root

@@ -117,6 +117,57 @@ def test_simulator_matches_eager_as_machine_code(function):
     assert "# runs as machine code" in text and "no machine code" not in text, text
 
 
+def padded(mode, widths):
+    def step(x, w):
+        y = F.pad(x, widths, mode=mode)
+        return y[..., :5, :9] * y[..., -5:, -9:].cos()
+
+    return step
+
+
+def with_diagonal(x, w):
+    y = x[0].clone()
+    y[0].diagonal().copy_(w[0, 0, 0, :1].expand(5))
+    return x * y
+
+
+STEPS = {
+    "conv1d": lambda x, w: F.conv1d(x[0], w[0, 0, :, None].expand(3, 5, 3)[:1], padding=1) + x,
+    "conv2d": lambda x, w: F.conv2d(x, w, w[:, 0, 0, 0], padding=1),
+    "depthwise": lambda x, w: F.conv2d(x, w[:, :1], padding=2, dilation=2, groups=2),
+    "wide padding": lambda x, w: F.conv2d(x, w[..., :2], padding=(3, 2))[..., 1:6, 2:11],
+    "circular": padded("circular", (1, 2, 2, 1)),
+    "reflect": padded("reflect", (3, 1, 0, 4)),
+    "replicate": padded("replicate", (3, 1, 2, 0)),
+    "flip": lambda x, w: x.flip(-1) * x.flip(1, 2).cos(),
+    "repeat": lambda x, w: x[0].repeat(3, 1, 2, 2)[:, :, 2:7, 4:13] * x.cos(),
+    "cumsum": lambda x, w: x.cumsum(-1) / 3 + x.cumsum(2) / 3,
+    "layer norm": lambda x, w: F.layer_norm(x, (9,), w[0, 0].flatten(), w[1, 1].flatten()),
+    "plain layer norm": lambda x, w: F.layer_norm(x, (9,)) * x.cos(),
+    "diagonal": with_diagonal,
+    "spread": lambda x, w: x * x.std() + x.var((1, 3), correction=0, keepdim=True),
+    "distances": lambda x, w: x + torch.cdist(x[0, 0], x[1, 1])[:, :1] + w[0, 0].trace(),
+    "log sigmoid": lambda x, w: F.logsigmoid(3 * x),
+    "tests": lambda x, w: x.cos() if (x > 0.99).any() or (x > -2).all() else x,
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_operator_has_machine_code(name):
+    step = STEPS[name]
+
+    def repeated(x, w):
+        for _ in range(10):
+            x = 0.5 * x + (step(x, w) / 3).sin()
+        return x
+
+    def arguments():
+        return leaf(3, 2, 5, 9), leaf(2, 2, 3, 3)
+
+    assert_parity(repeated, arguments, build=source, tolerance=1e-6)
+    assert "no machine code" not in bytecode(repeated, *arguments())
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_random_loop(seed, tmp_path):
     random_loops.check(seed, tmp_path)
@@ -315,7 +366,7 @@ def test_an_inner_loop_passes_from_the_vm_to_machine_code():
                 x = (x + kicks[row]).sin()
                 table[row] = x * x
                 row += 1
-            x = x.cumsum(0) / 2
+            x = x.sort().values / 2
         return x, table
 
     ends = torch.tensor([0, 1, 3, 6, 10, 10, 15, 30, 31, 39])

@@ -48,7 +48,7 @@ Schedule::Schedule(const Nest& nest, int vector_bytes)
 void Schedule::sort_axes() {
   const auto reach = [](const Axis& axis) {
     int64_t sum = 0;
-    for (const Size& stride : axis.strides) sum += stride.hint();
+    for (const Size& stride : axis.strides) sum += std::abs(stride.hint());
     return sum;
   };
   std::ranges::stable_sort(axes, std::greater(), reach);
@@ -86,7 +86,11 @@ double Schedule::cycles_along(const Axis& axis) const {
   int64_t each = weight + 1;
   for (const Size& stride : axis.strides) {
     // A short vector is moved in parts, or under a mask.
-    each += stride == 0 ? 1 : stride != 1 ? 3 * used : extent % full_lanes_ == 0 ? 1 : 2;
+    each += stride == 0                 ? 1
+            : stride == -1              ? 3
+            : stride != 1               ? 3 * used
+            : extent % full_lanes_ == 0 ? 1
+                                        : 2;
   }
   int64_t total = (extent + used - 1) / used * each + kStartOfRow;
   for (size_t i = 0; i < outputs_; ++i) total += is_reduced_along(i, axis) ? kSumOfLanes : 0;

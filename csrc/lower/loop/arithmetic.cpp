@@ -69,6 +69,18 @@ std::optional<Values::Reduction> reduction_in(const Node* call) {
   return Values::Reduction{*dims, Math::Add, 1 / static_cast<double>(count.hint())};
 }
 
+bool emit_test_of_all(Values& values, const Node* call) {
+  const Node* self = call->operand(0);
+  const TensorType* type = self->type.tensor();
+  if (!type || !type->has_sizes() || type->dtype != DType::Bool || !type->numel().is_at_least(1))
+    return false;
+  const Values::Reduction reduction{std::vector<bool>(type->rank(), true),
+                                    call->calls("any") ? Math::Maximum : Math::Minimum};
+  const auto formula = [&](Nest&, const Values::StepOf& step_of) { return step_of(self); };
+  values.add_to_nest(call, type->sizes, ir::Scalar::F32, {}, formula, reduction);
+  return true;
+}
+
 bool is_one(const Node* node) {
   return node->type.constant() && node->type.constant()->number() == 1;
 }
@@ -103,6 +115,7 @@ bool emit_elementwise(Values& values, const Node* call) {
     emit_sum_of_gradients(values, call);
     return true;
   }
+  if (call->calls("any") || call->calls("all")) return emit_test_of_all(values, call);
   if (const auto reduction = reduction_in(call)) {
     const Node* self = call->operand(0);
     const auto formula = [&](Nest&, const Values::StepOf& step_of) { return step_of(self); };

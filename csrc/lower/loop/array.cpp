@@ -53,6 +53,12 @@ Array transposed(const Array& matrix) {
   return view;
 }
 
+Array reversed(Frame& frame, const Array& plain, int64_t dim) {
+  TensorType type = plain.type();
+  (*type.strides)[dim] = plain.strides().at(dim) * -1;
+  return viewed(frame, plain, type, plain.strides()[dim] * (plain.sizes[dim] - 1));
+}
+
 Array diagonal_of(Frame& frame, const Array& plain, int64_t offset, int64_t rows, int64_t columns) {
   rows += rows < 0 ? plain.rank() : 0;
   columns += columns < 0 ? plain.rank() : 0;

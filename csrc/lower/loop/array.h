@@ -49,6 +49,8 @@ struct Array {
 // A plain array's memory, as another type.
 Array viewed(Frame& frame, const Array& base, const TensorType& type, const Size& offset);
 Array transposed(const Array& matrix);
+// Its stride is then negative, which only nests can read.
+Array reversed(Frame& frame, const Array& plain, int64_t dim);
 Array diagonal_of(Frame& frame, const Array& plain, int64_t offset, int64_t rows, int64_t columns);
 
 // Parts of a plain array, at a run-time index. They give up if it is out of range.

@@ -23,7 +23,8 @@ class BodyEmitter {
     if (call->primitive()->is_random) throw NoCode("a random draw");
     if (emit_structure(call) || emit_view(values_, call) || emit_update(values_, call) ||
         emit_elementwise(values_, call) || emit_product(values_, manager_, call) ||
-        emit_matrices(values_, call) || emit_indexing(values_, call) || emit_rows(values_, call)) {
+        emit_matrices(values_, call) || emit_indexing(values_, call) || emit_rows(values_, call) ||
+        emit_copies(values_, call) || emit_convolution(values_, call)) {
       return;
     }
     throw NoCode(call->primitive()->label);

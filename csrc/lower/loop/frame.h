@@ -41,6 +41,9 @@ class Frame {
   // Notes some work, and refuses a function that would be too large to be worth compiling.
   void count_work(const Size& elements);
 
+  // With this much work for each element, threads pay sooner.
+  void count_products(const Size& products) { count_work(floor_divide(products, 16)); }
+
   int lanes(ir::Scalar scalar) const { return vector_bytes / static_cast<int>(bytes_of(scalar)); }
 
   ir::Function finish();

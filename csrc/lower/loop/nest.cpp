@@ -73,7 +73,8 @@ void emit(Frame& frame, const Nest& nest) {
                              output.reduction, output.scale});
   }
   const std::optional<Size> units = narrow_to_block(frame, loops);
-  frame.count_work(units ? 1 : product_of(nest.shape));
+  const Size work = units ? 1 : product_of(nest.shape);
+  nest.is_product ? frame.count_products(work) : frame.count_work(work);
   const auto value_of = [&](const Size& size) {
     const std::optional<Size> times = units ? divide_exactly(size, *units) : std::nullopt;
     if (!times) return frame.value_of(size);

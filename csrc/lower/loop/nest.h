@@ -26,6 +26,7 @@ struct Nest {
   Steps steps;
   std::vector<Input> inputs;
   std::vector<Output> outputs;
+  bool is_product = false;  // It works many times on each element that it reads.
 };
 
 void emit(Frame& frame, const Nest& nest);

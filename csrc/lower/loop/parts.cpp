@@ -238,6 +238,10 @@ std::optional<Array> rearranged(Values& values, const Node* call) {
     zeros.present = values.presence(call->operand(0));
     return zeros;
   }
+  const bool is_empty =
+      call->calls("new_empty") || call->calls("empty_like") || call->calls("empty.memory_format");
+  if (is_empty && is_float_or_double(sized_type(call).dtype) && sized_type(call).is_static())
+    return Array::filled(sized_type(call).dtype, sized_type(call).sizes, 0);
   if (call->calls("eye") || call->calls("diag_embed") || call->calls("diagonal_backward")) {
     return on_diagonal(values, call);
   }

@@ -189,9 +189,7 @@ void emit_dots(Frame& frame, const Array& left, const Array& right, const Array&
 void emit_product(Frame& frame, const Array& left, const Array& right, const Array& out,
                   bool adds) {
   const Size work = product_of(out.sizes) * left.sizes.back();
-  // With this much work for each element, threads pay sooner.
-  constexpr int64_t kProductsPerElement = 16;
-  frame.count_work(floor_divide(work, kProductsPerElement));
+  frame.count_products(work);
   const bool can_call =
       left.type().is_static() && right.type().is_static() && out.type().is_contiguous();
   if (can_call && work.hint() > kLargeProduct) return call_library(frame, left, right, out, adds);

@@ -10,6 +10,8 @@ bool emit_elementwise(Values& values, const Node* call);  // Reductions too.
 bool emit_product(Values& values, const Manager& manager, const Node* call);
 bool emit_matrices(Values& values, const Node* call);
 bool emit_view(Values& values, const Node* call);  // Pads and cats too.
+bool emit_convolution(Values& values, const Node* call);
+bool emit_copies(Values& values, const Node* call);
 bool emit_indexing(Values& values, const Node* call);
 bool emit_rows(Values& values, const Node* call);
 bool emit_update(Values& values, const Node* call);
