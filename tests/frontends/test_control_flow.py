@@ -359,3 +359,12 @@ def test_second_derivative_through_a_flat_gradient_after_nested_branches():
         return (a * 2 if a <= 0 else max(a, b).sin()).abs()
 
     assert_parity(bent, *[lambda: (leaf(), leaf())] * 4, build=source)
+
+
+def test_an_input_that_is_indexed_and_then_carried_keeps_its_length():
+    def relax(v, trips):
+        for t in range(trips):
+            v = v * 0.5 + v[t % 4] / len(v)
+        return v
+
+    assert_parity(relax, *(lambda n=n: (leaf(n), 12) for n in (4, 6, 9)), build=source)

@@ -355,6 +355,10 @@ class Joiner:
                 truth = numbers.item(m, value) if isinstance(value, Tensor) else value
                 found.operands.append(numbers.operand(m, getattr(truth, "truth", truth)))
             case TensorLeaf():
+                if value is not MISSING:
+                    m.outside.pin_sizes(
+                        value
+                    )  # The pattern has them, perhaps from an earlier pass.
                 found.operands.append(ZERO if value is MISSING else m.recorder.operand(value))
                 found.tensors.append(None if value is MISSING else value)
             case FunctionLeaf():
