@@ -358,7 +358,7 @@ class Joiner:
                 if value is not MISSING:
                     m.outside.pin_sizes(
                         value
-                    )  # The pattern has them, perhaps from an earlier pass.
+                    )  # The pattern may be from an earlier pass.
                 found.operands.append(ZERO if value is MISSING else m.recorder.operand(value))
                 found.tensors.append(None if value is MISSING else value)
             case FunctionLeaf():
