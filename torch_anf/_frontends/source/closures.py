@@ -82,8 +82,10 @@ def attribute(m: Machine, closure: Closure, name: str) -> Any:
         case "__module__":
             return closure.scope.function.__globals__.get("__name__")
         case "__doc__":
-            has_text = isinstance(closure.definition.body[0], ast.Expr)
-            return code_of(closure).co_consts[0] if has_text else None
+            match closure.definition.body[0]:
+                case ast.Expr(ast.Constant(str())):  # From Python 3.13 the compiler dedents it.
+                    return code_of(closure).co_consts[0]
+            return None
         case "__defaults__":
             return closure.defaults or None
         case "__call__":

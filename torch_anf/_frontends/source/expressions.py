@@ -18,7 +18,13 @@ from torch_anf._frontends.source import (
 )
 from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.scopes import Closure, Scope
-from torch_anf._frontends.source.syntax import Comprehension, FunctionNode, as_loops, define
+from torch_anf._frontends.source.syntax import (
+    Comprehension,
+    FunctionNode,
+    as_loops,
+    define,
+    reads_type_parameter,
+)
 from torch_anf._frontends.source.values import Number, Raised, Site
 
 
@@ -191,6 +197,8 @@ class Evaluator:
     # Functions
 
     def closure(self, node: FunctionNode) -> Closure:
+        if reads_type_parameter(node):
+            raise Unsupported("an inner function that reads its own type parameter")
         given, born = node.args, self.m.heap.born
         defaults = tuple(map(self.value, given.defaults))
         named = {a.arg: self.value(x) for a, x in zip(given.kwonlyargs, given.kw_defaults) if x}

@@ -22,9 +22,9 @@ _PURE_NAMES = {
     "builtins": """ascii bin bytes chr complex dir divmod float format frozenset hash hex int bool
         issubclass oct ord pow range repr slice str dict_keys mappingproxy type.mro""",
     "math": """acos acosh asin asinh atan atan2 atanh cbrt ceil comb copysign cos cosh degrees dist
-        erf erfc exp exp2 expm1 fabs factorial floor fmod frexp fsum gamma gcd hypot isclose
+        erf erfc exp exp2 expm1 fabs factorial floor fma fmod frexp fsum gamma gcd hypot isclose
         isfinite isinf isnan isqrt lcm ldexp lgamma log log10 log1p log2 modf nextafter perm pow
-        radians remainder sin sinh sqrt tan tanh trunc ulp""",
+        radians remainder sin sinh sqrt sumprod tan tanh trunc ulp""",
     "cmath": """acos acosh asin asinh atan atanh cos cosh exp isclose isfinite isinf isnan log log10
         phase polar rect sin sinh sqrt tan tanh""",
     "_operator": "index",

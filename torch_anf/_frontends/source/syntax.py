@@ -215,6 +215,14 @@ def bound_names(body: list[ast.stmt]) -> frozenset[str]:
     return frozenset(names)
 
 
+def reads_type_parameter(function: FunctionNode) -> bool:
+    """From Python 3.12, `def f[T]()` binds `T` in a scope of its own round the function."""
+    if not (names := {parameter.name for parameter in getattr(function, "type_params", ())}):
+        return False
+    nodes = (node for statement in define(function).body for node in ast.walk(statement))
+    return any(isinstance(node, ast.Name) and node.id in names for node in nodes)
+
+
 def _at(place: ast.AST, statement: ast.stmt) -> ast.stmt:
     return ast.fix_missing_locations(ast.copy_location(statement, place))
 

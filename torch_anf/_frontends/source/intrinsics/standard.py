@@ -250,7 +250,7 @@ def polyfill_sum(items: Any, start: Any = 0) -> Any:
 
 def polyfill_compensated_sum(items: Any, start: Any = 0) -> Any:
     """From Python 3.12, `sum` keeps what rounding loses, for as long as it meets only numbers."""
-    lost, is_plain = 0.0, True
+    lost, is_plain = 0.0, type(start) in (int, float)
     for item in items:
         if is_plain and type(item) not in (bool, int, float):
             start, is_plain = _with_lost(start, lost), False
