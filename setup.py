@@ -1,6 +1,5 @@
 """Builds the extension through CMake. The rest of the project's metadata is in pyproject.toml."""
 
-import importlib.metadata
 import runpy
 from pathlib import Path
 
@@ -18,12 +17,4 @@ class CMakeBuild(build_ext):
         self.copy_file(str(script["BUILT_AGAINST"]), str(target.parent))
 
 
-setup(
-    ext_modules=[Extension("torch_anf._C", sources=[])],
-    cmdclass={"build_ext": CMakeBuild},
-    # Any build of this release will do, so a suffix such as +cpu is left out.
-    install_requires=[
-        f"torch=={importlib.metadata.version('torch').partition('+')[0]}",
-        "llvmlite>=0.45",  # Numba pins it, so any release will do that has opaque pointers.
-    ],
-)
+setup(ext_modules=[Extension("torch_anf._C", sources=[])], cmdclass={"build_ext": CMakeBuild})

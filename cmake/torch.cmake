@@ -1,18 +1,24 @@
 # The target `torch`, for the release that this Python has. Torch's own CMake package is not used,
 # since with a CUDA wheel it demands a CUDA toolkit.
-execute_process(
-  COMMAND "${Python_EXECUTABLE}" -W ignore -c [[
+set(question [[
 import torch
 from torch.utils.cpp_extension import include_paths, library_paths
 
 # All the builds of a release, such as +cpu, have one C++ interface.
 print(torch.__version__.partition("+")[0], torch.version.__file__, sep="\n")
 print(";".join(include_paths()), ";".join(library_paths()), sep="\n")
-]]
-  OUTPUT_VARIABLE facts
-  RESULT_VARIABLE failed)
+]])
+# pip hides the user's packages from a build by environment variables, which -E ignores.
+foreach(flag IN ITEMS "" -E)
+  execute_process(COMMAND "${Python_EXECUTABLE}" ${flag} -W ignore -c "${question}"
+                  OUTPUT_VARIABLE facts ERROR_VARIABLE problem RESULT_VARIABLE failed)
+  if(NOT failed)
+    break()
+  endif()
+endforeach()
 if(failed OR NOT facts MATCHES "([^\n]*)\n([^\n]*)\n([^\n]*)\n([^\n]*)\n$")
-  message(FATAL_ERROR "torch_anf builds against an installed torch: install torch first")
+  message(FATAL_ERROR " torch_anf builds against the torch that you have: install torch first, and"
+                      " pass --no-build-isolation if the installer hides it.\n${problem}")
 endif()
 set(TORCH_VERSION "${CMAKE_MATCH_1}")
 set(TORCH_VERSION_FILE "${CMAKE_MATCH_2}")

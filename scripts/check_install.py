@@ -1,9 +1,10 @@
-"""Installs the last commit from git, from an sdist and from a wheel, and tries each.
+"""Installs the last commit from git, and as a wheel that is built from its sdist, and tries each.
 
 python scripts/check_install.py [FOLDER]
 
-Each goes into a new environment, with this one's version of torch. The interface and stress tests
-then run against the wheel. FOLDER keeps the sdist, the wheel and the last environment.
+Both go into a new environment with this one's release of torch, which neither may replace. The
+first is built in pip's isolation, and the second without. The interface and stress tests then run
+against the wheel. FOLDER keeps the sdist, the wheel and the environment.
 """
 
 import argparse
@@ -22,7 +23,7 @@ TORCH = importlib.metadata.version("torch").partition("+")[0]
 
 # It does not import torch_anf first: PyTorch must find the backend by its name.
 TRIAL = """
-import importlib.metadata, importlib.resources, sys, torch
+import importlib.metadata, importlib.resources, sys, llvmlite, torch
 
 x = torch.randn(5, requires_grad=True)
 y = torch.compile(lambda x: x.sin().sum(), backend="anf", options={"strict": True})(x)
@@ -33,7 +34,7 @@ torch.testing.assert_close(torch.autograd.grad(slope.sum(), x)[0], -x.sin())
 package = importlib.resources.files("torch_anf")
 assert str(package).startswith(sys.prefix), package
 assert (package / "py.typed").is_file() and (package / "_C.pyi").is_file()
-assert importlib.metadata.requires("torch_anf") == ["torch==" + torch.__version__.split("+")[0]]
+assert "torch" in importlib.metadata.requires("torch_anf"), "a bound would replace another torch"
 """
 
 
@@ -51,37 +52,37 @@ def pip(folder: Path, *arguments: object) -> None:
     python(folder, "-m", "pip", "--quiet", *arguments)
 
 
-def new_environment(folder: Path, *packages: str) -> None:
-    venv.create(folder / "environment", clear=True, with_pip=True)
-    pip(folder, "install", "--no-compile", f"torch=={TORCH}", "numpy", *packages)
+def torch_files(folder: Path) -> list[tuple[Path, int]]:
+    """Installing torch again, even in the same release, would change this."""
+    found = (folder / "environment").glob("lib/*/site-packages/torch-*.dist-info/RECORD")
+    return [(path, path.stat().st_mtime_ns) for path in found]
 
 
-def try_backend(folder: Path, way: str) -> None:
+def install(folder: Path, package: object) -> None:
+    before = torch_files(folder)
+    pip(folder, "install", "--no-compile", "--no-cache-dir", package)
+    if not before or torch_files(folder) != before:
+        sys.exit(f"installing {package} has replaced torch")
     python(folder, "-c", TRIAL)
-    print(f'{way}: backend="anf" works', flush=True)
+    print(f'{package}: torch is untouched, and backend="anf" works', flush=True)
 
 
 def check(folder: Path) -> None:
-    build_tools = "setuptools>=77", "cmake>=4", "ninja"
-    from_source = "--no-build-isolation", "--no-cache-dir"
     clone, dist = folder / "clone", folder / "dist"
+    venv.create(folder / "environment", with_pip=True)
+    pip(folder, "install", "--no-compile", f"torch=={TORCH}", "numpy")
+    install(folder, f"git+{ROOT.as_uri()}")
+    pip(folder, "uninstall", "--yes", "torch_anf", "llvmlite")
 
-    new_environment(folder, *build_tools, "build")
-    pip(folder, "install", *from_source, f"git+{ROOT.as_uri()}")
-    try_backend(folder, "git")
-
+    pip(folder, "install", "--no-compile", "setuptools>=77", "cmake>=4", "ninja", "build", "pytest")
     run(folder, "git", "clone", "--quiet", ROOT, clone)
     python(folder, "-m", "build", "--quiet", "--sdist", "--no-isolation", "--outdir", dist, clone)
     (sdist,) = dist.glob("*.tar.gz")
-    new_environment(folder, *build_tools)
-    pip(folder, "install", *from_source, sdist)
-    try_backend(folder, sdist.name)
-
-    pip(folder, "wheel", *from_source, "--no-deps", "--wheel-dir", dist, sdist)
+    from_source = "--no-build-isolation", "--no-cache-dir", "--no-deps"
+    pip(folder, "wheel", *from_source, "--wheel-dir", dist, sdist)
+    pip(folder, "uninstall", "--yes", "cmake", "ninja")
     (wheel,) = dist.glob("*.whl")
-    new_environment(folder, "pytest")
-    pip(folder, "install", wheel)
-    try_backend(folder, wheel.name)
+    install(folder, wheel)
 
     tests = "test_interface.py", "test_stress.py"
     for name in ("conftest.py", *(f"api/{test}" for test in tests)):

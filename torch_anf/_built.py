@@ -16,5 +16,5 @@ _built, _found = _NOTE.read_text().strip(), torch.__version__.partition("+")[0]
 if _built != _found:
     raise ImportError(
         f"torch_anf was built against torch {_built}, but this is torch {_found}: install it again"
-        " from its source, with `pip install --no-build-isolation --no-cache-dir`"
+        " from its source, with `pip install --no-cache-dir`"
     )
