@@ -5,23 +5,23 @@ CPP = $(shell git ls-files '*.cpp' '*.h')
 
 PYTEST = OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: build configure demo test test-all test-cpp sanitize lint format benchmark clean
+.PHONY: build configure demo test test-all test-cpp test-operators sanitize lint format benchmark clean
 
 .venv/ready: requirements-dev.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --no-compile -r requirements-dev.txt
 	@# pip would take minutes, mostly on models that we never import. Some files need a newer Python.
 	$(BIN)/python -m compileall -qq -j 0 -x '/(tests|transformers/models)/' .venv/lib || true
 	touch $@
 
 .venv/installed: .venv/ready pyproject.toml
 	$(BIN)/python scripts/build.py extension
-	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
+	$(BIN)/python -m pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@
 
 # The list has all that the tests import, which is far less than these packages ask for.
 .venv/libraries: .venv/ready tests/cases/libraries.txt
-	$(BIN)/pip install --quiet --no-compile --no-deps -r tests/cases/libraries.txt
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps -r tests/cases/libraries.txt
 	touch $@
 
 build/googletest:
@@ -47,6 +47,10 @@ test: test-cpp .venv/libraries
 
 test-all: test-cpp .venv/libraries
 	$(PYTEST) -m ''
+
+# The operators' samples that `test` leaves out.
+test-operators: build
+	$(PYTEST) -m slow tests/transforms/test_rules_opinfo.py
 
 # `sanitize` and `lint` may run side by side, so this is done once for both.
 configure: .venv/ready build/googletest
