@@ -5,25 +5,33 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 from support import fallbacks
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_readme_example_differentiates_compiled_code_twice():
-    code = re.search(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1]
-    exec(code, names := {})
-    assert "Anf" in names["slope"].grad_fn.name()
-    assert names["critic"].get_parameter("0.weight").grad.abs().sum() > 0
+def run_examples(page, folder):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    (folder / "example.py").write_text("\n".join(blocks))
+    return runpy.run_path(str(folder / "example.py"))
 
 
-@pytest.mark.parametrize("name", ["api.md", "guide.md", "python.md"])
+def test_readme_example_has_eagers_gradients(tmp_path):
+    names = run_examples(PAGES[0], tmp_path)
+    compiled, weight = names["burgers"], names["net"][0].weight
+    points = torch.rand(1024, 2, requires_grad=True)
+    assert "Anf" in (loss := compiled(points)).grad_fn.name()
+    wanted = torch.autograd.grad(compiled.__wrapped__(points), weight)
+    torch.testing.assert_close(torch.autograd.grad(loss, weight), wanted, rtol=1e-3, atol=1e-8)
+
+
+@pytest.mark.parametrize("name", ["api.md", "guide.md", "python.md", "tape.md", "transforms.md"])
 def test_examples_run_as_files(name, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
-    (tmp_path / "example.py").write_text("\n".join(blocks))
-    warned = fallbacks(lambda: runpy.run_path(str(tmp_path / "example.py")))
-    assert len(warned) == "".join(blocks).count("with a warning")
+    page = ROOT / "docs" / name
+    warned = fallbacks(lambda: run_examples(page, tmp_path))
+    assert len(warned) == len(re.findall("  # .*with a warning", page.read_text()))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
