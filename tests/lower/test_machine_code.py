@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from support import assert_parity, bytecode, data, leaf, source
 
+import torch_anf
 from torch_anf._capture import llvm
 
 pytestmark = pytest.mark.skipif(llvm.vector_bytes() == 0, reason="this processor has no FMA")
@@ -205,6 +206,20 @@ def test_elementary_function(name, dtype):
         got, want = source(each_row)(x), function(x)
         torch.testing.assert_close(got, want, rtol=6 * limits.eps, atol=limits.tiny, equal_nan=True)
     assert "# runs as machine code" in bytecode(each_row, rows)
+
+
+def test_sums_and_saved_carries_take_no_pass_of_their_own():
+    def decay(x, rates):
+        for _ in range(10):
+            x = (x * rates[0] + rates[1]) * x + rates[2] * x.abs()
+        return x.sum()
+
+    x, rates = leaf(512) / 9, leaf(3) / 9
+    assert_parity(decay, lambda: (leaf(512) / 9, leaf(3) / 9), build=source)
+    text = torch_anf.explain(decay, x, rates).stages["kernels"]
+    forward, backward = text.split("{ %0")[1:]
+    assert forward.count(" for ") == 1
+    assert backward.count(" for ") <= 2  # A long sum is made of short ones.
 
 
 def test_a_long_loop_outgrows_its_lists():

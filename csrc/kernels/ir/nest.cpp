@@ -17,6 +17,7 @@ Mask both(const Mask& a, const Mask& b) { return a && b ? Mask(*a & *b) : a ? a 
 struct Cursor {
   Value pointer;
   Mask is_inside;
+  Mask is_inside_lanes;  // The same in every lane. LLVM would not move that out of the loops.
 };
 
 using Cursors = std::vector<Cursor>;
@@ -47,16 +48,22 @@ class NestEmitter {
       if (plan_.visits(i) != 1 && !nest_.outputs[i].accumulates) clear(nest_.outputs[i]);
     }
     find_needed_steps();
-    Cursors start;
     for (const Nest::Stream* stream : plan_.streams)
-      start.push_back({stream->data, stream->present});
-    emit_level(0, start);
+      starts_.push_back({stream->data, stream->present, in_lanes(stream->present)});
+    for (const Nest::Input& input : nest_.inputs) {
+      std::optional<Value>& number = numbers_.emplace_back(input.number);
+      if (number && number->type().scalar != Scalar::Bool) number = convert(*number, nest_.compute);
+      number = in_lanes(number);
+    }
+    emit_level(0, starts_);
   }
 
  private:
   Value value_of(const Size& size) {
     return size.is_symbolic() ? target_.value_of(size) : b_.integer(size.constant().value());
   }
+
+  Mask in_lanes(const Mask& one) const { return one ? Mask(splat(*one, plan_.lanes)) : one; }
 
   void clear(const Nest::Output& output) {
     Nest fill{nest_.shape, nest_.compute, {{Math::Constant, {}, identity_of(output.reduction)}}};
@@ -99,22 +106,25 @@ class NestEmitter {
     return terms;
   }
 
-  Value first_partial(size_t index) {
-    const Nest::Output& output = nest_.outputs[index];
-    const bool is_long = output.reduction == Math::Add && nest_.compute == Scalar::F32 &&
-                         terms_in_register(index).value_or(INT64_MAX) > kMostSingleTerms;
-    return b_.constant({is_long ? Scalar::F64 : nest_.compute, plan_.lanes},
-                       identity_of(output.reduction));
+  bool is_long_sum(size_t output) const {
+    return nest_.outputs[output].reduction == Math::Add &&
+           terms_in_register(output).value_or(INT64_MAX) > kMostSingleTerms;
+  }
+
+  Value identity(size_t output, Scalar scalar) {
+    return b_.constant({scalar, plan_.lanes}, identity_of(nest_.outputs[output].reduction));
   }
 
   int64_t step_of(size_t level) const { return level == plan_.vector_level ? plan_.lanes : 1; }
 
   // Emits the loops from this level in, and finishes the reductions that span just those.
   void emit_level(size_t level, const Cursors& cursors) {
-    if (level == axes_.size()) return emit_body(cursors);
+    if (level == axes_.size()) return emit_interior_or_edge(cursors);
     std::vector<size_t> started;
     for (size_t i = 0; i < partials_.size(); ++i) {
-      if (plan_.register_level(i) == level) partials_[started.emplace_back(i)] = first_partial(i);
+      if (plan_.register_level(i) != level) continue;
+      partials_[started.emplace_back(i)] =
+          identity(i, is_long_sum(i) ? Scalar::F64 : nest_.compute);
     }
     const Value zero = b_.integer(0);
     const Value extent = extents_[level];
@@ -158,17 +168,38 @@ class NestEmitter {
     return size <= target_.most_unrolled;
   }
 
+  // Far outside a piece, the index of its nearest edge. The lanes are then all masked off, but a
+  // load that points to a page that isn't mapped would still take hundreds of cycles.
+  Value near(size_t level, size_t stream, Value index) {
+    const Axis& axis = axes_[level];
+    if (!axis.is_bounded(stream)) return index;
+    const int64_t step = step_of(level);
+    const Value least = b_.integer(axis.begin[stream].hint() / step * step);
+    const Value most = value_of(axis.end[stream] - 1);
+    if (least.known() > 0) index = select(index < least, least, index);
+    return (axis.extent - axis.end[stream]).hint() < step ? index
+                                                          : select(most < index, most, index);
+  }
+
   void emit_loop(size_t level, const Cursors& cursors, Value begin, Value end, bool is_masked) {
     const auto trip = [&](Value index) {
       Cursors inner = cursors;
       for (size_t i = 0; i < inner.size(); ++i) {
         if (axes_[level].strides[i] != 0)
-          inner[i].pointer = offset(inner[i].pointer, index * strides_[level][i]);
-        if (level != plan_.vector_level)
-          inner[i].is_inside = both(inner[i].is_inside, within(axes_[level], i, index));
+          inner[i].pointer = offset(inner[i].pointer, near(level, i, index) * strides_[level][i]);
+        if (level == plan_.vector_level || !axes_[level].is_bounded(i)) continue;
+        inner[i].is_inside = both(inner[i].is_inside, within(axes_[level], i, index));
+        inner[i].is_inside_lanes = in_lanes(inner[i].is_inside);
       }
       if (level == plan_.vector_level) start_vector(index, is_masked);
+      const Mask outer = is_interior_;
+      if (plan_.has_interior && axes_[level].has_bounds()) {
+        const auto [first, last] = axes_[level].interior();
+        is_interior_ = both(
+            outer, (b_.integer(first) <= index) & (index <= b_.integer(last - step_of(level))));
+      }
       emit_level(level + 1, inner);
+      is_interior_ = outer;
     };
     if (unrolls(level)) {
       for (int64_t i = begin.known().value(); i < end.known().value(); i += step_of(level))
@@ -176,26 +207,31 @@ class NestEmitter {
       return;
     }
     const int64_t step = step_of(level);
-    if (!has_long_sum_of_doubles()) return repeat(begin, end, step, trip);
-    // Nothing is wider than a double, so such a sum is made of short ones to keep its error small.
-    constexpr int64_t kTrips = 256;
-    repeat(begin, end, kTrips * step, [&](Value first) {
+    // A long sum is made of short ones. Floats need then be widened only now and again, and
+    // doubles, than which nothing is wider, keep their error small.
+    const bool is_single = nest_.compute == Scalar::F32;
+    if (!has_long_sum() || (is_single && level + 1 < axes_.size()))
+      return repeat(begin, end, step, trip);
+    const int64_t stretch = (is_single ? kMostSingleTerms : 256) * step;
+    repeat(begin, end, stretch, [&](Value first) {
       const std::vector<std::optional<Value>> outer = partials_;
       for (size_t i = 0; i < outer.size(); ++i) {
-        if (outer[i]) partials_[i] = first_partial(i);
+        if (outer[i]) partials_[i] = identity(i, nest_.compute);
       }
-      const Value last = first + b_.integer(kTrips * step);
+      const Value last = first + b_.integer(stretch);
       repeat(first, select(last < end, last, end), step, trip);
       for (size_t i = 0; i < outer.size(); ++i) {
-        if (const auto& before = outer[i])
-          partials_[i] = compute(nest_.outputs[i].reduction, {*before, partials_[i].value()});
+        const std::optional<Value>& before = outer[i];
+        if (!before) continue;
+        const Value term = convert(partials_[i].value(), before->type().scalar);
+        partials_[i] = compute(nest_.outputs[i].reduction, {*before, term});
       }
     });
   }
 
-  bool has_long_sum_of_doubles() const {
-    for (size_t i = 0; nest_.compute == Scalar::F64 && i < partials_.size(); ++i) {
-      if (partials_[i] && terms_in_register(i).value_or(INT64_MAX) > kMostSingleTerms) return true;
+  bool has_long_sum() const {
+    for (size_t i = 0; i < partials_.size(); ++i) {
+      if (partials_[i] && is_long_sum(i)) return true;
     }
     return false;
   }
@@ -243,6 +279,19 @@ class NestEmitter {
     return {cursors[stream].pointer, strides_[plan_.vector_level][stream], tail_};
   }
 
+  // Away from a stencil's edges, each piece is there for a whole vector or not at all.
+  void emit_interior_or_edge(const Cursors& cursors) {
+    if (!is_interior_) return emit_body(cursors);
+    const Values before = partials();
+    const auto side = [&](bool is_interior) {
+      set_partials(before);
+      needs_no_bounds_ = is_interior;
+      emit_body(cursors);
+      return partials();
+    };
+    set_partials(b_.choose(*is_interior_, [&] { return side(true); }, [&] { return side(false); }));
+  }
+
   // Everything is read before anything is written, since an output may lie where an input does.
   void emit_body(const Cursors& cursors) {
     Values steps(nest_.steps.size());
@@ -279,33 +328,32 @@ class NestEmitter {
   Value read_piece(const Cursors& cursors, size_t stream, Value otherwise) {
     const Cursor& cursor = cursors[stream];
     const Axis& axis = axes_[plan_.vector_level];
-    const Mask in_row = axis.is_bounded(stream) ? within(axis, stream, positions_) : Mask();
-    const Mask outer = cursor.is_inside ? Mask(splat(*cursor.is_inside, plan_.lanes)) : Mask();
-    const Mask mask = both(outer, in_row);
+    const bool is_bounded = axis.is_bounded(stream) && !needs_no_bounds_;
+    const Mask in_row = is_bounded ? within(axis, stream, positions_) : Mask();
+    const Cursor& outer = needs_no_bounds_ ? starts_[stream] : cursor;
+    const Mask mask = both(outer.is_inside_lanes, in_row);
     const Type type = otherwise.type();
     if (axis.strides[stream] != 0) {
       Access access = vector_at(cursors, stream);
       access.mask = both(mask, tail_);
       return load(type, access, otherwise);
     }
-    const Value one =
-        splat(load({type.scalar}, {cursor.pointer, {}, cursor.is_inside}), type.lanes);
+    const Value one = splat(load({type.scalar}, {cursor.pointer, {}, outer.is_inside}), type.lanes);
     return mask ? select(*mask, one, otherwise) : one;
   }
 
   Value read(const Cursors& cursors, size_t index) {
     const Nest::Input& input = nest_.inputs[index];
-    if (input.number) {
-      const bool is_mask = input.number->type().scalar == Scalar::Bool;
-      return splat(is_mask ? *input.number : convert(*input.number, nest_.compute), plan_.lanes);
-    }
+    if (const std::optional<Value>& number = numbers_[index]) return *number;
     size_t stream = 0;
     for (size_t i = 0; i < index; ++i) stream += nest_.inputs[i].pieces.size();
     const Value fill = b_.constant({input.element, plan_.lanes}, input.fill);
     Value value = fill;
     for (size_t i = 0; i < input.pieces.size(); ++i) {
-      value = input.adds && i > 0 ? value + read_piece(cursors, stream + i, fill)
-                                  : read_piece(cursors, stream + i, value);
+      const bool is_missing = needs_no_bounds_ && !plan_.reaches_interior(stream + i);
+      const Value otherwise = input.adds && i > 0 ? fill : value;
+      const Value piece = is_missing ? otherwise : read_piece(cursors, stream + i, otherwise);
+      value = input.adds && i > 0 ? value + piece : piece;
     }
     return value;
   }
@@ -338,12 +386,16 @@ class NestEmitter {
   const std::vector<Axis>& axes_;
   std::vector<Values> strides_;  // For each axis, in bytes.
   Values extents_;
+  Cursors starts_;
+  std::vector<std::optional<Value>> numbers_;  // Of the inputs that are one, in every lane.
   std::vector<bool> is_needed_;
   std::vector<std::optional<Value>> partials_;  // Of the outputs whose reductions are under way.
 
   // Of the vector being computed.
   Value positions_;
   Mask tail_;
+  Mask is_interior_;  // If the nest has code of its own for that.
+  bool needs_no_bounds_ = false;
 };
 
 }  // namespace

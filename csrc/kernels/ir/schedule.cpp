@@ -1,6 +1,7 @@
 #include "kernels/ir/schedule.h"
 
 #include <algorithm>
+#include <set>
 
 namespace anf::kernels::ir {
 namespace {
@@ -42,6 +43,44 @@ Schedule::Schedule(const Nest& nest, int vector_bytes)
       std::clamp<int64_t>(axes.back().extent.constant().value_or(full_lanes_), 1, full_lanes_));
   vector_level = axes.size() - 1;
   move_sums_inside();
+  has_interior = std::ranges::any_of(axes, &Axis::has_bounds) && is_mostly_interior();
+}
+
+std::pair<int64_t, int64_t> Axis::interior() const {
+  std::set<int64_t> cuts = {0, extent.hint()};
+  for (const Shape* bounds : {&begin, &end}) {
+    for (const Size& bound : *bounds) cuts.insert(bound.hint());
+  }
+  std::pair<int64_t, int64_t> longest;
+  for (int64_t first = 0; const int64_t last : cuts) {
+    if (last - first > longest.second - longest.first) longest = {first, last};
+    first = last;
+  }
+  return longest;
+}
+
+bool Schedule::is_mostly_interior() const {
+  constexpr double kLeastShare = 0.4;
+  double share = 1;
+  for (size_t level = 0; level < axes.size(); ++level) {
+    const Axis& axis = axes[level];
+    if (!axis.has_bounds()) continue;
+    if (!axis.extent.constant()) return false;
+    const int64_t step = level == vector_level ? lanes : 1;
+    const auto [first, last] = axis.interior();
+    const int64_t trips = (likely(axis.extent) + step - 1) / step;
+    const int64_t inside = std::max<int64_t>(last / step - (first + step - 1) / step, 0);
+    share *= static_cast<double>(inside) / static_cast<double>(trips);
+  }
+  return share >= kLeastShare;
+}
+
+bool Schedule::reaches_interior(size_t stream) const {
+  return std::ranges::all_of(axes, [&](const Axis& axis) {
+    if (!axis.is_bounded(stream)) return true;
+    const auto [first, last] = axis.interior();
+    return axis.begin[stream].hint() <= first && axis.end[stream].hint() >= last;
+  });
 }
 
 // So that memory is walked in order, as far as the streams agree on one.

@@ -13,6 +13,8 @@ struct Axis {
   Shape begin, end;
 
   bool is_bounded(size_t stream) const { return begin[stream] != 0 || end[stream] != extent; }
+  // The longest stretch in which no stream begins or ends, for an axis that has bounds.
+  std::pair<int64_t, int64_t> interior() const;
   bool has_bounds() const {
     return begin != Shape(begin.size()) || end != Shape(end.size(), extent);
   }
@@ -30,6 +32,7 @@ class Schedule {
   size_t register_level(size_t output) const;
   // How many times each of its elements is stored.
   Size visits(size_t output) const;
+  bool reaches_interior(size_t stream) const;
   // Roughly, for the likely sizes.
   double cycles() const;
 
@@ -37,13 +40,15 @@ class Schedule {
   std::vector<Axis> axes;  // Outermost first, and at least one.
   size_t vector_level = 0;
   int lanes = 1;
-  int64_t weight = 0;  // Roughly the instructions of one vector's steps.
+  bool has_interior = false;  // Enough vectors need no bounds to repay code of their own.
+  int64_t weight = 0;         // Roughly the instructions of one vector's steps.
 
  private:
   void sort_axes();
   void merge_axes();
   double cycles_along(const Axis& axis) const;
   void move_sums_inside();
+  bool is_mostly_interior() const;
 
   size_t outputs_;
   int full_lanes_;

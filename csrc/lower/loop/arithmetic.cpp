@@ -110,6 +110,16 @@ const Node* sum_in_place(Values& values, const Manager& manager, const Node* pro
 
 }  // namespace
 
+std::optional<NestPlace> place_in_nest(const Node* call) {
+  const TensorType* type = call->type.tensor();
+  if (!call->primitive() || !type) return std::nullopt;
+  if (call->calls(Op::Accumulate) || call->calls(Op::Materialize)) return NestPlace{type->sizes};
+  if (reduction_in(call)) return NestPlace{call->operand(0)->type.tensor()->sizes, true};
+  const std::optional<Space> space = region_space(call);
+  if (!space || !space->is_elementwise || call->calls(Family::Fill)) return std::nullopt;
+  return NestPlace{space->shape};
+}
+
 bool emit_elementwise(Values& values, const Node* call) {
   if (call->calls(Op::Accumulate) || call->calls(Op::Materialize)) {
     emit_sum_of_gradients(values, call);

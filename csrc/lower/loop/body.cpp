@@ -175,7 +175,7 @@ class BodyEmitter {
       }
     }
     for (const auto& [node, place] : results) values.prefer(node, place);
-    emit_calls(values, manager_, body, [&](const Node* call) {
+    emit_calls(values, manager_, [&](const Node* call) {
       if (call->calls(Op::ListGet)) values.define(call, values.item(call->operand(0)));
       for (size_t i = 0; lists.contains(call) && i < places.size(); ++i) {
         if (results_of(body)[i] != call) continue;
@@ -195,11 +195,11 @@ class BodyEmitter {
 
 }  // namespace
 
-void emit_calls(Values& values, const Manager& manager, const Graph* body,
+void emit_calls(Values& values, const Manager& manager,
                 const std::function<bool(const Node*)>& emit_other) {
   BodyEmitter emitter(values, manager);
-  for (const Node* call : manager.calls(body)) {
-    if (call == body->output || values.is_defined(call)) continue;
+  for (const Node* call : values.calls()) {
+    if (values.is_defined(call)) continue;
     values.go_to(call);
     if (!emit_other(call)) emitter.emit(call);
   }

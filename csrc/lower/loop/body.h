@@ -7,7 +7,7 @@ namespace anf::vm::loop {
 
 // Gives every call of the body a value. Its parameters must have theirs. `emit_other` is asked
 // first about each call, and says whether it has dealt with it.
-void emit_calls(Values& values, const Manager& manager, const Graph* body,
+void emit_calls(Values& values, const Manager& manager,
                 const std::function<bool(const Node*)>& emit_other);
 
 }  // namespace anf::vm::loop

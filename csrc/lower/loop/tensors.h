@@ -16,6 +16,13 @@ bool emit_indexing(Values& values, const Node* call);
 bool emit_rows(Values& values, const Node* call);
 bool emit_update(Values& values, const Node* call);
 
+// The nest that a call would join, if it is element-wise or a reduction.
+struct NestPlace {
+  Shape shape;
+  bool reduces = false;
+};
+std::optional<NestPlace> place_in_nest(const Node* call);
+
 // The operand in whose memory a call would like to compute its result, or null.
 const Node* updated_operand(const Node* call);
 

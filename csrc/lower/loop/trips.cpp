@@ -31,7 +31,7 @@ class TripEmitter {
     for (size_t i = 0; i < slots_.size(); ++i) {
       if (slots_[i].grown) place_record(i);
     }
-    emit_calls(values_, manager_, body_, [&](const Node* call) { return emit_list_call(call); });
+    emit_calls(values_, manager_, [&](const Node* call) { return emit_list_call(call); });
     copy_out_of_spares();
     end_trip();
   }
@@ -75,10 +75,10 @@ class TripEmitter {
     if (slot.grown || !slot.cell) return values_.define(node, slot.given);
     current_[i] = next_[i] = slot.place();
     if (const TensorType* type = slot.type.tensor()) {
-      current_[i].buffer = values_.add_buffer();
-      next_[i].buffer = values_.add_buffer();
       next_[i].data = slot.spare ? address_in(*slot.spare)
                                  : frame_.scratch(type->numel() * item_bytes(type->dtype));
+      current_[i].buffer = values_.add_buffer(current_[i], false);
+      next_[i].buffer = values_.add_buffer(next_[i], true);
       // What is updated in place to give the result had better be computed where the result goes.
       const Node* source = results_[i];
       while (updated_operand(source) && !values_.home_of(source)) source = updated_operand(source);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "lower/loop/numbers.h"
+#include "lower/loop/order.h"
 
 namespace anf::vm::loop {
 namespace {
@@ -89,8 +90,8 @@ void disown(Place& place) {
 }
 
 Values::Values(Frame& frame, const Manager& manager, const Graph* body)
-    : frame_(frame), manager_(manager) {
-  for (const Node* call : manager.calls(body)) positions_.emplace(call, positions_.size() + 1);
+    : frame_(frame), manager_(manager), calls_(order_of_calls(manager, body)) {
+  for (const Node* call : calls_) positions_.emplace(call, positions_.size() + 1);
   positions_[body->output] = kEnd;  // Results are delivered last.
 }
 
@@ -217,6 +218,39 @@ bool Values::turn_to_planes(Nest& nest) {
   return true;
 }
 
+// Memory that the nest reads for the last time, each element just where the member's is computed.
+// It is in the cache already. A carry's result may take only a carry's, and others only scratch.
+std::optional<Array> Values::dying_input(const OpenNest& open, const Member& member) {
+  const Place* home = home_of(member.node);
+  const TensorType type = home ? *home->type.tensor() : row_major(member.node);
+  if (member.reduction || type.sizes != open.nest.shape ||
+      frame_.is_small(type.numel() * item_bytes(type.dtype)) ||
+      (home && (home->buffer < 0 || homes_[member.node].size() > 1))) {
+    return std::nullopt;
+  }
+  for (const Nest::Input& input : open.nest.inputs) {
+    const auto* array = std::get_if<Array>(&input);
+    const int index = array && array->is_plain() ? array->pieces[0].buffer : -1;
+    if (index < 0 || array->type() != type) continue;
+    Buffer& buffer = buffers_[index];
+    const auto is_elsewhere_in_it = [&](const Nest::Input& other) {
+      const auto* read = std::get_if<Array>(&other);
+      return read && std::ranges::count(read->pieces, index, &Array::Piece::buffer) > 0 &&
+             !(read->is_plain() && read->data().id == array->data().id && read->type() == type);
+    };
+    if (buffer.role != (home ? Buffer::kCarry : Buffer::kScratch) ||
+        buffer.data.id != array->data().id ||
+        buffer.bytes != type.numel() * item_bytes(type.dtype) || buffer.last_use >= position_ ||
+        is_held_by_a_nest(index, &open) ||
+        std::ranges::any_of(open.nest.inputs, is_elsewhere_in_it)) {
+      continue;
+    }
+    buffer.last_use = position_;
+    return Array::plain(type, array->data(), index);
+  }
+  return std::nullopt;
+}
+
 void Values::emit_nest(OpenNest& open) {
   const bool has_planes = turn_to_planes(open.nest);
   for (const Member& member : open.members) {
@@ -226,7 +260,9 @@ void Values::emit_nest(OpenNest& open) {
     };
     if (std::ranges::none_of(manager_.uses(member.node), is_outside)) continue;
     const TensorType type = row_major(member.node);
-    std::vector<Array> targets = {has_planes && !home_of(member.node)
+    const std::optional<Array> old = has_planes ? std::nullopt : dying_input(open, member);
+    std::vector<Array> targets = {old ? *old
+                                  : has_planes && !home_of(member.node)
                                       ? scratch(in_planes(type, short_dims(type.sizes)))
                                       : output_for(member.node)};
     for (size_t i = 1; i < homes_[member.node].size(); ++i) {
@@ -261,8 +297,25 @@ void Values::prefer(const Node* node, const Place& place) {
   if (place.type.tensor() || place.list) homes_[node].push_back(place);
 }
 
+// That saves a pass.
+bool Values::copy_in_open_nest(const Node* node, const Place& place) {
+  const auto found = items_.find(node);
+  const TensorType* type = place.type.tensor();
+  if (found == items_.end() || !found->second.array || !type || !node->is_parameter()) return false;
+  for (OpenNest& open : nests_) {
+    const auto step = open.steps.find(node);
+    if (step == open.steps.end() || open.nest.shape != type->sizes ||
+        open.nest.compute != scalar_of(type->dtype)) {
+      continue;
+    }
+    open.nest.outputs.push_back({step->second, claim(place)});
+    return true;
+  }
+  return false;
+}
+
 void Values::deliver_by_end(const Node* node, const Place& place) {
-  if (!nests_of_.contains(node)) return deliver(node, place);
+  if (!nests_of_.contains(node) && !copy_in_open_nest(node, place)) return deliver(node, place);
   const Presence present = presence(node);
   if (place.present) ir::store({*place.present}, present ? *present : frame_.builder.boolean(true));
 }
@@ -311,9 +364,10 @@ void Values::deliver(const Node* node, const Place& place) {
   deliver(found, place);
 }
 
-bool Values::is_held_by_a_nest(int buffer) const {
+bool Values::is_held_by_a_nest(int buffer, const OpenNest* ignored) const {
   bool is_held = false;
   for (const OpenNest& open : nests_) {
+    if (&open == ignored) continue;
     for (const Nest::Input& input : open.nest.inputs) {
       const auto* array = std::get_if<Array>(&input);
       is_held |= array && std::ranges::count(array->pieces, buffer, &Array::Piece::buffer) > 0;
@@ -322,8 +376,10 @@ bool Values::is_held_by_a_nest(int buffer) const {
   return is_held;
 }
 
-int Values::add_buffer() {
-  buffers_.emplace_back();
+int Values::add_buffer(const Place& carry, bool is_spare) {
+  const TensorType& type = *carry.type.tensor();
+  buffers_.push_back({carry.data, type.numel() * item_bytes(type.dtype),
+                      is_spare ? Buffer::kSpare : Buffer::kCarry});
   return static_cast<int>(buffers_.size()) - 1;
 }
 
@@ -333,13 +389,17 @@ Array Values::scratch(const TensorType& type) {
   int index = frame_.is_small(bytes) ? -1 : static_cast<int>(buffers_.size()) - 1;
   for (; index >= 0; --index) {
     const Buffer& old = buffers_[index];
-    if (old.data && old.bytes == bytes && old.last_use < position_ && !is_held_by_a_nest(index))
+    if (old.role == Buffer::kScratch && old.bytes == bytes && old.last_use < position_ &&
+        !is_held_by_a_nest(index))
       break;
   }
-  if (index < 0) index = add_buffer();
+  if (index < 0) {
+    index = static_cast<int>(buffers_.size());
+    buffers_.push_back({frame_.scratch(bytes)});
+  }
   Buffer& buffer = buffers_[index];
-  buffer = {buffer.data ? *buffer.data : frame_.scratch(bytes), bytes, true, position_};
-  return Array::plain(type, *buffer.data, index);
+  buffer = {buffer.data, bytes, Buffer::kScratch, true, position_};
+  return Array::plain(type, buffer.data, index);
 }
 
 Array Values::output_for(const Node* node) {

@@ -50,6 +50,7 @@ class Values {
   Values(Frame& frame, const Manager& manager, const Graph* body);
 
   Frame& frame() const { return frame_; }
+  const std::vector<const Node*>& calls() const { return calls_; }  // In the order to write them.
   void go_to(const Node* call) { position_ = positions_.at(call); }
   // Emits whatever has been put off.
   void finish();
@@ -88,7 +89,7 @@ class Values {
   void deliver_by_end(const Node* node, const Place& place);
 
   // Memory that is the body's own. A carry's is written in place, but holds no other value.
-  int add_buffer();
+  int add_buffer(const Place& carry, bool is_spare);
   bool is_used(int buffer) const { return buffers_[buffer].is_used; }
   Array scratch(const TensorType& type);
   Array output_for(const Node* node);
@@ -99,8 +100,15 @@ class Values {
   static constexpr int kEnd = INT32_MAX;
 
   struct Buffer {
-    std::optional<ir::Value> data;  // Of scratch memory, which any value may take once it is dead.
+    enum Role : uint8_t {
+      kScratch,
+      kCarry,
+      kSpare
+    };  // Any value may take scratch once it is dead.
+
+    ir::Value data;
     Size bytes = 0;
+    Role role = kScratch;
     bool is_used = false;
     int last_use = -1;
     std::vector<const Node*> viewers;
@@ -124,12 +132,15 @@ class Values {
   bool turn_to_planes(Nest& nest);
   void emit_nest(OpenNest& open);
   void emit_nests();
-  bool is_held_by_a_nest(int buffer) const;
+  bool is_held_by_a_nest(int buffer, const OpenNest* ignored = nullptr) const;
+  std::optional<Array> dying_input(const OpenNest& open, const Member& member);
+  bool copy_in_open_nest(const Node* node, const Place& place);
   Array claim(const Place& place);
   void deliver(const Item& item, const Place& place);
 
   Frame& frame_;
   const Manager& manager_;
+  std::vector<const Node*> calls_;
   std::unordered_map<const Node*, int> positions_;
   int position_ = 0;
   std::unordered_map<const Node*, Item> items_;

@@ -356,9 +356,7 @@ class Joiner:
                 found.operands.append(numbers.operand(m, getattr(truth, "truth", truth)))
             case TensorLeaf():
                 if value is not MISSING:
-                    m.outside.pin_sizes(
-                        value
-                    )  # The pattern may be from an earlier pass.
+                    m.outside.pin_sizes(value)  # The pattern may be from an earlier pass.
                 found.operands.append(ZERO if value is MISSING else m.recorder.operand(value))
                 found.tensors.append(None if value is MISSING else value)
             case FunctionLeaf():
