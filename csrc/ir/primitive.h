@@ -26,6 +26,9 @@ enum class Op : uint8_t {
   Attach,       // attach(x, history) = x, with its gradient going to `history`
   WithRule,     // with_rule(rule, values, inputs, saved) = values, differentiated by `rule`
   Grad,         // grad(ys, xs, douts), as torch.autograd.grad
+  Jvp,          // jvp(ys, xs, tangents). See ops/marks.h for this and the next two.
+  SampleOf,     // sample_of(batch, size, level)
+  BatchOf,      // batch_of(y, size, level)
   Callback,     // callback(function, args...) calls out of the VM
   Fail,         // fail(message, d) raises, unless d is zero
   Invoke,       // invoke(f, args...) = f(args...). See ops/control.h for this and the next three.

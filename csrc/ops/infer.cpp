@@ -167,7 +167,6 @@ Type infer(const Primitive& primitive, Types x, const Type& declared, Host* host
   if (std::ranges::any_of(x, [](const Type& type) { return type.is(Kind::Never); })) {
     return Kind::Never;
   }
-  if (auto type = infer_mark(primitive, x)) return *type;
   if (absorbs_zero(primitive)) return infer_absorbing(primitive, x, declared, host);
   switch (primitive.op) {
     case Op::Tuple:
@@ -218,6 +217,12 @@ Type infer(const Primitive& primitive, Types x, const Type& declared, Host* host
       return x[0].maybe_zero() ? x[0].not_zero().join(x[1]) : x[0];
     case Op::Grad:
       return gradient_types(x[1]);
+    case Op::Jvp:
+      return gradient_types(x[0]);
+    case Op::SampleOf:
+      return sample_type(x[0]);
+    case Op::BatchOf:
+      return batch_type(x[0], x[1].size());
     default:
       return declared;
   }

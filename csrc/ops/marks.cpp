@@ -1,9 +1,6 @@
 #include "ops/marks.h"
 
-#include "ops/infer.h"
-
 namespace anf {
-namespace {
 
 Type sample_type(const Type& batch) {
   if (batch.is(Kind::Zero)) return batch;
@@ -12,16 +9,6 @@ Type sample_type(const Type& batch) {
   sample.sizes.erase(sample.sizes.begin());
   if (sample.strides) sample.strides->erase(sample.strides->begin());
   return batch.maybe_zero() ? Type(sample).or_zero() : sample;
-}
-
-}  // namespace
-
-std::optional<Type> infer_mark(const Primitive& primitive, std::span<const Type> operands) {
-  if (primitive.op != Op::Callback) return std::nullopt;
-  if (primitive.name == kJvp) return gradient_types(operands[0]);
-  if (primitive.name == kSampleOf) return sample_type(operands[0]);
-  if (primitive.name == kBatchOf) return batch_type(operands[0], operands[1].size());
-  return std::nullopt;
 }
 
 Type batch_type(const Type& sample, const Size& count) {

@@ -3,7 +3,6 @@
 #include <map>
 #include <mutex>
 
-#include "ops/marks.h"
 #include "ops/number.h"
 #include "ops/schema.h"
 
@@ -67,9 +66,9 @@ class Table {
     add_core(Op::Attach, "attach", {"value", "history"});
     add_core(Op::WithRule, "with_rule", {"rule", "values", "inputs", "saved"});
     add_core(Op::Grad, "grad", {"ys", "xs", "douts"});
-    add_mark(kJvp, {"ys", "xs", "tangents"});
-    add_mark(kSampleOf, {"batch", "size", "level"});
-    add_mark(kBatchOf, {"value", "size", "level"});
+    add_core(Op::Jvp, "jvp", {"ys", "xs", "tangents"});
+    add_core(Op::SampleOf, "sample_of", {"batch", "size", "level"});
+    add_core(Op::BatchOf, "batch_of", {"value", "size", "level"});
     add_core(Op::Callback, "callback", {"function"}, true);
     add_core(Op::Fail, "fail", {"message", "value"});
     add_core(Op::Invoke, "invoke", {"function"}, true);
@@ -101,12 +100,6 @@ class Table {
     for (const char* argument : arguments) primitive.arguments.push_back({argument});
     core_.resize(std::max(core_.size(), static_cast<size_t>(op) + 1));
     core_[static_cast<size_t>(op)] = add(std::move(primitive));
-  }
-
-  void add_mark(std::string_view name, std::initializer_list<const char*> arguments) {
-    Primitive primitive{.op = Op::Callback, .name = std::string(name), .label = std::string(name)};
-    for (const char* argument : arguments) primitive.arguments.push_back({argument});
-    add(std::move(primitive));
   }
 
   const Primitive* add(Primitive primitive) {

@@ -1,7 +1,6 @@
 #include "ir/manager.h"
 #include "ops/aliasing.h"
 #include "ops/expr.h"
-#include "ops/marks.h"
 #include "opt/passes.h"
 
 namespace anf {
@@ -10,7 +9,7 @@ namespace {
 void pin(Node* tensor) {
   tensor->pinned = true;
   if (tensor->calls(Op::GetItem)) tensor->operand(0)->pinned = true;
-  if (tensor->calls(kBatchOf)) pin(tensor->operand(0));
+  if (tensor->calls(Op::BatchOf)) pin(tensor->operand(0));
 }
 
 void pin_memory(Node* tensor) {
@@ -21,7 +20,7 @@ NodeSpan elements(const Node* tuple) {
   return tuple->calls(Op::Tuple) ? tuple->operands() : NodeSpan();
 }
 
-bool is_derivative(const Node* call) { return call->calls(Op::Grad) || call->calls(kJvp); }
+bool is_derivative(const Node* call) { return call->calls(Op::Grad) || call->calls(Op::Jvp); }
 
 // A gradient may be the very node that some other value is, so each gets a copy to stand for it.
 // The front end reads only the gradients that eager defines.

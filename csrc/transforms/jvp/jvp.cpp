@@ -185,7 +185,7 @@ bool expand_jvps(Graph* root) {
   std::vector<std::pair<Node*, Nodes>> ready;
   for (const Graph* graph : manager.graphs()) {
     for (Node* call : manager.calls(graph)) {
-      std::optional<Nodes> slice = call->calls(kJvp) ? ready_slice(call, manager) : std::nullopt;
+      std::optional<Nodes> slice = call->calls(Op::Jvp) ? ready_slice(call, manager) : std::nullopt;
       if (slice && are_lifted(*slice, manager)) ready.emplace_back(call, std::move(*slice));
     }
   }

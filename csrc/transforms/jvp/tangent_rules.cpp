@@ -4,7 +4,6 @@
 #include <set>
 
 #include "ops/infer.h"
-#include "ops/marks.h"
 #include "transforms/k/k_transform.h"
 #include "transforms/rules/matrices.h"
 
@@ -29,8 +28,9 @@ Node* on_tangents(const Builder& builder, const Node* call, NodeSpan tangents,
 // The IR's own primitives only move values about, and move their tangents in the same way.
 Node* through_structure(const Builder& builder, const Node* call, NodeSpan tangents) {
   const Type& type = call->type;
-  if (call->calls(kSampleOf)) return on_tangents(builder, call, tangents, {0});
   switch (call->primitive()->op) {
+    case Op::SampleOf:
+      return on_tangents(builder, call, tangents, {0});
     case Op::Tuple:
       return builder.tuple({tangents.begin(), tangents.end()});
     case Op::After:

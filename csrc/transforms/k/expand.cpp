@@ -61,7 +61,8 @@ std::optional<Nodes> ready_slice(const Node* request, const Manager& manager) {
   Nodes slice = leading_to(request->operands(), calls_before(request, manager), manager);
   // Inside a vmap, a sample is a tensor like any other.
   const auto is_pending = [](const Node* earlier) {
-    return (is_request(earlier) && !earlier->calls(kSampleOf)) || find_inside(earlier, is_request);
+    return (is_request(earlier) && !earlier->calls(Op::SampleOf)) ||
+           find_inside(earlier, is_request);
   };
   if (std::ranges::any_of(slice, is_pending)) return std::nullopt;
   return slice;

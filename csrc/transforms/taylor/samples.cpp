@@ -40,11 +40,11 @@ Node* jacobian_by_gradients(const Node* batch, const Manager& manager) {
     value = value->operand(0);
   }
   const Node* request = value->calls(Op::GetItem) ? value->operand(0) : value;
-  if (!request->calls(kJvp) && !request->calls(Op::Grad)) return nullptr;
+  if (!request->calls(Op::Jvp) && !request->calls(Op::Grad)) return nullptr;
   Node* y = only_element(request->operand(0));
   Node* x = only_element(request->operand(1));
   const Node* direction = only_element(request->operand(2));
-  if (!y || !x || !direction || !direction->calls(kSampleOf) ||
+  if (!y || !x || !direction || !direction->calls(Op::SampleOf) ||
       direction->operand(2) != batch->operand(2) || !direction->operand(0)->calls("eye") ||
       !x->type.tensor() || !y->type.tensor() || sizes_of(x).size() != 1 || sizes_of(y).size() > 1) {
     return nullptr;
@@ -72,8 +72,9 @@ Node* jacobian_by_gradients(const Node* batch, const Manager& manager) {
     Node* element = sizes_of(y).empty() ? y : Expr(builder, y).call("select.int", {0, i}).node();
     rows.emplace_back(builder, gradient_of(builder, element, x));
   }
-  Node* jacobian = sizes_of(y).empty() ? rows[0].node()
-                                       : call("stack", {rows, request->calls(kJvp) ? 1 : 0}).node();
+  Node* jacobian = sizes_of(y).empty()
+                       ? rows[0].node()
+                       : call("stack", {rows, request->calls(Op::Jvp) ? 1 : 0}).node();
   if (cut) jacobian = builder.call(cut->primitive(), {jacobian});
   return sizes_of(jacobian) == sizes_of(batch) ? jacobian : nullptr;
 }
@@ -81,7 +82,7 @@ Node* jacobian_by_gradients(const Node* batch, const Manager& manager) {
 bool rewrite_one_jacobian(Graph* root) {
   const Manager manager(root);
   for (Node* call : manager.calls(root)) {
-    if (!call->calls(kBatchOf) || call->pinned) continue;
+    if (!call->calls(Op::BatchOf) || call->pinned) continue;
     call->replacement = jacobian_by_gradients(call, manager);
     if (call->replacement) return true;
   }
@@ -115,17 +116,17 @@ bool move_gradients_out_of_vmaps(Graph* root) {
     Node* y = only_element(request->operand(0));
     Node* x = only_element(request->operand(1));
     Node* source = x && y ? outermost_alias(x, manager) : nullptr;
-    if (!source || !source->calls("alias") || !source->operand(0)->calls(kSampleOf)) continue;
+    if (!source || !source->calls("alias") || !source->operand(0)->calls(Op::SampleOf)) continue;
     const Node* sample = source->operand(0);
     const Builder builder(root, request->origin);
-    const auto marked = [&](std::string_view mark, Node* value) {
+    const auto marked = [&](Op mark, Node* value) {
       return builder.call(mark, {value, sample->operand(1), sample->operand(2)});
     };
     Node*& batch = batches[source];
     if (!batch) {
       batch = Builder(root, source->origin).call("alias", {sample->operand(0)});
       batch->pinned = true;
-      Node* same = marked(kSampleOf, batch);
+      Node* same = marked(Op::SampleOf, batch);
       same->origin = source->origin;
       replacements.emplace_back(source, same);
     }
@@ -133,9 +134,9 @@ bool move_gradients_out_of_vmaps(Graph* root) {
     const bool is_one = dout->calls("full") && Expr(builder, dout->operand(1)).equals(1);
     if (!is_one && !dout->type.is(Kind::None)) return false;
     for (Node* alias = x; alias != source; alias = alias->operand(0)) alias->pinned = false;
-    Node* rows = marked(kBatchOf, y);
+    Node* rows = marked(Op::BatchOf, y);
     Node* gradient = gradient_of(builder, builder.call("sum", {rows}), batch);
-    replacements.emplace_back(request, builder.tuple({marked(kSampleOf, gradient)}));
+    replacements.emplace_back(request, builder.tuple({marked(Op::SampleOf, gradient)}));
   }
   for (const auto& [node, replacement] : replacements) node->replacement = replacement;
   return true;

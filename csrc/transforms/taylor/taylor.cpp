@@ -161,7 +161,7 @@ class Chooser {
   bool can_run_again(const Group& group) const {
     const auto is_unrepeatable = [](const Node* call) {
       const Primitive* primitive = call->primitive();
-      return call->calls(Op::Callback) ||
+      return call->calls(Op::Callback) || is_mark(call) ||
              (call->calls(Op::Aten) && primitive->has_effect && !primitive->happens_once());
     };
     const auto draws = [](const Node* call) {
@@ -238,7 +238,7 @@ Outcome choose_modes(Graph* root) {
   if (policy == Policy::Never || !is_optimizing) return {root};
   // One derivative alone is best taken as it was asked for.
   const int derivatives =
-      count_calls(root, [](const Node* call) { return is_grad(call) || call->calls(kJvp); });
+      count_calls(root, [](const Node* call) { return is_grad(call) || call->calls(Op::Jvp); });
   if (derivatives < (policy == Policy::Always ? 1 : 2)) return {root};
   const bool has_transforms = count_calls(root, is_mark) > 0;
   // Loops and transforms stay as they were if Taylor mode is not taken.

@@ -26,7 +26,7 @@ bool must_wait(const Node* call, const Batcher& batcher, const Manager& manager)
 Node* result_of(const Node* mark, const Batcher& batcher) {
   Node* batch = batcher.packed(batcher.of(mark->operand(0)));
   const TensorType* type = batch->type.tensor();
-  if (!type || memory_owner(mark->operand(0))->calls(kSampleOf)) return batch;
+  if (!type || memory_owner(mark->operand(0))->calls(Op::SampleOf)) return batch;
   const bool is_own = !memory_owner(batch)->is_parameter() && !memory_owner(batch)->pinned;
   if (!is_own || !type->is_contiguous()) batch = batcher.expr(batch).call("clone", {0}).node();
   for (Node* held = batch; mark->pinned && held; held = aliased(held)) held->pinned = true;
@@ -43,7 +43,7 @@ bool expand_level(const Node* mark, const Manager& manager, ListForm lists) {
     batcher.builder.origin = call->origin;
     if (is_vmap_mark(call) && call->operand(2) == mark->operand(2)) {
       const Batched given = batcher.of(call->operand(0));
-      if (call->calls(kBatchOf)) {
+      if (call->calls(Op::BatchOf)) {
         batcher.set(call, shared(result_of(call, batcher)));
       } else if (given.varies) {
         throw Unsupported("a tensor that has escaped from vmap", call->origin);
