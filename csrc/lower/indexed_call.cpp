@@ -3,18 +3,13 @@
 #include <ATen/ops/full.h>
 
 #include "lower/kernel_call.h"
+#include "ops/picks.h"
 
 namespace anf::vm {
 namespace {
 
-enum class Spelling : uint8_t {
-  Subscripts,  // x[indices]
-  Slices,      // index_select and index_add
-  Elements,    // gather and scatter_add, with each index spread over its row
-};
-
 struct IndexedMatch {
-  Spelling spelling;
+  Indexing indexing;
   Node* indices;
   Node* terms = nullptr;
 };
@@ -24,28 +19,27 @@ std::optional<IndexedMatch> find_operands(const Node* call) {
     const Value* value = call->operand(i)->type.constant();
     return value && value->number() == number;
   };
-  if (call->calls("index.Tensor") || (call->calls("index_put") && is(3, 1))) {
-    const Node* list = call->operand(1);
-    if (!list->calls(Op::Tuple) || list->graph != call->graph || list->operands().size() != 1)
+  const PickSpelling* spelling = find_pick_spelling(call->primitive()->name);
+  if (!spelling || !spelling->is_plain(is)) return std::nullopt;
+  Node* indices = call->operand(spelling->indices());
+  if (spelling->indexing == Indexing::Subscripts) {
+    if (!indices->calls(Op::Tuple) || indices->graph != call->graph ||
+        indices->operands().size() != 1)
       return std::nullopt;
-    return IndexedMatch{Spelling::Subscripts, list->operand(0),
-                        call->calls("index_put") ? call->operand(2) : nullptr};
+    indices = indices->operand(0);
   }
-  const bool adds = (call->calls("index_add") && is(4, 1)) || call->calls("scatter_add");
-  if ((!adds && !call->calls("index_select") && !call->calls("gather")) || !is(1, 0)) return {};
-  const bool is_spread = call->calls("gather") || call->calls("scatter_add");
-  return IndexedMatch{is_spread ? Spelling::Elements : Spelling::Slices, call->operand(2),
-                      adds ? call->operand(3) : nullptr};
+  return IndexedMatch{spelling->indexing, indices,
+                      spelling->adds ? call->operand(spelling->terms()) : nullptr};
 }
 
 // Has ATen raise its own error, by the same call on a table of as many rows.
-void raise_for(Spelling spelling, bool adds, const Origin& origin, int64_t index, int64_t rows) {
+void raise_for(Indexing indexing, bool adds, const Origin& origin, int64_t index, int64_t rows) {
   const at::Tensor table = at::empty({rows});
   const at::Tensor indices = at::full({1}, index, at::kLong);
   const at::Tensor term = at::empty({1});
   try {
-    if (spelling == Spelling::Subscripts) table.index({std::optional(indices)});
-    if (spelling == Spelling::Slices)
+    if (indexing == Indexing::Subscripts) table.index({std::optional(indices)});
+    if (indexing == Indexing::Slices)
       adds ? table.unsqueeze(1).index_add(0, indices, term.unsqueeze(1))
            : table.index_select(0, indices);
     adds ? table.scatter_add(0, indices, term) : table.gather(0, indices);
@@ -80,7 +74,7 @@ std::optional<KernelCall> indexed_call(const Node* call) {
   Shape sizes = table->sizes;
   sizes[0] = indices->sizes[0];
   const auto width = product_of(std::span(sizes).subspan(1)).constant();
-  const bool is_spread = found->spelling == Spelling::Elements;
+  const bool is_spread = found->indexing == Indexing::Elements;
   for (int64_t d = 1; d < indices->rank(); ++d) {
     if (indices->sizes[d] != 1 && (*indices->strides)[d] != 0) return std::nullopt;
   }
@@ -98,12 +92,12 @@ std::optional<KernelCall> indexed_call(const Node* call) {
   const kernels::Indexed work{
       table->dtype == DType::Float ? kernels::Element::F32 : kernels::Element::F64,
       adds,
-      found->spelling == Spelling::Subscripts,
+      found->indexing == Indexing::Subscripts,
       sizes[0],
       table->sizes[0],
       *width,
       (*indices->strides)[0].at({}),
-      std::bind_front(raise_for, found->spelling, adds, call->origin)};
+      std::bind_front(raise_for, found->indexing, adds, call->origin)};
   KernelCall made{
       {.is_symbolic = has_symbols(call), .work = std::make_shared<kernels::Work>(work)},
       {{adds && is_zeros(call->operand(0)) ? nullptr : call->operand(0)}, {found->indices}},

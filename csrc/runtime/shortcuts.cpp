@@ -7,6 +7,7 @@
 #include <span>
 
 #include "kernels/cpu/routines.h"
+#include "ops/picks.h"
 #include "runtime/memory.h"
 
 namespace anf::vm {
@@ -114,34 +115,21 @@ bool is_int(const IValue& value, int64_t number) {
   return value.isInt() && value.toInt() == number;
 }
 
-const IValue* only_index(const IValue& indices) {
+IValue only_index(const IValue& indices) {
   const bool has_one = indices.isTuple() && indices.toTupleRef().elements().size() == 1;
-  return has_one ? indices.toTupleRef().elements().begin() : nullptr;
+  return has_one ? indices.toTupleRef().elements()[0] : IValue();
 }
 
-bool index(std::vector<IValue>& x, IValue& result) {
-  return only_index(x[1]) && gather_rows(x[0], *only_index(x[1]), result);
-}
-
-bool index_select(std::vector<IValue>& x, IValue& result) {
-  return is_int(x[1], 0) && gather_rows(x[0], x[2], result);
-}
-
-bool index_put(std::vector<IValue>& x, IValue& result) {
-  const bool adds = x[3].isBool() && x[3].toBool();
-  return adds && only_index(x[1]) && add_rows(x[0], *only_index(x[1]), x[2], result);
-}
-
-bool index_add(std::vector<IValue>& x, IValue& result) {
-  return is_int(x[1], 0) && is_int(x[4], 1) && add_rows(x[0], x[2], x[3], result);
-}
-
-bool gather(std::vector<IValue>& x, IValue& result) {
-  return is_int(x[1], 0) && gather_rows(x[0], spread_vector(x[0], x[2]), result);
-}
-
-bool scatter_add(std::vector<IValue>& x, IValue& result) {
-  return is_int(x[1], 0) && add_rows(x[0], spread_vector(x[0], x[2]), x[3], result);
+bool pick_rows(const PickSpelling* spelling, std::vector<IValue>& x, IValue& result) {
+  const auto is = [&](size_t i, int64_t number) {
+    return x[i].isBool() ? int64_t{x[i].toBool()} == number : is_int(x[i], number);
+  };
+  if (!spelling->is_plain(is)) return false;
+  IValue index = x[spelling->indices()];
+  if (spelling->indexing == Indexing::Subscripts) index = only_index(index);
+  if (spelling->indexing == Indexing::Elements) index = spread_vector(x[0], index);
+  return spelling->adds ? add_rows(x[0], index, x[spelling->terms()], result)
+                        : gather_rows(x[0], index, result);
 }
 
 // (scores, classes, weight, reduction, ignored), for a plain mean in which no class is ignored.
@@ -202,12 +190,8 @@ bool likelihood_backward(std::vector<IValue>& x, IValue& result) {
 }  // namespace
 
 Shortcut find_shortcut(std::string_view name) {
-  if (name == "index.Tensor") return index;
-  if (name == "index_select") return index_select;
-  if (name == "index_put") return index_put;
-  if (name == "index_add") return index_add;
-  if (name == "gather") return gather;
-  if (name == "scatter_add") return scatter_add;
+  if (const PickSpelling* spelling = find_pick_spelling(name))
+    return std::bind_front(pick_rows, spelling);
   if (name == "select.int") return select;
   if (name == "nll_loss_forward") return likelihood;
   return name == "nll_loss_backward" ? likelihood_backward : nullptr;

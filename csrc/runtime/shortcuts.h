@@ -1,12 +1,14 @@
 // Simple cases of operators on small tensors, where ATen's generality costs more than the work.
 #pragma once
 
+#include <functional>
+
 #include "runtime/values.h"
 
 namespace anf::vm {
 
 // Says whether it has set the result. It declines anything unusual, errors included.
-using Shortcut = bool (*)(std::vector<IValue>& operands, IValue& result);
+using Shortcut = std::function<bool(std::vector<IValue>& operands, IValue& result)>;
 
 Shortcut find_shortcut(std::string_view name);  // Or null.
 
