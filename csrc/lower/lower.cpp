@@ -152,20 +152,23 @@ class Lowering {
     return work;
   }
 
-  // The instructions that compute the call from the bases of its operands.
-  std::vector<Instruction> unfused(const Unit& unit) {
-    Node* call = unit.members[0];
-    const int result = registers_.at(call);
-    std::unordered_map<const Node*, int> known;
-    for (const Node* base : bases_read_by(unit, locations_)) known[base] = registers_.at(base);
+  struct Unfused {
     std::vector<Instruction> instructions;
-    std::swap(registers_, known);
-    std::swap(code_.instructions, instructions);
-    emit_if_missing(call);
-    std::swap(code_.instructions, instructions);
-    std::swap(registers_, known);
-    instructions.back().result = result;
-    return instructions;
+    std::unordered_map<const Node*, int> registers;
+  };
+
+  // Computes a unit's members one by one, from `bases` alone.
+  Unfused unfuse(const Unit& unit, const Nodes& bases) {
+    Unfused apart;
+    for (const Node* base : bases) apart.registers[base] = registers_.at(base);
+    const auto swap = [&] {
+      std::swap(registers_, apart.registers);
+      std::swap(code_.instructions, apart.instructions);
+    };
+    swap();
+    for (Node* member : unit.members) emit_if_missing(member);
+    swap();
+    return apart;
   }
 
   void emit_bind(Opcode opcode, const Symbol& symbol, Node* value, std::optional<int64_t> dim) {
@@ -231,10 +234,10 @@ class Lowering {
   }
 
   void add_slow_path(const Unit& unit, const KernelCall& work, Instruction& fused) {
-    std::unordered_map<const Node*, int> known;
+    const Nodes bases = slow_inputs(unit, work, locations_);
     Nodes optional;
-    for (Node* base : slow_inputs(unit, work, locations_)) {
-      const int index = fused.kept.emplace_back(known[base] = registers_.at(base));
+    for (Node* base : bases) {
+      const int index = fused.kept.emplace_back(registers_.at(base));
       if (!base->type.maybe_zero()) continue;
       if (!can_read_as_zeros(base, unit, optional, locations_)) {
         fused.guards.push_back(index);
@@ -252,21 +255,19 @@ class Lowering {
       return;
     }
     const int first_temporary = code_.registers;
-    std::swap(registers_, known);
-    std::swap(code_.instructions, fused.slow);
-    for (Node* member : unit.members) emit_if_missing(member);
-    std::vector<int> temporaries(code_.registers - first_temporary);
-    std::iota(temporaries.begin(), temporaries.end(), first_temporary);
+    auto [steps, registers] = unfuse(unit, bases);
     for (size_t i = 0; i < work.outputs.size(); ++i) {
       if (!work.outputs[i].node) continue;
-      Instruction& conform = add(Opcode::Conform, fused.origin);
-      conform.operands = {{registers_.at(work.outputs[i].node)}};
-      conform.result = fused.outputs[i].index;
-      conform.layout = fused.outputs[i].layout;
+      steps.push_back({.opcode = Opcode::Conform,
+                       .result = fused.outputs[i].index,
+                       .operands = {{registers.at(work.outputs[i].node)}},
+                       .layout = fused.outputs[i].layout,
+                       .origin = fused.origin});
     }
-    code_.instructions.back().releases = std::move(temporaries);
-    std::swap(code_.instructions, fused.slow);
-    std::swap(registers_, known);
+    std::vector<int>& temporaries = steps.back().releases;
+    temporaries.resize(code_.registers - first_temporary);
+    std::iota(temporaries.begin(), temporaries.end(), first_temporary);
+    fused.slow = std::move(steps);
   }
 
   void emit_with_registers(Node* call) {
@@ -393,7 +394,8 @@ class Lowering {
   }
 
   static bool can_run(const Primitive& primitive) {
-    constexpr std::array kCompileTime = {Op::Attach, Op::WithRule, Op::Grad};
+    constexpr std::array kCompileTime = {Op::Attach, Op::WithRule, Op::Grad,
+                                         Op::Jvp,    Op::SampleOf, Op::BatchOf};
     return !primitive.writes && std::ranges::count(kCompileTime, primitive.op) == 0;
   }
 
@@ -451,7 +453,8 @@ class Lowering {
       }
     }
     if (unit.sort == Unit::Sort::Plain) {
-      recipe->otherwise = unfused(unit);
+      fused.slow = unfuse(unit, bases_read_by(unit, locations_)).instructions;
+      fused.slow.back().result = registers_.at(unit.members[0]);
     } else if (work.presences) {
       fused.presences = std::make_shared<Presences>(*work.presences);
       for (const Presences::Rule& rule : work.presences->rules) {
@@ -497,8 +500,8 @@ class Lowering {
 void finish_kernels(Code& code, Bytecode& bytecode) {
   const auto is_symbolic = [](const Buffer& x) { return x.layout && x.layout->symbolic; };
   for (Instruction& next : std::exchange(code.instructions, {})) {
-    if (next.recipe && !next.recipe->otherwise.empty()) {
-      std::ranges::copy(next.recipe->otherwise, std::back_inserter(code.instructions));
+    if (next.lacks_kernel()) {
+      std::ranges::move(next.slow, std::back_inserter(code.instructions));
       continue;
     }
     Instruction& fused = code.instructions.emplace_back(std::move(next));

@@ -99,18 +99,15 @@ struct Launch {
 
 using kernels::KernelMaker;
 
-struct Instruction;
-
 // How a launch is finished: while it is lowered or, if it has symbols, in each run.
 struct Recipe {
   KernelMaker make;
   bool is_symbolic = false;  // Whether `make` reads the values.
   std::vector<std::pair<size_t, Size>>
       offsets;  // Of the inputs that have a symbolic one, in bytes.
-  // These serve only until the code is finished. Row blocks may take the work. If they don't, a
-  // region gets its `make`, and work that has no kernel of its own is done by `otherwise`.
+  // This serves only until the code is finished. Row blocks may take the work. If they don't, a
+  // region gets its `make`.
   std::shared_ptr<const kernels::Work> work;
-  std::vector<Instruction> otherwise;
 };
 
 // What a loop reads on every trip comes first.
@@ -144,6 +141,9 @@ struct Instruction : Launch {
   std::vector<Instruction> slow;
   std::string label;  // What a kernel computes.
   Origin origin;
+
+  // Only row blocks can run its work. If they don't take it, `slow` is put in its place.
+  bool lacks_kernel() const { return guards.empty() && !slow.empty(); }
 };
 
 struct Code {

@@ -2,7 +2,6 @@
 
 #include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
-#include <c10/core/InferenceMode.h>
 
 #include <algorithm>
 #include <cmath>
@@ -10,29 +9,16 @@
 
 #include "ops/host.h"
 #include "ops/number.h"
-#include "ops/updates.h"
-#include "runtime/aten_call.h"
 #include "runtime/bindings.h"
 #include "runtime/builtins.h"
 #include "runtime/draws.h"
 #include "runtime/launch.h"
 #include "runtime/native_run.h"
+#include "runtime/prepared.h"
 #include "runtime/sums.h"
-#include "runtime/update.h"
 
 namespace anf::vm {
 namespace {
-
-// Whether a kernel may take more than a few microseconds.
-bool takes_long(const Launch& launch, const Bytecode& bytecode) {
-  constexpr int64_t kSmallBytes = 4096;
-  const auto is_large = [&](const Buffer& buffer) {
-    if (buffer.place == Buffer::Place::Workspace) return bytecode.workspace_bytes > 4 * kSmallBytes;
-    return buffer.place == Buffer::Place::Tensor && buffer.layout->bytes > kSmallBytes;
-  };
-  return std::ranges::any_of(launch.inputs, is_large) ||
-         std::ranges::any_of(launch.outputs, is_large);
-}
 
 // By an entry of a list.
 int64_t bytes_held(const Register& entry) {
@@ -55,18 +41,6 @@ int64_t coarse_time() {
 }
 
 }  // namespace
-
-struct Executable::Prepared {
-  std::vector<Register> constants;
-  std::vector<AtenCall> calls;  // By the `target` of each instruction that may call ATen.
-  std::vector<std::unique_ptr<const SeededCall>> seeded;  // Likewise.
-  std::vector<Update> updates;                            // Likewise.
-  mutable std::vector<std::atomic<int>> starts;  // Of each code, until it has machine code.
-  // What the last run left. A run takes it, so one that starts meanwhile makes its own.
-  mutable std::atomic<Bindings*> bindings = nullptr;
-
-  ~Prepared() { delete bindings.load(); }
-};
 
 // One run. A call switches frames inside one loop, so depth costs no native stack.
 class Executable::Machine {
@@ -448,57 +422,46 @@ class Executable::Machine {
     return bodies[choice.to_int()];
   }
 
-  // One that has no trips to run, or has machine code.
-  [[gnu::noinline]] void enter_loop(const Instruction& instruction) {
-    const Code& body = bytecode_.codes[instruction.bodies[0]];
-    load_operands(instruction);
-    const NativeContext context{bindings_.get(), callers_.empty(), [this] { poll_if_due(); }};
-    // An inner loop often makes a trip or two, as where a solver fills in the times that it passed.
-    constexpr int kFewTrips = 3;
-    const bool waits = !context.runs_once && body.native && body.native->is_slow_to_start;
-    if (stack_[0].is_true() && (waits || !run_native(*body.native, stack_, context))) {
-      Register* const frame = add_registers(body);
-      std::ranges::move(stack_, frame);
-      push_frame(instruction, frame, &body);
-      callers_.back().trips_in_vm = waits ? kFewTrips : 0;
-      start(body);
-    } else {
-      for (size_t i = 0; i < instruction.results.size(); ++i) {
-        if (instruction.results[i] >= 0) at(instruction.results[i]) = std::move(stack_[i]);
-      }
-    }
-    stack_.clear();
-  }
+  bool is_outermost() const { return callers_.size() == 1; }
 
-  // Runs the rest of the innermost loop, if its machine code doesn't give up.
-  [[gnu::noinline]] bool finish_natively() {
+  // Ends the innermost loop if it has no trips left, or if its machine code doesn't give up.
+  [[gnu::noinline]] bool finish_loop() {
     const Caller caller = callers_.back();
-    const NativeContext context{bindings_.get(), false, [this] { poll_if_due(); }};
-    if (!run_native(*caller.loop->native, {frame_, frame_ + caller.loop->parameters}, context))
-      return false;
+    const std::span<Register> state(frame_, caller.loop->parameters);
+    const NativeContext context{bindings_.get(), is_outermost(), [this] { poll_if_due(); }};
+    if (state[0].is_true() && !run_native(*caller.loop->native, state, context)) return false;
     for (size_t i = 0; const int result : caller.call->results) {
-      if (result >= 0) registers_[caller.base + result] = std::move(frame_[i]);
+      if (result >= 0) registers_[caller.base + result] = std::move(state[i]);
       ++i;
     }
     pop_frame();
     return true;
   }
 
+  // Says whether the loop that has just been entered is left to the VM, for now or to its end.
+  bool stays_in_vm(const Code& body) {
+    if (!frame_[0].is_true()) return !finish_loop();
+    if (!body.native) return true;
+    if (is_outermost() || !body.native->is_slow_to_start) return !finish_loop();
+    // An inner loop often makes a trip or two, as where a solver fills in the times that it passed.
+    constexpr int kFewTrips = 3;
+    callers_.back().trips_in_vm = kFewTrips;
+    return true;
+  }
+
   void enter(const Instruction& instruction) {
     poll();
     const bool is_loop = instruction.opcode == Opcode::Loop;
-    const Register& choice = peek(instruction.operands[0]);
-    if (is_loop && (!choice.is_true() || bytecode_.codes[instruction.bodies[0]].native)) {
-      return enter_loop(instruction);
-    }
-    const Code& code = bytecode_.codes[chosen_body(instruction, choice)];
+    const Code& code =
+        bytecode_.codes[is_loop ? instruction.bodies[0]
+                                : chosen_body(instruction, peek(instruction.operands[0]))];
     Register* const frame = add_registers(code);
     Register* parameter = frame;
     for (const Source& source : std::span(instruction.operands).subspan(is_loop ? 0 : 1)) {
       *parameter++ = load(source);
     }
     push_frame(instruction, frame, is_loop ? &code : nullptr);
-    start(code);
+    if (!is_loop || stays_in_vm(code)) start(code);
   }
 
   void yield(const Instruction& instruction) {
@@ -523,7 +486,7 @@ class Executable::Machine {
       for (const Source& source : operands) *carry++ = load(source);
     }
     const int left = std::exchange(caller.trips_in_vm, std::max(caller.trips_in_vm - 1, 0));
-    if (left == 1 && finish_natively()) return;
+    if (left == 1 && finish_loop()) return;
     start(*caller.loop);
     poll();
   }
@@ -583,40 +546,9 @@ class Executable::Machine {
 };
 
 Executable::Executable(Bytecode bytecode, std::shared_ptr<Host> host)
-    : bytecode_(std::move(bytecode)), host_(std::move(host)) {
-  // A constant outlives the mode that it was made in.
-  const c10::InferenceMode normal_tensors(false);
-  const auto prepared = std::make_shared<Prepared>();
-  prepared->starts = std::vector<std::atomic<int>>(bytecode_.codes.size());
-  for (const Value& constant : bytecode_.constants) {
-    prepared->constants.emplace_back(constant.is_symbolic() ? IValue() : to_runtime(constant));
-  }
-  const auto prepare = [&](Instruction& instruction) {
-    instruction.is_long = !instruction.recipe && takes_long(instruction, bytecode_);
-    if (instruction.opcode == Opcode::Update) {
-      const Op op = instruction.primitive->op;
-      instruction.target = static_cast<int>(prepared->updates.size());
-      prepared->updates.emplace_back(
-          op, bytecode_.constants[instruction.operands[position_of_how(op)].index]);
-    }
-    if (!instruction.primitive || instruction.primitive->op != Op::Aten) return;
-    std::vector<const Value*> known;
-    for (const Source& source : instruction.operands) {
-      known.push_back(source.is_constant ? &bytecode_.constants[source.index] : nullptr);
-    }
-    instruction.target = static_cast<int>(prepared->calls.size());
-    prepared->calls.emplace_back(*instruction.primitive, known);
-    prepared->seeded.push_back(
-        instruction.primitive->is_random ? SeededCall::of(*instruction.primitive, known) : nullptr);
-  };
-  for (Code& code : bytecode_.codes) {
-    for (Instruction& instruction : code.instructions) {
-      prepare(instruction);
-      std::ranges::for_each(instruction.slow, prepare);
-    }
-  }
-  prepared_ = prepared;
-}
+    : bytecode_(std::move(bytecode)),
+      host_(std::move(host)),
+      prepared_(std::make_shared<Prepared>(bytecode_)) {}
 
 IValue Executable::run(std::vector<IValue> arguments, DrawLog* draws, int64_t list_budget) const {
   RECORD_USER_SCOPE("anf::run");

@@ -8,6 +8,7 @@
 namespace anf::vm {
 
 struct DrawLog;
+struct Prepared;
 
 // Of calls and branches that are under way. Frames live on the heap, so this only stops runaway
 // recursion.
@@ -37,7 +38,6 @@ class Executable {
 
  private:
   class Machine;
-  struct Prepared;
 
   Bytecode bytecode_;
   std::shared_ptr<Host> host_;

@@ -185,8 +185,7 @@ class Group {
     const auto rows = static_cast<double>(rows_.hint());
     const double start = rows_.is_symbolic() ? kSymbolicKernel : kKernel;
     double apart = forms.cycles_apart * rows;
-    for (const Member& x : members_)
-      apart += x.instruction->recipe->otherwise.empty() ? start : kOperator;
+    for (const Member& x : members_) apart += x.instruction->lacks_kernel() ? kOperator : start;
     return forms.cycles * rows + start + kBlocks < kMargin * apart ||
            (rows_.is_symbolic() && members_.size() > 2);
   }
