@@ -15,12 +15,19 @@ namespace {
 
 using Base = RowBlocks::Pointer::Base;
 
-// The product for a block of so many rows.
-Product with_rows(SymbolicProduct product, int64_t height, int64_t rows) {
+// The product for a block of one row.
+Product for_one_row(SymbolicProduct product, int64_t height) {
   for (Size* size : {&product.m, &product.k}) {
-    if (size->is_symbolic()) *size = divide_exactly(*size, share_of_rows(height)).value() * rows;
+    if (size->is_symbolic()) *size = divide_exactly(*size, share_of_rows(height)).value();
   }
   return evaluate(product);
+}
+
+// This runs for the last block of every call, so it does no arithmetic on symbols.
+Product with_rows(const SymbolicProduct& described, Product one_row, int64_t rows) {
+  if (described.m.is_symbolic()) one_row.m *= rows;
+  if (described.k.is_symbolic()) one_row.k *= rows;
+  return one_row;
 }
 
 // What the kernels of some row blocks have in common, whatever the symbols are.
@@ -30,6 +37,7 @@ struct BlockPlan {
     const Procedure* procedure = nullptr;
     std::unique_ptr<const Kernel> product;  // For a full block.
     TransposeRoutine transpose = nullptr;
+    Product one_row{};
   };
 
   BlockPlan(RowBlocks described, Procedures& procedures) : blocks(std::move(described)) {
@@ -52,7 +60,8 @@ struct BlockPlan {
         added.procedure = &procedures.add(write_function(*region, totals, none),
                                           count * estimate_cycles(*region));
       } else if (const auto* product = std::get_if<SymbolicProduct>(&stage.work)) {
-        added.product = prepare(with_rows(*product, blocks.height, blocks.height));
+        added.one_row = for_one_row(*product, blocks.height);
+        added.product = prepare(with_rows(*product, added.one_row, blocks.height));
       } else if (const auto* turn = std::get_if<Transposition>(&stage.work)) {
         added.transpose = routines().transpose(turn->element_bytes, turn->to_planes);
       } else {
@@ -192,7 +201,7 @@ class RowBlockKernel final : public Kernel {
     } else if (stage.product) {
       const auto& product = std::get<SymbolicProduct>(described.work);
       const bool is_same = is_full || (!product.m.is_symbolic() && !product.k.is_symbolic());
-      is_same ? stage.product->run(x) : prepare(with_rows(product, blocks_.height, rows))->run(x);
+      is_same ? stage.product->run(x) : prepare(with_rows(product, stage.one_row, rows))->run(x);
     } else {
       const auto& work = std::get<Indexed>(described.work);
       const Picks picks{static_cast<const int64_t*>(x[1]), rows, work.width};
