@@ -149,10 +149,9 @@ variable_list AnfBackward::run(variable_list douts, bool replays) {
     at::Tensor gradient = results[i].isTensor() ? std::move(results[i]).toTensor() : at::Tensor();
     // A leaf may adopt its gradient and later add to it in place. It can tell that a tensor is
     // shared, but not that a view made below autograd is.
-    const bool is_leaf =
-        dynamic_cast<torch::autograd::AccumulateGrad*>(next_edge(i).function.get());
-    if (is_leaf && !create_graph && gradient.defined() && gradient.has_storage() &&
-        gradient.storage().use_count() > 1 && gradient.is_non_overlapping_and_dense()) {
+    if (!create_graph && gradient.defined() && gradient.has_storage() &&
+        gradient.storage().use_count() > 1 && gradient.is_non_overlapping_and_dense() &&
+        dynamic_cast<torch::autograd::AccumulateGrad*>(next_edge(i).function.get())) {
       gradient = gradient.clone();
     }
     gradients.push_back(std::move(gradient));

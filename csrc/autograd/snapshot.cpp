@@ -4,7 +4,7 @@
 
 #include <unordered_set>
 
-#include "runtime/register.h"
+#include "runtime/sums.h"
 
 namespace anf {
 namespace {
@@ -23,7 +23,7 @@ Snapshot::Snapshot(const at::Tensor& tensor)
       storage_(storage_behind(tensor)) {
   if (tensor.numel() * tensor.element_size() > kLargestSnapshot) return;
   const at::AutoDispatchBelowADInplaceOrView unseen;
-  copy_ = tensor.clone();
+  copy_ = vm::clone_of(tensor);
 }
 
 bool Snapshot::may_be_in(const c10::IValue& list) const {

@@ -56,6 +56,15 @@ Node* identity_copy(const Builder& builder, const Node* call) {
   return same_layout(call, source) && is_private ? source : nullptr;
 }
 
+// a * b  =>  logical_and(a, b), for Bools, which then fuses
+Node* product_of_masks(const Builder& builder, const Node* call) {
+  const auto is_mask = [](const Node* x) {
+    return x->type.tensor() && x->type.tensor()->dtype == DType::Bool;
+  };
+  if (!call->calls("mul.Tensor") || !std::ranges::all_of(call->operands(), is_mask)) return nullptr;
+  return builder.call("logical_and", {call->operand(0), call->operand(1)});
+}
+
 // zeros_like(x), x.new_ones(sizes) and so on  =>  full(sizes, value), which doesn't keep x alive
 Node* constant_fill(const Builder& builder, const Node* call) {
   const TensorType* type = call->type.tensor();
@@ -102,7 +111,8 @@ Node* zeros_of_presence(const Builder& builder, const Node* call) {
 
 Node* simplify_algebra(const Builder& builder, Node* call) {
   if (!call->calls(Op::Aten) || call->operands().empty()) return nullptr;
-  for (const auto rule : {identity_view, identity_copy, constant_fill, zeros_of_presence}) {
+  for (const auto rule :
+       {identity_view, identity_copy, product_of_masks, constant_fill, zeros_of_presence}) {
     if (Node* replacement = rule(builder, call)) return replacement;
   }
   return nullptr;

@@ -74,6 +74,14 @@ struct AtenCall::Operator {
   std::optional<c10::OperatorHandle> in_place;
   Shortcut shortcut = nullptr;
 
+  void run_in_place(std::vector<IValue>& stack) const {
+    if (primitive.name == "index_put" && !stack[3].toBool() && stack[1].toListRef().size() == 1 &&
+        write_rows(stack[0], stack[1].toListRef()[0], stack[2])) {
+      return stack.resize(1);
+    }
+    in_place.value().callBoxed(stack);
+  }
+
   // The functional form of an operator that writes: its results, then the copies that it wrote.
   void run_on_copies(std::vector<IValue>& stack) const {
     std::vector<IValue> written;
@@ -129,7 +137,7 @@ void AtenCall::write(std::vector<IValue>& stack, Loan* loan) const {
     loan->keep(stack[0].toTensor(), scatter_traits(op.primitive).indexing,
                std::span(stack).subspan(1));
   }
-  op.in_place.value().callBoxed(stack);
+  op.run_in_place(stack);
 }
 
 IValue AtenCall::operator()(std::vector<IValue>& stack) const {
@@ -146,7 +154,7 @@ IValue AtenCall::operator()(std::vector<IValue>& stack) const {
     op.run_on_copies(stack);
   } else if (op.in_place && can_overwrite(stack[0]) &&
              std::ranges::all_of(stack, is_plain_or_no_tensor)) {
-    op.in_place->callBoxed(stack);
+    op.run_in_place(stack);
   } else {
     op.handle.callBoxed(stack);
   }

@@ -4,6 +4,9 @@
 
 #include <ranges>
 
+#include "runtime/shortcuts.h"
+#include "runtime/sums.h"
+
 namespace anf::vm {
 namespace {
 
@@ -13,6 +16,11 @@ constexpr size_t kEntryBytes = 512;  // About what an entry's tensors take, besi
 void leave_to_lender(void*) {}
 
 using Subscripts = c10::List<std::optional<at::Tensor>>;
+
+at::Tensor subscript(const at::Tensor& view, c10::ArrayRef<std::optional<at::Tensor>> indices) {
+  const IValue rows = indices.size() == 1 ? gather_rows(view, indices[0]) : IValue();
+  return rows.isTensor() ? rows.toTensor() : view.index(Subscripts(indices));
+}
 
 }  // namespace
 
@@ -69,7 +77,7 @@ void Loan::keep_everything() {
 }
 
 void Loan::keep(const at::Tensor& view) {
-  if (needs_entry(view)) add({in_argument(view), view.clone()});
+  if (needs_entry(view)) add({in_argument(view), clone_of(view)});
 }
 
 void Loan::keep(const at::Tensor& view, Indexing indexing, std::span<const IValue> operands) {
@@ -78,7 +86,7 @@ void Loan::keep(const at::Tensor& view, Indexing indexing, std::span<const IValu
   // The indices are copied, since the program may go on to overwrite them.
   const auto add_index = [&](const IValue& index) {
     const bool is_given = index.isTensor() && index.toTensor().defined();
-    entry.indices.push_back(is_given ? std::optional(index.toTensor().clone()) : std::nullopt);
+    entry.indices.push_back(is_given ? std::optional(clone_of(index.toTensor())) : std::nullopt);
   };
   try {
     if (indexing == Indexing::Subscripts) {
@@ -92,7 +100,7 @@ void Loan::keep(const at::Tensor& view, Indexing indexing, std::span<const IValu
     }
     entry.old = indexing == Indexing::Flat       ? view.take(entry.indices[0].value())
                 : indexing == Indexing::Elements ? view.gather(entry.dim, entry.indices[0].value())
-                                                 : view.index(Subscripts(entry.indices));
+                                                 : subscript(view, entry.indices);
   } catch (const c10::Error&) {
     // The write will most likely fail too, and should do so in its own words.
     return keep_everything();

@@ -4,11 +4,13 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <algorithm>
+#include <cstring>
 #include <span>
 
 #include "kernels/cpu/routines.h"
 #include "ops/picks.h"
 #include "runtime/memory.h"
+#include "runtime/sums.h"
 
 namespace anf::vm {
 namespace {
@@ -84,29 +86,25 @@ void pick(const Picks& picks, const at::Tensor& to, const at::Tensor& from, bool
                                                 from.const_data_ptr());
 }
 
-bool gather_rows(const IValue& self, const IValue& index, IValue& result) {
+// The same, if `source` has a row for each of them.
+std::optional<Picks> rows_for(const IValue& self, const IValue& index, const IValue& source) {
   const std::optional<Picks> rows = rows_of(self, index);
-  if (!rows) return false;
-  const at::Tensor& table = self.toTensor();
-  Ints sizes = table.sizes().vec();
-  sizes[0] = rows->count;
-  const at::Tensor found = allocate(table.scalar_type(), sizes);
-  pick(*rows, found, table, false);
-  result = found;
-  return true;
-}
-
-bool add_rows(IValue& self, const IValue& index, const IValue& source, IValue& result) {
-  const std::optional<Picks> rows = rows_of(self, index);
-  if (!rows || !is_simple(source)) return false;
+  if (!rows || !is_simple(source)) return std::nullopt;
   const at::Tensor& part = source.toTensor();
   const at::Tensor& table = self.toTensor();
   if (!part.is_contiguous() || part.dtype() != table.dtype() || part.dim() != table.dim() ||
       part.size(0) != rows->count || part.sizes().slice(1) != table.sizes().slice(1)) {
-    return false;
+    return std::nullopt;
   }
-  const at::Tensor sum = is_sole_owner(table) ? std::move(self).toTensor() : table.clone();
-  pick(*rows, sum, part, true);
+  return rows;
+}
+
+bool add_rows(IValue& self, const IValue& index, const IValue& source, IValue& result) {
+  const std::optional<Picks> rows = rows_for(self, index, source);
+  if (!rows) return false;
+  const at::Tensor& table = self.toTensor();
+  const at::Tensor sum = is_sole_owner(table) ? std::move(self).toTensor() : clone_of(table);
+  pick(*rows, sum, source.toTensor(), true);
   result = sum;
   return true;
 }
@@ -128,8 +126,21 @@ bool pick_rows(const PickSpelling* spelling, std::vector<IValue>& x, IValue& res
   IValue index = x[spelling->indices()];
   if (spelling->indexing == Indexing::Subscripts) index = only_index(index);
   if (spelling->indexing == Indexing::Elements) index = spread_vector(x[0], index);
-  return spelling->adds ? add_rows(x[0], index, x[spelling->terms()], result)
-                        : gather_rows(x[0], index, result);
+  if (spelling->adds) return add_rows(x[0], index, x[spelling->terms()], result);
+  result = gather_rows(x[0], index);
+  return !result.isNone();
+}
+
+template <bool kNeedsAll>
+bool holds(std::vector<IValue>& x, IValue& result) {
+  if (!is_small(x[0]) || x[0].toTensor().scalar_type() != DType::Bool) return false;
+  const std::span flags(static_cast<const uint8_t*>(x[0].toTensor().const_data_ptr()),
+                        x[0].toTensor().numel());
+  const auto unset = std::ranges::count(flags, 0);
+  const at::Tensor found = allocate(DType::Bool, {});
+  *found.mutable_data_ptr<bool>() = kNeedsAll ? unset == 0 : unset < std::ssize(flags);
+  result = found;
+  return true;
 }
 
 // (scores, classes, weight, reduction, ignored), for a plain mean in which no class is ignored.
@@ -189,9 +200,34 @@ bool likelihood_backward(std::vector<IValue>& x, IValue& result) {
 
 }  // namespace
 
+IValue gather_rows(const IValue& self, const IValue& index) {
+  const std::optional<Picks> rows = rows_of(self, index);
+  if (!rows) return {};
+  const at::Tensor& table = self.toTensor();
+  c10::DimVector sizes(table.sizes());
+  sizes[0] = rows->count;
+  const at::Tensor found = allocate(table.scalar_type(), sizes);
+  pick(*rows, found, table, false);
+  return found;
+}
+
+bool write_rows(const IValue& self, const IValue& index, const IValue& source) {
+  const std::optional<Picks> rows = rows_for(self, index, source);
+  if (!rows) return false;
+  const at::Tensor& table = self.toTensor();
+  auto* to = static_cast<std::byte*>(table.mutable_data_ptr());
+  const auto* from = static_cast<const std::byte*>(source.toTensor().const_data_ptr());
+  const int64_t bytes = rows->width * table.element_size();
+  for (int64_t i = 0; i < rows->count; ++i)
+    std::memcpy(to + rows->indices[i] * bytes, from + i * bytes, bytes);
+  return true;
+}
+
 Shortcut find_shortcut(std::string_view name) {
   if (const PickSpelling* spelling = find_pick_spelling(name))
     return std::bind_front(pick_rows, spelling);
+  if (name == "all") return holds<true>;
+  if (name == "any") return holds<false>;
   if (name == "select.int") return select;
   if (name == "nll_loss_forward") return likelihood;
   return name == "nll_loss_backward" ? likelihood_backward : nullptr;

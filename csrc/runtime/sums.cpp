@@ -3,6 +3,7 @@
 #include <ATen/ops/add.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <algorithm>
 #include <cstring>
@@ -126,6 +127,17 @@ Ints integers_in(const Register& tuple) {
   Ints values;
   for (const IValue& element : tuple.items()) values.push_back(element.toInt());
   return values;
+}
+
+at::Tensor clone_of(const at::Tensor& tensor) {
+  if (!tensor.is_cpu() || !is_plain(tensor) || !tensor.is_contiguous() || tensor.numel() == 0 ||
+      tensor.numel() > kernels::cpu::kMaxWalk || !tensor.storage().data() ||
+      c10::impl::TorchDispatchModeTLS::any_modes_set()) {
+    return tensor.clone();
+  }
+  const at::Tensor copy = allocate(tensor.scalar_type(), tensor.sizes());
+  std::memcpy(copy.mutable_data_ptr(), tensor.const_data_ptr(), tensor.nbytes());
+  return copy;
 }
 
 at::Tensor zeros_on_cpu(DType dtype, c10::IntArrayRef sizes) {

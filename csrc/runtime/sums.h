@@ -9,6 +9,8 @@
 namespace anf::vm {
 
 Ints integers_in(const Register& tuple);
+// As clone, which costs more than copying a small tensor does.
+at::Tensor clone_of(const at::Tensor& tensor);
 at::Tensor zeros_on_cpu(DType dtype, c10::IntArrayRef sizes);
 
 Register accumulate(Register a, Register b);

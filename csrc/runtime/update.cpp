@@ -212,13 +212,13 @@ Register Update::operator()(std::span<Register> operands) const {
   }
   Loan* loan = Loan::held_by(tensor);
   if (!loan && !(is_sole_owner(tensor) && tensor.is_non_overlapping_and_dense())) {
-    tensor = tensor.is_non_overlapping_and_dense() ? tensor.clone()
+    tensor = tensor.is_non_overlapping_and_dense() ? clone_of(tensor)
                                                    : tensor.clone(at::MemoryFormat::Contiguous);
   }
-  const at::Tensor part = take_steps(tensor, steps);
-  if (loan && !call_) loan->keep(part);
+  if (loan && !call_) loan->keep(take_steps(tensor, steps));
   whole = Register(std::move(tensor));
-  if (!loan || !run_raw(whole, values, steps)) run_in_place(part, values, loan);
+  if (!(loan || whole.prepare_to_write()) || !run_raw(whole, values, steps))
+    run_in_place(take_steps(whole.value().toTensor(), steps), values, loan);
   return std::move(whole);
 }
 

@@ -113,6 +113,12 @@ TEST(Algebra, DropsWhatChangesNothing) {
                  "fn f(x) { return full((2,), 1, f32, none, @cpu) }");
 }
 
+TEST(Algebra, MultipliesMasksByLogic) {
+  expect_rewrite(simplify_algebra, "fn f(x: f64[2]) { return mul(gt(x, x), lt(x, x)) }",
+                 "fn f(x) { return logical_and(gt(x, x), lt(x, x)) }");
+  expect_kept(simplify_algebra, "fn f(x: f64[2]) { return mul(gt(x, x), x) }");
+}
+
 TEST(Algebra, KeepsWhatOnlyLooksIdle) {
   expect_kept(simplify_algebra, "fn f(x: i64[2]) { return mul(neg(x), 1.0) }");
   expect_kept(simplify_algebra, "fn f(x: f64[2]) { return sin(clone(x)) }");
