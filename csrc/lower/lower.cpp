@@ -8,6 +8,7 @@
 
 #include "kernels/cpu/region.h"
 #include "kernels/cuda/library.h"
+#include "lower/base_cases.h"
 #include "lower/devices.h"
 #include "lower/fuse.h"
 #include "lower/kernel_call.h"
@@ -83,6 +84,14 @@ class Lowering {
            has_registers(call->operand(0)) && call->operand(1)->type.integer() >= 0;
   }
 
+  // For present(tuple(x), 0), x. A tuple would make a tensor of it.
+  Node* tested_by(const Node* call) const {
+    const Node* tuple = call->calls(Op::Present) ? call->operand(0) : nullptr;
+    const bool is_one =
+        tuple && tuple->calls(Op::Tuple) && tuple->graph == graph_ && tuple->operands().size() == 1;
+    return is_one && call->operand(1)->type.integer() == 0 ? tuple->operand(0) : nullptr;
+  }
+
   Node* local(Node* node) const { return locations_.local(node); }
   Location locate(Node* node) const { return locations_.stored(node); }
 
@@ -113,6 +122,8 @@ class Lowering {
       if (std::optional<KernelCall> work = for_row_blocks(unit)) return work;
       if (locations_.is_view(first)) {
         need(locate(first).base);
+      } else if (Node* gradient = tested_by(first)) {
+        need(gradient);
       } else {
         for (Node* argument : arguments_of(first)) need(argument);
       }
@@ -372,7 +383,9 @@ class Lowering {
       throw Unsupported(primitive->name + " is left in code that is about to run", call->origin);
     }
     std::vector<Source> operands;
-    for (Node* argument : arguments_of(call)) operands.push_back(source(argument, call->origin));
+    Node* const tested = tested_by(call);
+    for (Node* argument : tested ? NodeSpan(&tested, 1) : arguments_of(call))
+      operands.push_back(source(argument, call->origin));
     const Opcode opcode = primitive->op == Op::Aten ? Opcode::Aten : Opcode::Builtin;
     Instruction& instruction = add(opcode, call->origin);
     instruction.primitive = primitive;
@@ -380,6 +393,7 @@ class Lowering {
     instruction.result = define(call);
     if (call->calls(Op::Number)) choose_arithmetic(call, instruction);
     if (call->calls(Op::Exit)) instruction.opcode = Opcode::Check;
+    if (tested) instruction.opcode = Opcode::Present;
     if (call->calls(Op::ListSize)) instruction.opcode = Opcode::Length;
     if (call->calls(Op::ListAdd)) instruction.opcode = Opcode::Append;
     if (call->calls(Op::WriteAt) || call->calls(Op::AddAt)) instruction.opcode = Opcode::Update;
@@ -558,9 +572,12 @@ Bytecode lower_program(Graph* root, Tier tier) {
     code.procedures = code.native ? std::make_shared<kernels::cpu::Procedures>() : procedures;
     if (runs_generated_code(graph)) group_in_row_blocks(code);
     finish_kernels(code, program.bytecode);
+    program.bytecode.codes.push_back(std::move(code));
+  }
+  test_base_cases_in_callers(program.bytecode.codes);
+  for (Code& code : program.bytecode.codes) {
     program.bytecode.workspace_bytes =
         std::max(program.bytecode.workspace_bytes, plan_memory(code));
-    program.bytecode.codes.push_back(std::move(code));
   }
   return std::move(program.bytecode);
 }

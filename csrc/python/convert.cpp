@@ -9,7 +9,7 @@
 #include <torch/csrc/MemoryFormat.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include "runtime/values.h"
+#include "runtime/register.h"
 
 namespace anf::python {
 namespace {
@@ -154,6 +154,20 @@ c10::IValue to_runtime(py::handle object) {
   std::vector<c10::IValue> elements;
   for (const py::handle element : object) elements.push_back(to_runtime(element));
   return c10::ivalue::Tuple::create(std::move(elements));
+}
+
+c10::IValue to_argument(py::handle object) {
+  if (!PyList_Check(object.ptr()) && !PyTuple_Check(object.ptr())) return to_runtime(object);
+  auto list = c10::make_intrusive<vm::Holder>();
+  list->values.reserve(Py_SIZE(object.ptr()));
+  for (Py_ssize_t i = 0; i < Py_SIZE(object.ptr()); ++i) {
+    PyObject* item = PySequence_Fast_GET_ITEM(object.ptr(), i);
+    int is_other = PyLong_CheckExact(item) ? 0 : 1;
+    const int64_t number = is_other ? 0 : PyLong_AsLongLongAndOverflow(item, &is_other);
+    list->values.push_back(is_other ? vm::Register(to_runtime(item))
+                                    : vm::Register::integer(number));
+  }
+  return c10::IValue::make_capsule(std::move(list));
 }
 
 py::object from_runtime(c10::IValue value) {

@@ -20,6 +20,8 @@ py::object from_type(const Type& type);
 
 // Tensors, numbers, None, and lists or tuples of them. Throws Unsupported for anything else.
 c10::IValue to_runtime(py::handle object);
+c10::IValue to_argument(
+    py::handle object);  // The same, but a sequence becomes one of the VM's lists.
 py::object from_runtime(c10::IValue value);
 
 // Sizes with symbols, and their arithmetic.

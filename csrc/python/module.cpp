@@ -90,10 +90,7 @@ class PythonFunction {
   std::vector<IValue> arguments(const py::args& objects) const {
     std::vector<IValue> values;
     values.reserve(objects.size() + constants_.size());
-    for (const py::handle object : objects) {
-      IValue& value = values.emplace_back(to_runtime(object));
-      if (value.isTuple()) value = vm::list_of(vm::unpack_tuple(std::move(value)));
-    }
+    for (const py::handle object : objects) values.push_back(to_argument(object));
     values.insert(values.end(), constants_.begin(), constants_.end());
     return values;
   }

@@ -110,6 +110,15 @@ bool has_keys(py::handle table, const py::tuple& wanted) {
   });
 }
 
+bool holds_only_ints(py::handle sequence) {
+  const auto items =
+      py::reinterpret_steal<py::object>(PySequence_Fast(sequence.ptr(), "expected a sequence"));
+  if (!items) throw py::error_already_set();
+  return std::ranges::all_of(
+      std::span(PySequence_Fast_ITEMS(items.ptr()), PySequence_Fast_GET_SIZE(items.ptr())),
+      [](PyObject* x) { return PyLong_CheckExact(x); });
+}
+
 struct TensorCheck {
   DType dtype;
   Device device;
@@ -266,7 +275,7 @@ class Reader {
 
   [[gnu::always_inline]] py::handle fetch(const Check& step, PyObject* from, Held& held) const {
     PyObject* key = step.key.ptr();
-    const auto borrowed = [&](PyObject* found) -> py::handle {
+    const auto borrowed = [&](PyObject* found) __attribute__((always_inline)) -> py::handle {
       if (!found) return missing_;
       if (!step.is_compared) held.push_back(py::reinterpret_borrow<py::object>(found));
       return found;
@@ -316,8 +325,7 @@ class Reader {
       case Action::Other:
         return value.is(slots[step.number]) == (step.action == Action::Same);
       case Action::Integers:
-        return std::all_of(value.begin(), value.end(),
-                           [](py::handle x) { return PyLong_CheckExact(x.ptr()); });
+        return holds_only_ints(value);
       case Action::Sizes: {
         const std::vector<Place>& places = places_[step.number];
         py::tuple numbers(places.size());

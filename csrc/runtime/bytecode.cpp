@@ -45,6 +45,7 @@ std::string instruction_text(const Instruction& instruction, const Bytecode& byt
     case Opcode::Update:
     case Opcode::Item:
     case Opcode::Length:
+    case Opcode::Present:
     case Opcode::Append:
     case Opcode::Integer:
     case Opcode::Real:

@@ -30,6 +30,7 @@ enum class Opcode : uint8_t {
   Yield,        // return operands..., as a body's results
   Entries,      // results = the list operands[0]'s entries from operands[1] on
   Length,       // result = the list operands[0]'s count of entries
+  Present,      // result = whether the gradient operands[0] is there
   Append,       // as Builtin, for a list_add, which usually appends
   Integer,      // as Builtin, for the commonest arithmetic on ints
   Real,         // the same, where an operand is a float

@@ -20,6 +20,10 @@
 namespace anf::vm {
 namespace {
 
+[[noreturn, gnu::noinline]] void refuse_depth() {
+  throw RecursionError("calls nest deeper than " + std::to_string(kMaxCallDepth));
+}
+
 // By an entry of a list.
 int64_t bytes_held(const Register& entry) {
   constexpr auto kOwnBytes = static_cast<int64_t>(sizeof(Register));
@@ -124,8 +128,20 @@ class Executable::Machine {
     if (source.is_last_use) at(source.index).clear();
   }
 
-  void load_operands(const Instruction& instruction) {
-    for (const Source& source : instruction.operands) stack_.push_back(load(source));
+  // Adds them to a list, with no temporary for any of them.
+  template <typename List>
+  [[gnu::always_inline]] std::span<Register> load_into(List& list,
+                                                       std::span<const Source> sources) {
+    list.reserve(list.size() + sources.size());
+    Register* const first = list.end();
+    for (Register* next = first; const Source& source : sources)
+      new (next++) Register(load(source));
+    list.set_size(list.size() + sources.size());
+    return {first, sources.size()};
+  }
+
+  std::span<Register> load_operands(const Instruction& instruction) {
+    return load_into(stack_, instruction.operands);
   }
 
   [[gnu::always_inline]] void execute(const Instruction& instruction) {
@@ -153,6 +169,10 @@ class Executable::Machine {
         break;
       case Opcode::Length:
         at(instruction.result) = Register::integer(length_of(peek(instruction.operands[0])));
+        finish_with(instruction.operands[0]);
+        break;
+      case Opcode::Present:
+        at(instruction.result) = Register::boolean(!peek(instruction.operands[0]).is_zero());
         finish_with(instruction.operands[0]);
         break;
       case Opcode::Append:
@@ -249,8 +269,8 @@ class Executable::Machine {
         return part;
       }
       case Opcode::Update: {
-        load_operands(instruction);
-        Register result = executable_.prepared_->updates[instruction.target](stack_);
+        Register result =
+            executable_.prepared_->updates[instruction.target](load_operands(instruction));
         stack_.clear();
         return result;
       }
@@ -269,9 +289,9 @@ class Executable::Machine {
       case Opcode::Append:
       case Opcode::Check:
       case Opcode::Builtin: {
-        load_operands(instruction);
+        const std::span<Register> loaded = load_operands(instruction);
         if (instruction.primitive->op == Op::Callback) forget_layouts();
-        Register result = run_builtin(instruction, bytecode_, stack_, draws_);
+        Register result = run_builtin(instruction, bytecode_, loaded, draws_);
         stack_.clear();
         return result;
       }
@@ -319,6 +339,12 @@ class Executable::Machine {
     result = Register::integer(exact);
   }
 
+  // The operand, if it is a list that nothing will see after this instruction.
+  Holder* dying_list(const Source& source) {
+    Holder* list = source.is_last_use ? at(source.index).holder() : nullptr;
+    return list && c10::raw::intrusive_ptr::use_count(list) == 1 ? list : nullptr;
+  }
+
   void append(const Instruction& instruction) {
     const std::vector<Source>& operands = instruction.operands;
     if (list_budget_.is_limited()) {
@@ -327,24 +353,33 @@ class Executable::Machine {
       list_budget_.charge(bytes);
     }
     const Register& given = peek(operands[0]);
-    const bool is_ours =
-        given.is_zero() || (operands[0].is_last_use && given.holder() &&
-                            c10::raw::intrusive_ptr::use_count(given.holder()) == 1);
+    const bool is_ours = given.is_zero() || dying_list(operands[0]);
     if (!is_ours || std::ssize(entries_of(given)) != peek(operands[1]).to_int()) {
       at(instruction.result) = evaluate(instruction);
       return;
     }
     Register list = given.is_zero() ? Register(c10::make_intrusive<Holder>()) : load(operands[0]);
     Holder::Values& values = list.holder()->entries_to_change();
-    values.reserve(values.size() + operands.size() - 2);
-    for (const Source& source : std::span(operands).subspan(2)) {
-      (new (values.end()) Register(load(source)))->forget_layout();
-      values.set_size(values.size() + 1);
-    }
+    for (Register& added : load_into(values, std::span(operands).subspan(2))) added.forget_layout();
     at(instruction.result) = std::move(list);
   }
 
+  // A recursion's residuals are then freed as backward goes, while they are in the cache.
+  void take_entries(const Instruction& instruction, Holder::Values& entries) {
+    auto position = static_cast<size_t>(peek(instruction.operands[1]).to_int());
+    for (int index : instruction.results) {
+      if (index >= 0) {
+        at(index) = position < entries.size() ? std::move(entries[position]) : Register::zero();
+        at(index).prefetch();
+      }
+      ++position;
+    }
+    finish_with(instruction.operands[0]);
+  }
+
   void read_entries(const Instruction& instruction) {
+    if (Holder* list = dying_list(instruction.operands[0]))
+      return take_entries(instruction, list->entries_to_change());
     const std::span<const Register> entries = entries_of(peek(instruction.operands[0]));
     auto position = static_cast<size_t>(peek(instruction.operands[1]).to_int());
     uint64_t borrowed = instruction.borrowed;
@@ -382,23 +417,22 @@ class Executable::Machine {
   Register* add_registers(const Code& code) {
     const size_t first = std::exchange(top_, top_ + code.registers);
     if (registers_.size() < top_) {
-      registers_.resize(std::max(top_, 2 * registers_.size()));
+      registers_.resize(top_);
       frame_ = registers_.data() + base_;
     }
     return registers_.data() + first;
   }
 
   void clear_frame() {
-    for (Register& reg : std::span(registers_).subspan(base_, top_ - base_)) {
+    for (Register& reg : std::span(frame_, top_ - base_)) {
       reg.clear(workspace_.blocks());
     }
     top_ = base_;
   }
 
-  void push_frame(const Instruction& call, Register* frame, const Code* loop = nullptr) {
-    if (callers_.size() >= kMaxCallDepth) {
-      throw RecursionError("calls nest deeper than " + std::to_string(kMaxCallDepth));
-    }
+  [[gnu::always_inline]] void push_frame(const Instruction& call, Register* frame,
+                                         const Code* loop = nullptr) {
+    if (callers_.size() >= kMaxCallDepth) refuse_depth();
     callers_.push_back({&call, base_, loop});
     frame_ = frame;
     base_ = frame - registers_.data();
@@ -458,7 +492,7 @@ class Executable::Machine {
     Register* const frame = add_registers(code);
     Register* parameter = frame;
     for (const Source& source : std::span(instruction.operands).subspan(is_loop ? 0 : 1)) {
-      *parameter++ = load(source);
+      new (parameter++) Register(load(source));  // It is empty.
     }
     push_frame(instruction, frame, is_loop ? &code : nullptr);
     if (!is_loop || stays_in_vm(code)) start(code);
@@ -478,8 +512,7 @@ class Executable::Machine {
       return;
     }
     if (instruction.reads_overwritten) {
-      load_operands(instruction);
-      std::ranges::move(stack_, frame_);
+      std::ranges::move(load_operands(instruction), frame_);
       stack_.clear();
     } else {
       Register* carry = frame_;
@@ -493,6 +526,7 @@ class Executable::Machine {
 
   Register call_aten(const Instruction& instruction) {
     const AtenCall& call = executable_.prepared_->calls[instruction.target];
+    arguments_.reserve(instruction.operands.size());
     bool is_absorbed = false;
     for (size_t i = 0; i < instruction.operands.size(); ++i) {
       const Source& source = instruction.operands[i];
@@ -529,11 +563,11 @@ class Executable::Machine {
   const Register* constants_;
   Workspace workspace_;
   ListBudget list_budget_;
-  std::unique_ptr<Bindings> bindings_;  // Only if there are symbols.
-  std::vector<Register> registers_;     // Of every frame. Those from top_ on are empty.
-  std::vector<Register> stack_;         // The operands of the current instruction.
-  std::vector<IValue> arguments_;       // The same, for ATen.
-  std::vector<Caller> callers_;
+  std::unique_ptr<Bindings> bindings_;        // Only if there are symbols.
+  c10::SmallVector<Register, 64> registers_;  // Of every frame. Those from top_ on are empty.
+  c10::SmallVector<Register, 16> stack_;      // The operands of the current instruction.
+  std::vector<IValue> arguments_;             // The same, for ATen.
+  c10::SmallVector<Caller, 16> callers_;
   Register* frame_ = nullptr;
   size_t base_ = 0, top_ = 0;
   size_t forgotten_ =

@@ -305,13 +305,6 @@ Holder::~Holder() {
   pending = nullptr;
 }
 
-IValue list_of(std::vector<IValue> entries) {
-  auto list = c10::make_intrusive<Holder>();
-  list->values.reserve(entries.size());
-  for (IValue& entry : entries) list->values.emplace_back(std::move(entry));
-  return IValue::make_capsule(std::move(list));
-}
-
 std::vector<IValue> unpack_list(const IValue& list) {
   const Register held(list);
   std::vector<IValue> entries;

@@ -89,18 +89,25 @@ class Register {
     if (payload_.block->drop()) spares.keep(payload_.block);
     forget();
   }
-  // For a list of residuals, whose blocks may have left the cache since they were written.
+  // For a list of residuals, whose blocks and lists may have left the cache since they were
+  // written.
   void prefetch() const {
-    if (tag_ != Tag::Block) return;
-    __builtin_prefetch(payload_.block);
-    __builtin_prefetch(data_);
+    if (is(Tag::Block)) {
+      __builtin_prefetch(payload_.block);
+      __builtin_prefetch(data_);
+    } else if (is(Tag::Holder)) {
+      const auto* lines = reinterpret_cast<const Block*>(payload_.target);
+      for (int i = -1; i < 4; ++i) __builtin_prefetch(lines + i);
+    }
   }
 
   Tag tag() const { return tag_; }
   bool is(Tag tag) const { return tag_ == tag; }
   bool is_zero() const { return is(Tag::Zero); }
   bool is_tensor() const { return tag_ >= Tag::Block && tag_ <= Tag::Tensor; }
-  bool is_true() const { return is(Tag::Bool) ? payload_.integer != 0 : is_nonzero(); }
+  bool is_true() const {
+    return is(Tag::Bool) || is(Tag::Int) ? payload_.integer != 0 : is_nonzero();
+  }
   int64_t to_int() const { return is(Tag::Int) || is(Tag::Bool) ? payload_.integer : bad_int(); }
   double to_double() const;  // Of any real number.
   Holder* holder() const;    // Or null.
@@ -189,6 +196,12 @@ struct Holder : torch::CustomClassHolder {
 
   ~Holder() override;
 
+  // A recursion makes one for each call, which is too many for the allocator's quick paths.
+  static void* operator new(size_t bytes) {
+    return Block::make(static_cast<int64_t>(bytes))->data();
+  }
+  static void operator delete(void* memory) { (static_cast<Block*>(memory) - 1)->free(); }
+
   // These fill in `values` first, if the list is in columns.
   std::span<const Register> entries() {
     if (columns) list_columns();
@@ -200,8 +213,8 @@ struct Holder : torch::CustomClassHolder {
     return values;
   }
 
-  Values values;
   std::shared_ptr<const Columns> columns;
+  Values values;
 
  private:
   void list_columns();

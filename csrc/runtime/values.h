@@ -19,7 +19,6 @@ IValue to_runtime(const Value& constant, SymbolValues values = {});
 Value to_constant(const IValue& value);
 // The elements, moved out if nothing else holds the tuple.
 std::vector<IValue> unpack_tuple(IValue tuple);
-IValue list_of(std::vector<IValue> entries);
 std::vector<IValue> unpack_list(const IValue& list);
 Type type_of(const at::Tensor& tensor);
 

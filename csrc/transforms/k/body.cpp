@@ -84,7 +84,8 @@ class BodyTransform {
         builder_(body.backward),
         is_active_(is_active),
         results_(results_of(forward_)),
-        carries_(body.is_loop ? results_.size() : 0) {}
+        carries_(body.caller == Op::Loop ? results_.size() : 0),
+        is_invoked_(body.caller == Op::Invoke) {}
 
   std::vector<bool> run(KTransform& k, std::vector<bool>& is_read) {
     Graph* backward = builder_.graph;
@@ -112,8 +113,14 @@ class BodyTransform {
     set_results(backward, std::move(gradients));
     std::vector<bool> is_saved = parameters_that_rules_read(k);
     close(is_read);
-    read_residuals(residuals);
-    write_residuals();
+    if (saves_only_residuals()) {
+      holes_[0]->replacement = residuals;
+      results_.push_back(saved_[0]);
+    } else {
+      read_residuals(residuals);
+      results_.push_back(write_residuals());
+    }
+    set_results(forward_, results_);
     return is_saved;
   }
 
@@ -219,6 +226,12 @@ class BodyTransform {
     });
   }
 
+  // As a recursion does that starts with a branch. The branch's list then serves as its own.
+  bool saves_only_residuals() const {
+    return is_invoked_ && saved_.size() == 1 && saved_[0]->type == residuals_type() &&
+           saved_[0]->calls(Op::GetItem) && is_control(saved_[0]->operand(0));
+  }
+
   void read_residuals(Node* residuals) {
     Graph* backward = builder_.graph;
     // The list's length counts the trips, so each must add something that is never zero.
@@ -239,14 +252,13 @@ class BodyTransform {
     for (size_t i = 0; i < holes_.size(); ++i) holes_[i]->replacement = builder_.item(entries, i);
   }
 
-  void write_residuals() {
+  Node* write_residuals() {
     const Builder last(forward_, {.order = INT64_MAX});
     Node* residuals =
         carries_ > 0 ? insert_parameter(forward_, carries_, residuals_type()) : last.zero();
     Nodes operands = {residuals, last.call(Op::ListSize, {residuals})};
     operands.insert(operands.end(), saved_.begin(), saved_.end());
-    results_.push_back(last.call(Op::ListAdd, std::move(operands)));
-    set_results(forward_, results_);
+    return last.call(Op::ListAdd, std::move(operands));
   }
 
   Graph* forward_;
@@ -254,6 +266,7 @@ class BodyTransform {
   const std::vector<bool>& is_active_;
   Nodes results_;
   size_t carries_;
+  bool is_invoked_;
   Nodes calls_;
   NodeMap local_;  // What stands in backward for each of forward's values.
   Nodes saved_;

@@ -11,7 +11,7 @@ inline Type residuals_type() { return Type(Kind::List).or_zero(); }
 struct BodyPair {
   Graph* forward;   // A copy of the body, which gains its residuals as a last result.
   Graph* backward;  // Empty so far.
-  bool is_loop;     // The residuals are then one more carry.
+  Op caller;        // In a loop, the residuals are one more carry.
 };
 
 // Backward takes these, in order:

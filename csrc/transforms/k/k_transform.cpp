@@ -116,7 +116,7 @@ const KTransform::Callee& KTransform::transform_bodies(const Node* call,
   std::vector<bool> is_saved(count, true);
   for (size_t i = 0; i < bodies.size(); ++i) {
     const std::vector<bool> by_body =
-        transform_body(*this, {callee.forward[i], callee.backward[i], call->calls(Op::Loop)},
+        transform_body(*this, {callee.forward[i], callee.backward[i], call->primitive()->op},
                        callee.is_active, is_read);
     for (size_t j = 0; j < count; ++j) is_saved[j] = is_saved[j] && by_body[j];
   }
