@@ -6,8 +6,9 @@
 namespace anf::kernels::ir {
 namespace {
 
+constexpr int64_t kFunction = 24, kQuotient = 8;  // Weights.
+
 int64_t weight_of(Math math) {
-  constexpr int64_t kFunction = 24, kQuotient = 8;
   if (math <= Math::Constant) return 0;
   if ((math >= Math::Exp && math <= Math::Cos) || !library_name(math).empty()) return kFunction;
   return math == Math::Div || (math >= Math::Sqrt && math <= Math::Reciprocal) ? kQuotient : 1;
@@ -41,9 +42,24 @@ Schedule::Schedule(const Nest& nest, int vector_bytes)
   std::rotate(best.base() - 1, best.base(), axes.end());
   lanes = static_cast<int>(
       std::clamp<int64_t>(axes.back().extent.constant().value_or(full_lanes_), 1, full_lanes_));
+  if (waits_on_itself()) lanes *= 2;
   vector_level = axes.size() - 1;
   move_sums_inside();
   has_interior = std::ranges::any_of(axes, &Axis::has_bounds) && is_mostly_interior();
+}
+
+// An elementary function is a long chain of steps, each of which waits for the last. The processor
+// can't look far enough ahead to start on the next vector, unless two are written side by side.
+bool Schedule::waits_on_itself() const {
+  constexpr int64_t kLeastVectors = 32;  // That repay twice the code.
+  const Axis& axis = axes.back();
+  int64_t elements = 1;
+  for (const Axis& each : axes) elements *= likely(each.extent);
+  const int64_t pair = int64_t{2} * full_lanes_;
+  const auto is_dense = [](const Size& stride) { return stride == 0 || stride == 1; };
+  return weight >= kFunction && lanes > 1 && elements >= kLeastVectors * lanes &&
+         !axis.has_bounds() && std::ranges::all_of(axis.strides, is_dense) &&
+         (divide_exactly(axis.extent, pair) || likely(axis.extent) >= 8 * pair);
 }
 
 std::pair<int64_t, int64_t> Axis::interior() const {

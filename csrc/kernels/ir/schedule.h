@@ -47,6 +47,7 @@ class Schedule {
   void sort_axes();
   void merge_axes();
   double cycles_along(const Axis& axis) const;
+  bool waits_on_itself() const;
   void move_sums_inside();
   bool is_mostly_interior() const;
 
