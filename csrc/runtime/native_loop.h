@@ -16,8 +16,11 @@ struct NativeLoop {
   static constexpr int kFuel = 0, kScratch = 1;  // Words.
   static constexpr int kPatience = 2;  // The trips that inner loops may make before they pause.
   static constexpr int kFinished = 2;  // A status. With 0 it has run out of fuel.
-  // Past this many elements, the VM's own kernels pay, since they use threads.
-  static constexpr int64_t kMaxElements = 1 << 16;
+  static constexpr int64_t kManyElements = 1 << 16;  // Tens of microseconds' work.
+
+  // In one nest. Past this, the VM's own kernels pay if they have threads enough, though they make
+  // about twice the passes. Past the larger limit, a trip would keep Ctrl-C waiting.
+  static int64_t most_elements();
 
   // One entry of each of a list's records. Its words point to columns: see columns.h.
   struct Field {

@@ -1,5 +1,6 @@
 #include "runtime/native_run.h"
 
+#include <ATen/Parallel.h>
 #include <c10/util/accumulate.h>
 #include <c10/util/strides.h>
 
@@ -51,9 +52,8 @@ class NativeRun {
         lists_(loop.parameters.size()) {}
 
   bool run(std::span<Register> operands) {
-    int64_t largest = 1;
-    for (const Size& extent : loop_.extents) largest = std::max(largest, extent.at(symbols_));
-    if (largest > NativeLoop::kMaxElements) return false;
+    for (const Size& extent : loop_.extents) largest_ = std::max(largest_, extent.at(symbols_));
+    if (largest_ > NativeLoop::kManyElements && largest_ > NativeLoop::most_elements()) return false;
     for (size_t i = 0; i < operands.size(); ++i) {
       if (!enter(i, operands[i])) return false;
     }
@@ -64,10 +64,10 @@ class NativeRun {
       words_[loop_.pause] = reinterpret_cast<intptr_t>(&pause);
       point(loop_.pause + 1, this);
     }
-    if (loop_.lanes) largest = std::max(largest, cut_lanes(*loop_.lanes));
+    if (loop_.lanes) largest_ = std::max(largest_, cut_lanes(*loop_.lanes));
     add_scratch();
     words_[NativeLoop::kPatience] = most_at_once_ =
-        4 * NativeLoop::kMaxElements / std::max<int64_t>(largest, 16);
+        kernels::cpu::divide_up(4 * NativeLoop::kManyElements, std::max<int64_t>(largest_, 16));
     const bool is_finished = run_trips();
     if (error_) std::rethrow_exception(error_);
     if (!is_finished) return false;
@@ -197,7 +197,7 @@ class NativeRun {
       return true;
     }
     // The VM would change a part of such a tensor in place, where this must first copy all of it.
-    const bool is_large = layout.elements > NativeLoop::kMaxElements;
+    const bool is_large = layout.elements > std::max(NativeLoop::kManyElements, largest_);
     if (is_large && !parameter.has_lanes &&
         !(context_.runs_once && (is_absent || given.prepare_to_write())))
       return false;
@@ -349,6 +349,7 @@ class NativeRun {
   SymbolValues symbols_;
   Words words_;  // Of the whole loop, or of its first block of lanes.
   std::vector<Words> later_blocks_;
+  int64_t largest_ = 1;  // The elements of a nest.
   int64_t tasks_ = 1;
   int64_t most_at_once_ = 0;  // Some milliseconds' worth of trips.
   std::exception_ptr error_;  // Of a pause.
@@ -361,6 +362,8 @@ class NativeRun {
 };
 
 }  // namespace
+
+int64_t NativeLoop::most_elements() { return kManyElements * (at::get_num_threads() > 2 ? 1 : 32); }
 
 bool run_native(const NativeLoop& loop, std::span<Register> operands,
                 const NativeContext& context) {

@@ -65,7 +65,7 @@ void Frame::count_work(const Size& elements) {
   constexpr size_t kMaxValues = 12'000;  // LLVM takes about half a second over these.
   if (builder.size() > kMaxValues) throw NoCode("a long body");
   if (elements.is_unknown()) throw NoCode("a size that nothing names");
-  if (elements.constant() > NativeLoop::kMaxElements) throw NoCode("a large tensor");
+  if (elements.constant() > NativeLoop::most_elements()) throw NoCode("a large tensor");
   if (std::ranges::count(plan.extents, elements) == 0) plan.extents.push_back(elements);
 }
 

@@ -207,7 +207,7 @@ void emit_product(Frame& frame, const Array& left, const Array& right, const Arr
   if (std::min(by_rows, by_columns) > kSlow && work.hint() > kTiny) {
     const bool are_dense = left.strides()[1] == 1 && right.strides()[0] == 1;
     if (are_dense && !adds && left.sizes[1].hint() >= 16 &&
-        work.hint() <= NativeLoop::kMaxElements) {
+        work.hint() <= NativeLoop::kManyElements) {
       return emit_dots(frame, left, right, out);
     }
     if (can_call) return call_library(frame, left, right, out, adds);
