@@ -6,6 +6,7 @@ python scripts/build.py anf_benchmarks    # build/anf_benchmarks, from benchmark
 python scripts/build.py --for-editors     # build/editors/compile_commands.json, a file at a time
 """
 
+import compileall
 import os
 import shutil
 import subprocess
@@ -56,6 +57,8 @@ def configure(folder: Path = BUILD, *settings: str) -> None:
 def build(*targets: str, folder: Path = BUILD) -> None:
     configure(folder)
     cmake("--build", folder, "--parallel", job_count(), "--target", *targets)
+    if "extension" in targets:  # As pip would, since Python may not write bytecode in a checkout.
+        compileall.compile_dir(EXTENSION.parent, quiet=1)
 
 
 if __name__ == "__main__":

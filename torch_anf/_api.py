@@ -9,6 +9,8 @@ import torch
 from torch import nn
 
 from torch_anf._capture.fallback import LOOP_MEMORY, Reporter, describe
+from torch_anf._frontends.source.function import Variants, make_wrapper
+from torch_anf._module import CompiledModule
 
 Compilable = TypeVar("Compilable", bound=Callable[..., Any])
 
@@ -44,10 +46,6 @@ def compile(obj: Any = _ABSENT, strict: bool = False, loop_memory: int = LOOP_ME
     reporter = Reporter(strict, loop_memory)
     if obj is _ABSENT:
         return functools.partial(compile, strict=strict, loop_memory=loop_memory)
-    # Imported here since they bring in Dynamo, which takes seconds.
-    from torch_anf._frontends.source.function import Variants, make_wrapper
-    from torch_anf._module import CompiledModule
-
     if isinstance(obj, torch.export.ExportedProgram):
         obj = obj.module()
     if isinstance(obj, nn.Module):

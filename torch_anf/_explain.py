@@ -9,6 +9,11 @@ import torch
 from torch import nn
 
 from torch_anf._capture.fallback import SPLIT, Location, Reporter, describe
+from torch_anf._compat import import_dynamo
+from torch_anf._frontends.source.function import Variants
+from torch_anf._frontends.source.outlining.survey import refusals_in
+from torch_anf._frontends.source.recording import call_root
+from torch_anf._module import part_to_compile
 
 _STAGES = ("imported", "gradient", "optimized", "bytecode")
 
@@ -79,12 +84,6 @@ class _Collector(Reporter):
 
 def explain(obj: Any, /, *args: Any, **kwargs: Any) -> Report:
     """Compiles `obj` for these arguments, and reports on it. No input or buffer changes."""
-    from torch_anf._compat import import_dynamo
-    from torch_anf._frontends.source.function import Variants
-    from torch_anf._frontends.source.outlining.survey import refusals_in
-    from torch_anf._frontends.source.recording import call_root
-    from torch_anf._module import part_to_compile
-
     import_dynamo()
     if isinstance(obj, torch.export.ExportedProgram):
         obj = obj.module()

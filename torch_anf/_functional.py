@@ -13,6 +13,7 @@ from torch_anf import _compat
 from torch_anf._capture.fallback import Reporter, describe
 from torch_anf._capture.user_rules import REGISTERED, with_rule
 from torch_anf._frontends.source.autograd.eager import map_tensors, pull_back, recomputed
+from torch_anf._frontends.source.function import Variants
 from torch_anf._frontends.source.registry import compiled_as, intrinsic
 
 Function = Callable[..., Any]
@@ -144,8 +145,6 @@ _variants: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDicti
 
 def run_compiled(key: Function, function: Function, *args: Any) -> Any:
     """Compiles function(*args). Keys made of the same code share what has been compiled."""
-    from torch_anf._frontends.source.function import Variants
-
     first, *rest = _code_behind(key)
     table = _variants.setdefault(first, {})
     # Ids keep nothing alive. One that is used again only makes two programs share a cache.

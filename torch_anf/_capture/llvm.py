@@ -1,6 +1,8 @@
 """Turns the LLVM IR that C++ prints into machine code for this processor, through llvmlite."""
 
+import contextlib
 import functools
+import importlib
 import logging
 import platform
 import threading
@@ -9,6 +11,9 @@ import warnings
 from typing import Any
 
 import torch
+
+with contextlib.suppress(ImportError, OSError):  # _binding warns, if code is ever wanted.
+    importlib.import_module("llvmlite.binding")
 
 _log = logging.getLogger("torch_anf")
 _lock = threading.Lock()  # LLVM's context takes one thread at a time.

@@ -68,17 +68,23 @@ def _engine_operator(
 
 
 _library = torch.library.Library("torch_anf", "FRAGMENT")
-_library.define(
-    "engine(Tensor[] ys, Tensor[] xs, Tensor[] douts, Tensor[] likes, str absent) -> Tensor[]",
-    # The user's hooks may do anything, so a call is never merged with another, moved or dropped.
-    tags=[torch.Tag.nondeterministic_seeded],
-)
-_library.impl("engine", _engine_operator, "CompositeExplicitAutograd")
-torch.library.register_fake(
-    "torch_anf::engine",
-    lambda ys, xs, douts, likes, absent: [like.new_empty(like.shape) for like in likes],
-    lib=_library,
-)
+
+
+@functools.cache
+def _engine() -> Any:
+    """Defined when it is first needed, since register_fake looks through every loaded module."""
+    _library.define(
+        "engine(Tensor[] ys, Tensor[] xs, Tensor[] douts, Tensor[] likes, str absent) -> Tensor[]",
+        # The user's hooks may do anything, so a call is never merged, moved or dropped.
+        tags=[torch.Tag.nondeterministic_seeded],
+    )
+    _library.impl("engine", _engine_operator, "CompositeExplicitAutograd")
+    torch.library.register_fake(
+        "torch_anf::engine",
+        lambda ys, xs, douts, likes, absent: [like.new_empty(like.shape) for like in likes],
+        lib=_library,
+    )
+    return torch.ops.torch_anf.engine
 
 
 def _is_loop(site: Site) -> bool:
@@ -270,7 +276,7 @@ class Engine:
         absent = "none" if request.shows_none else "zeros" if request.allow_unused else "error"
         operands = *tickets, list(douts), outside, absent
         with torch.no_grad():
-            totals = dict(zip(map(id, outside), m.run_torch(torch.ops.torch_anf.engine, *operands)))
+            totals = dict(zip(map(id, outside), m.run_torch(_engine(), *operands)))
         results = [totals.get(id(x), part) for x, part in zip(request.xs, found)]
         if not request.allow_unused and any(result is None for result in results):
             raise Unsupported("autograd.grad for a tensor that its outputs do not depend on")
