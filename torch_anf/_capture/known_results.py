@@ -13,6 +13,7 @@ from torch import Tensor
 from torch_anf import _compat
 from torch_anf._capture.fake_results import plain_result
 from torch_anf._capture.operators import Operator
+from torch_anf._capture.stand_ins import run_on_stand_ins
 
 MAX_ENTRIES = 50_000
 
@@ -30,8 +31,9 @@ class _Unusual(Exception):
     """An argument that a key cannot stand for."""
 
 
+_Known = _Result | Sequence[_Result] | str
 _SAME = "the first argument itself"
-_known: dict[Hashable, _Result | str] = {}
+_known: dict[Hashable, _Known] = {}
 
 
 def _key(item: Any) -> tuple[Any, ...]:
@@ -66,15 +68,16 @@ def result_of(op: Operator, args: Sequence[Any]) -> Any:
         key = op, torch.get_default_dtype(), _key(args)
     except _Unusual:
         return op(*args)
-    known = _known.get(key)
-    if isinstance(known, _Result):
-        return _compat.fake_beside(first, *known)
-    if known is _SAME:
-        return first
-    if (result := plain_result(op.name, args)) is None:
-        result = op(*args)
     if len(_known) >= MAX_ENTRIES:
         _known.clear()
+    if (known := _known.get(key)) is not None:
+        return _fakes_for(known, first)
+    result = plain_result(op.name, args)
+    if result is None and (known := _measure(op, args, first)) is not None:
+        _known[key] = known
+        return _fakes_for(known, first)
+    if result is None:
+        result = op(*args)
     if result is first:
         _known[key] = _SAME
     elif _is_usual(result):
@@ -84,3 +87,25 @@ def result_of(op: Operator, args: Sequence[Any]) -> Any:
                 result.dtype, _compat.device_of(result), _geometry(result), is_view
             )
     return result
+
+
+def _measure(op: Operator, args: Sequence[Any], first: Tensor) -> _Known | None:
+    real = run_on_stand_ins(op, args)
+    parts = real if isinstance(real, list | tuple) else [real]
+    if not all(isinstance(x, Tensor) and not (x.is_conj() or x.is_neg()) for x in parts):
+        return None
+    if not op.is_view and any(x.storage_offset() for x in parts):
+        return None
+    found = [_Result(x.dtype, _compat.device_of(first), _geometry(x), op.is_view) for x in parts]
+    if isinstance(real, Tensor):
+        return found[0]
+    return found if isinstance(real, list) else tuple(found)
+
+
+def _fakes_for(known: _Known, first: Tensor) -> Any:
+    if isinstance(known, str):
+        return first
+    if isinstance(known, _Result):
+        return _compat.fake_beside(first, *known)
+    fakes = [_compat.fake_beside(first, *part) for part in known]
+    return fakes if isinstance(known, list) else tuple(fakes)

@@ -303,9 +303,11 @@ class Recorder(_compat.TorchDispatchMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if self._paused or func.namespace == "prim":
+        if func.namespace == "prim" or (self._paused and kwargs):
             return func(*args, **kwargs or {})
         op = operator_of(func)
+        if self._paused:
+            return result_of(op, args)
         return self.call(op, op.positional(args, kwargs or {}))
 
     def call(self, op: Operator, args: Sequence[Any]) -> Any:

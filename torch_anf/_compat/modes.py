@@ -86,6 +86,11 @@ def without_modes() -> contextlib.AbstractContextManager[Any]:
     return _disable_current_modes()
 
 
+def below_modes() -> contextlib.AbstractContextManager[Any]:
+    """Quicker than `without_modes`, for calls on plain tensors."""
+    return torch._C._DisableTorchDispatch()
+
+
 TAPE_KEY = "DeferredInit"  # As kTapeKey in csrc/autograd/versions.h.
 
 

@@ -80,14 +80,14 @@ def _find(code: CodeType, text: str) -> Source | None:
     # A notebook's cell inherits the `from __future__` imports of earlier cells.
     flags = code.co_flags & FUTURE_FLAGS
     try:
-        tree, codes = _parse(text, flags)
+        tree = _parse(text)
     except (SyntaxError, ValueError):
         return None
     line = code.co_firstlineno
     statements = [s for s in tree.body if _first_line(s) <= line <= (s.end_lineno or 0)]
-    # A notebook compiles each statement alone, and pytest rewrites `assert`.
+    # pytest rewrites `assert`.
     is_rewritten = any(name.startswith("@py") for c in codes_in(code) for name in c.co_varnames)
-    if not (code in codes or is_rewritten or code in _compile(ast.Module(statements, []), flags)):
+    if not is_rewritten and not _gives(tree, statements, code, flags):
         return None
     candidates = [
         Source(node, owner)
@@ -98,15 +98,28 @@ def _find(code: CodeType, text: str) -> Source | None:
     return candidates[-1] if candidates else None  # The innermost.
 
 
+def _gives(tree: ast.Module, statements: list[ast.stmt], code: CodeType, flags: int) -> bool:
+    """Whether compiling these statements of a file gives this code."""
+    # Calls on an imported name are compiled in their own way. Most imports are at the top level,
+    # which spares compiling the whole file. A notebook compiles each statement alone.
+    imports = [s for s in tree.body if isinstance(s, ast.Import | ast.ImportFrom)]
+    bodies = imports + statements, tree.body, statements
+    return any(code in _compile(tuple(body), flags) for body in bodies)
+
+
 @functools.lru_cache(maxsize=64)
-def _parse(text: str, flags: int) -> tuple[ast.Module, set[CodeType]]:
+def _parse(text: str) -> ast.Module:
     with warnings.catch_warnings(action="ignore"):  # Importing it has already given them.
-        tree = ast.parse(text)
-    return tree, _compile(tree, flags)
+        return ast.parse(text)
 
 
-def _compile(tree: ast.Module, flags: int) -> set[CodeType]:
-    return set(codes_in(compile_quietly(tree, "", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)))
+@functools.lru_cache(maxsize=256)
+def _compile(body: tuple[ast.stmt, ...], flags: int) -> set[CodeType]:
+    tree = ast.Module(list(body), [])
+    try:
+        return set(codes_in(compile_quietly(tree, "", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)))
+    except (SyntaxError, ValueError):
+        return set()
 
 
 def compile_quietly(tree: ast.Module, file: str, flags: int) -> CodeType:
