@@ -8,6 +8,7 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
 import torch
 
 from torch_anf import _C
@@ -15,7 +16,8 @@ from torch_anf._capture.operators import operator_named
 
 CSRC = Path(__file__).parents[2] / "csrc"
 SOURCES = [*(CSRC / "transforms/rules").iterdir(), CSRC / "ops/expr.cpp"]
-REGISTRY = [name for name in _C.operators_with_rules() if "::" not in name]
+REMOVED = {"cholesky"} if torch.__version__ >= "2.14" else set()
+REGISTRY = [x for x in _C.operators_with_rules() if "::" not in x and x not in REMOVED]
 
 # ATen has a kernel for each of these, but their formulas are written out.
 WITHOUT_KERNEL = {
@@ -68,6 +70,7 @@ def test_kernels_of_operators_with_rules_have_rules():
     assert lacking == WITHOUT_KERNEL
 
 
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="it lists those of 2.13")
 def test_manual_lists_the_operators_that_have_no_rule():
     script = runpy.run_path(str(CSRC.parent / "scripts/list_operators.py"))
     assert script["updated_page"]() == script["PAGE"].read_text(), "run scripts/list_operators.py"

@@ -15,10 +15,13 @@ CASES = {name[5:]: case for name, case in vars(operators).items() if name.starts
 NO_REFERENCE = {"linalg.eig", "sparse.mm.reduce", "sparse.sampled_addmm", "to_sparse"}
 # Eager's gradient is wrong, so finite differences are the reference.
 WRONG_IN_EAGER = {"as_strided_scatter"}
-REFUSED = {
+# Each release of torch has only some of these.
+REFUSED = CASES.keys() & {
     "_segment_reduce.lengths",
     "_segment_reduce.offsets",
     "index_reduce.prod",
+    "linalg.matrix_sqrth",
+    "linalg.polar",
     "nn.functional.ctc_loss",
     "nn.functional.linear_cross_entropy.chunked",
     "nn.functional.linear_cross_entropy.chunked_none",

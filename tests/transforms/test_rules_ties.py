@@ -8,7 +8,8 @@ from torch.testing import assert_close
 
 def choices(x, low, high):
     with_numbers = x.clamp(0, 1), x.clamp_min(1), x.clamp_max(1)
-    with_tensors = x.clamp(low, high), x.clamp(min=low), x.clamp_min(low), x.clamp_max(high)
+    with_tensors = x.clamp(low, high), x.clamp(min=low), x.clamp(max=high)
+    with_tensors += x.clamp_min(low), x.clamp_max(high)
     return *with_numbers, *with_tensors, x.fmax(low), x.fmin(low), x.maximum(low), x.minimum(low)
 
 

@@ -126,7 +126,7 @@ void define_powers(Registry& rules) {
 bool is_given(Bprop& g, std::string_view bound) { return g.has(bound) && !g[bound].is_none(); }
 
 // From torch 2.14 on, a clamp shares a tie with a bound that is a tensor, and gives no gradient at
-// a bound that is a number. fmax and fmin share ties too.
+// a bound that is a number. fmax and fmin have the gradients of maximum and minimum.
 constexpr bool kSharesAllTies = TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR >= 214;
 
 // The operands of a maximum or minimum share a tie equally.
@@ -138,17 +138,32 @@ Expr unless_beaten(Bprop& g, const Expr& beaten) {
   return unless_beaten(g.dout, eq(g["self"], g["other"]), beaten);
 }
 
-// The gradient of minimum(maximum(self, min), max) for one of the three.
-Expr share_of_clamp(Bprop& g, std::string_view operand) {
+// Between two bounds, a tie is shared only if they leave room. Otherwise it is the value's own.
+Expr share_between_bounds(Bprop& g, std::string_view operand) {
   const Expr x = g["self"];
-  Expr dout = g.dout;
-  if (is_given(g, "max")) {
-    const Expr raised = is_given(g, "min") ? x.call("maximum", {g["min"]}) : x;
-    const Expr beaten = operand == "max" ? raised < g["max"] : raised > g["max"];
-    dout = unless_beaten(dout, eq(raised, g["max"]), beaten);
+  const Expr low = g["min"];
+  const Expr high = g["max"];
+  const auto unless_tied = [&](const Expr& is_tie, const Expr& otherwise) {
+    return where(both(is_tie, low < high), g.dout * 0.5, otherwise);
+  };
+  if (operand == "min") {
+    return unless_tied(eq(x, low), where(both(x < low, low <= high), g.dout, 0));
   }
-  if (operand == "max" || !is_given(g, "min")) return dout;
-  return unless_beaten(dout, eq(x, g["min"]), operand == "min" ? x > g["min"] : x < g["min"]);
+  if (operand == "max") {
+    const Expr wins = either(high < low, both(x > high, low <= high));
+    return unless_tied(eq(x, high), where(wins, g.dout, 0));
+  }
+  return unless_tied(either(eq(x, low), eq(x, high)), where(either(x<low, x> high), 0, g.dout));
+}
+
+// With one bound, a clamp is a maximum or a minimum.
+Expr share_of_clamp(Bprop& g, std::string_view operand) {
+  const bool has_min = is_given(g, "min");
+  if (has_min && is_given(g, "max")) return share_between_bounds(g, operand);
+  const Expr x = g["self"];
+  const Expr bound = g[has_min ? "min" : "max"];
+  const bool loses_if_below = has_min == (operand == "self");
+  return unless_beaten(g.dout, eq(x, bound), loses_if_below ? x < bound : x > bound);
 }
 
 void define_clamps_that_share_ties(Registry& rules) {
@@ -188,13 +203,12 @@ void define_clamps(Registry& rules) {
       });
 }
 
-// fmax and fmin ignore a NaN, and before 2.14 give a tie to the first operand.
-std::vector<Expr> to_winner(Bprop& g, const Expr& first_wins) {
-  const Expr first = either(first_wins, is_nan(g["other"]));
-  if (!kSharesAllTies) return {where(first, g.dout, 0), where(first, 0, g.dout)};
-  const Expr is_tie = eq(g["self"], g["other"]);
-  return {where(is_tie, g.dout * 0.5, where(first, g.dout, 0)),
-          where(is_tie, g.dout * 0.5, where(first, 0, g.dout))};
+// Before 2.14, fmax and fmin give a tie to the first operand, and nothing to a NaN that they
+// ignore. The first operand wins where a > b.
+std::vector<Expr> to_winner(Bprop& g, const Expr& a, const Expr& b) {
+  if (kSharesAllTies) return {unless_beaten(g, a < b), unless_beaten(g, a > b)};
+  const Expr first = either(a >= b, is_nan(g["other"]));
+  return {where(first, g.dout, 0), where(first, 0, g.dout)};
 }
 
 void define_choices(Registry& rules) {
@@ -214,9 +228,9 @@ void define_choices(Registry& rules) {
       .wrt("other", [](Bprop& g) { return unless_beaten(g, g["self"] < g["other"]); });
 
   rules.define("fmax").wrt_all({"self", "other"},
-                               [](Bprop& g) { return to_winner(g, g["self"] >= g["other"]); });
+                               [](Bprop& g) { return to_winner(g, g["self"], g["other"]); });
   rules.define("fmin").wrt_all({"self", "other"},
-                               [](Bprop& g) { return to_winner(g, g["self"] <= g["other"]); });
+                               [](Bprop& g) { return to_winner(g, g["other"], g["self"]); });
 
   rules.define("nan_to_num").wrt("self", [](Bprop& g) {
     const Expr x = g["self"];
