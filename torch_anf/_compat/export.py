@@ -27,7 +27,6 @@ def outside_export(keeps_flags: bool) -> Iterator[None]:
     """Undoes all that the tracer has set up. Its flags are what `is_exporting()` reads."""
     settings: list[tuple[Any, str, Any]] = [
         *_ORIGINALS,
-        (_symbolic_trace, "_is_fx_tracing_flag", False),
         *((torch.compiler, flag, keeps_flags) for flag in _EXPORT_FLAGS),
     ]
     with contextlib.ExitStack() as stack:
@@ -39,6 +38,10 @@ def outside_export(keeps_flags: bool) -> Iterator[None]:
         stack.enter_context(no_python_dispatcher())
         stack.enter_context(torch._guards.tracing(None))
         stack.enter_context(_symbolic_trace._maybe_revert_all_patches())
+        if not_tracing := getattr(_symbolic_trace, "_is_fx_tracing_context", None):  # From 2.14.
+            stack.enter_context(not_tracing(False))
+        else:
+            settings.append((_symbolic_trace, "_is_fx_tracing_flag", False))
         for owner, name, value in settings:
             stack.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
