@@ -173,6 +173,10 @@ class Call {
     std::vector<IValue> stack;
     for (size_t slot : step.inputs) stack.push_back(slots_[slot]);
     IValue& result = slots_[step.outputs[0]];
+    if (vm::is_zero(stack[0])) {  // A backward's gradient that is absent on the path taken.
+      result = vm::zero();
+      return;
+    }
     result = view ? (*view)(stack) : stack[0].toTupleRef().elements().at(stack[1].toInt());
     // These two have gradient kernels of PyTorch's, where only their aliasing is wanted.
     if (step.view->name != "diagonal" && step.view->name != "unfold") return;
