@@ -165,7 +165,14 @@ class Call {
     edges.reserve(step.inputs.size());
     for (size_t slot : step.inputs) edges.push_back(edges_[slot]);
     NodePointer node = make_node<AnfBackward>(compiled_, step.segment, std::move(edges));
-    for (size_t slot : step.outputs) autograd::set_history(slots_[slot].toTensor(), node);
+    for (auto flag = step.flags.begin(); size_t slot : step.outputs) {
+      const bool is_flagged = flag != step.flags.end() && flag->first == slot;
+      if (is_flagged && !slots_[(flag++)->second].toScalar().toBool() && holds_tensor(slot)) {
+        node->add_input_metadata(slots_[slot].toTensor());  // The next output keeps its number.
+      } else {
+        autograd::set_history(slots_[slot].toTensor(), node);
+      }
+    }
     return node;
   }
 

@@ -27,8 +27,9 @@ class Table {
     if (name.starts_with(kFunctional)) {
       const Primitive* writer = find(name.substr(kFunctional.size()));
       if (writer && writer->writes) read = run_on_copies(*writer);
-    } else if (name == "no_grad") {
-      // A detach that tangents pass. It has that name too, so only jvp tells the two apart.
+    } else if (name == "no_grad" || name == "data") {
+      // A detach that tangents pass, and one that has a version counter of its own. They have its
+      // name too, so only jvp and the functionaliser tell them from it.
       Primitive& twin = primitives_.emplace_back(*find("detach"));
       twin.label = name;
       return names_[twin.label] = &twin;

@@ -37,6 +37,14 @@ Node* base_of(Node* node) {
   return node;
 }
 
+// Of the target's base. Eager hides batch norm's updates, and writes through `.data`.
+bool bumps_version(const Primitive& writer, const Node* target) {
+  for (const Node* view = target; view; view = parent_of(view)) {
+    if (view->primitive() && view->primitive()->label == "data") return false;
+  }
+  return writer.name.find("batch_norm") == std::string::npos;
+}
+
 // The calls of some graphs and of the bodies inside them. Recursion is not followed into `outer`.
 Nodes nested_calls(std::vector<Graph*> graphs, const Manager& manager,
                    const std::vector<Graph*>& outer = {}) {
@@ -309,9 +317,15 @@ class Functionalizer {
     }
     if (state(view).written) return builder_.call(Op::Attach, {parent, state(view).written});
     if (is_new_leaf(view)) return builder_.call(Op::Attach, {parent, state(view).value});
-    Nodes inputs = {view->callee(), parent};
-    for (Node* operand : view->operands().subspan(1)) inputs.push_back(read(operand));
+    Nodes inputs = view_operands(view, parent);
+    inputs.insert(inputs.begin(), view->callee());
     return with_inputs(view, std::move(inputs));
+  }
+
+  Nodes view_operands(const Node* call, Node* parent) {
+    Nodes operands = {parent};
+    for (Node* operand : call->operands().subspan(1)) operands.push_back(read(operand));
+    return operands;
   }
 
   // Whether a write to this view becomes a scatter into its parent.
@@ -352,8 +366,7 @@ class Functionalizer {
       for (size_t j = 0; j < targets.size(); ++j) {
         if (targets[j]->is_constant()) continue;
         store(targets[j], call->operand(i)->calls(Op::Tuple) ? builder_.item(value, j) : value);
-        if (writer.name.find("batch_norm") == std::string::npos)
-          bumped_.insert(state(targets[j]).base);
+        if (bumps_version(writer, targets[j])) bumped_.insert(state(targets[j]).base);
       }
     }
   }
@@ -377,7 +390,7 @@ class Functionalizer {
                           builder_.origin);
       }
       if (!view_call(view)) continue;
-      value = write_through(view, parent, value);
+      value = write_through(view, view_operands(view_call(view), parent.node()), parent, value);
       if (keeps_history && !view->calls("detach")) value = value.call("attach", {parent});
     }
     assign(base, value);

@@ -21,7 +21,7 @@ struct Placement {
 
 struct WrittenInput {
   size_t position;
-  bool bumps_version;  // Eager hides batch norm's updates from the version counter.
+  bool bumps_version;  // Not if it is written only by batch norm, or through `.data`.
   // Only parts of it are written, and those can be written in its own memory: see runtime/loan.h.
   bool is_borrowed = false;
 };

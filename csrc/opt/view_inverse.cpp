@@ -23,10 +23,10 @@ int64_t extent(const Window& window) {
 
 }  // namespace
 
-Expr write_through(const Node* view, const Expr& parent, const Expr& value) {
+Expr write_through(const Node* view, NodeSpan operands, const Expr& parent, const Expr& value) {
   const Node* call = view_call(view);
   const std::string& name = call->primitive()->name;
-  const auto argument = [&](size_t i) { return Expr(parent.builder(), call->operand(i)); };
+  const auto argument = [&](size_t i) { return Expr(parent.builder(), operands[i]); };
 
   if (name == "alias" || name == "lift_fresh") return value;
   if (name == "detach") return value.call("attach", {parent});

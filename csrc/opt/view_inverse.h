@@ -5,8 +5,9 @@
 
 namespace anf {
 
-// The new value of `parent` once `view`, a view of it, holds `value`.
-Expr write_through(const Node* view, const Expr& parent, const Expr& value);
+// The new value of `parent` once `view`, a view of it, holds `value`. `operands` stand for those
+// of the view's call, since an index may have been computed from a tensor that is written too.
+Expr write_through(const Node* view, NodeSpan operands, const Expr& parent, const Expr& value);
 
 // Sizes, strides and offset within a block of memory.
 struct Window {

@@ -94,14 +94,17 @@ class Planner {
       }
       if (!is_input && results_by_root[root].size() == 1) root = result;
       for (Node* view = result; view != root; view = view_parent(view)) views_.insert(view);
-      if (!is_input) expose(root);
+      if (!is_input) expose(root, result);
     }
     for (Node* final : forward_.finals) {
-      if (is_differentiable_write(final)) expose(final);
+      if (is_differentiable_write(final)) expose(final, final);
     }
   }
 
-  void expose(const Node* tensor) {
+  // The user sees `tensor` as `shown`, which may be a view of it.
+  void expose(const Node* tensor, const Node* shown) {
+    if (const auto flag = forward_.flags.find(shown); flag != forward_.flags.end())
+      layout_.flags[tensor] = flag->second;
     if (!is_active(tensor) || !exposed_.insert(tensor).second) return;
     reach_[tensor] = sets_.single(static_cast<int>(exposed_.size()));
   }

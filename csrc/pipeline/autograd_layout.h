@@ -34,6 +34,7 @@ struct AutogradLayout {
 
   std::vector<SegmentCalls> segments;
   std::vector<AutogradStep> steps;  // Each comes after those that it needs.
+  NodeMap flags;  // For each output that has a history on only some paths, the bool that says so.
 };
 
 }  // namespace anf

@@ -45,7 +45,7 @@ bool calls_back(Graph* root) {
 }  // namespace
 
 Forward::Forward(Graph* graph, const std::vector<bool>& requires_grad,
-                 std::vector<WrittenInput> written, vm::Tier tier)
+                 std::vector<WrittenInput> written, vm::Tier tier, bool has_flags)
     : graph(graph), tier(tier), written(std::move(written)) {
   Nodes sources;
   for (size_t i = 0; i < requires_grad.size(); ++i) {
@@ -75,6 +75,13 @@ Forward::Forward(Graph* graph, const std::vector<bool>& requires_grad,
   const bool has_token = graph->output->calls(Op::After);
   token = has_token ? graph->output->operand(1) : builder.constant(Token{});
   results = builder.items(has_token ? graph->output->operand(0) : graph->output);
+  if (has_flags) {
+    const size_t count = results.size() / 2;
+    for (size_t i = 0; i < count; ++i) {
+      if (!results[count + i]->is_constant()) flags[results[i]] = results[count + i];
+    }
+    results.resize(count);
+  }
   finals.assign(results.end() - std::ssize(this->written), results.end());
   results.resize(results.size() - finals.size());
 

@@ -12,9 +12,9 @@ namespace anf {
 
 struct Forward {
   // `graph` is optimised, and returns the user's results, then the final value of each written
-  // input.
+  // input. With `has_flags`, a flag for each of those follows: see pipeline/history_flags.h.
   Forward(Graph* graph, const std::vector<bool>& requires_grad, std::vector<WrittenInput> written,
-          vm::Tier tier);
+          vm::Tier tier, bool has_flags);
 
   Graph* graph;
   std::shared_ptr<const Controls> controls;
@@ -24,7 +24,8 @@ struct Forward {
   Node* token;
   std::vector<Symbol> symbols;
   std::vector<WrittenInput> written;
-  Nodes finals;  // One for each written input.
+  Nodes finals;   // One for each written input.
+  NodeMap flags;  // Of the results and finals that need a gradient on only some paths.
 
   NodeSet active;       // Those that eager would give requires_grad.
   NodeSet shared;       // The owners of memory that the user can write to after the call.

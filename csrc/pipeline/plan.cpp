@@ -9,6 +9,7 @@
 #include "ops/infer.h"
 #include "ops/shapes.h"
 #include "opt/passes.h"
+#include "pipeline/history_flags.h"
 #include "pipeline/list_readers.h"
 #include "transforms/k/expand.h"
 
@@ -33,7 +34,7 @@ const Primitive* native_view(const Node* view) {
 class Slots {
  public:
   Slots(Plan& plan, const Forward& forward, const AutogradLayout& layout)
-      : plan_(plan), forward_(forward) {
+      : plan_(plan), forward_(forward), layout_(layout) {
     for (const Node* parameter : forward.graph->parameters) computed_[parameter] = plan.slots++;
     // What the steps make is numbered first, since the count of forward's values isn't known yet.
     for (const AutogradStep& step : layout.steps) {
@@ -79,8 +80,11 @@ class Slots {
     if (from.sort == Sort::Segment) {
       const Segment& segment = plan_.segments[step.segment = from.index];
       for (Node* input : segment.inputs()) step.inputs.push_back(wired(input));
-      for (size_t i = 0; i < segment.visible_outputs(); ++i)
+      for (size_t i = 0; i < segment.visible_outputs(); ++i) {
         step.outputs.push_back(computed(segment.outputs()[i]));
+        if (const auto flag = layout_.flags.find(segment.outputs()[i]); flag != layout_.flags.end())
+          step.flags.emplace_back(step.outputs.back(), computed(flag->second));
+      }
       return step;
     }
     step.outputs = {wired(from.node)};
@@ -145,6 +149,7 @@ class Slots {
 
   Plan& plan_;
   const Forward& forward_;
+  const AutogradLayout& layout_;
   std::unordered_map<const Node*, size_t> computed_;
   std::unordered_map<const Node*, size_t> wired_;
   Nodes listed_;
@@ -173,8 +178,10 @@ Plan::Plan(Graph* source, const Signature& signature, std::shared_ptr<Host> host
   differentiate(typed, loops.stretches ? &*loops.stretches : nullptr);
   graph = clone(typed, module);
   if (!signature.is_backward) separate_list_readers(graph, signature.requires_grad);
+  const bool has_flags = !signature.is_backward && run_pass("add_history_flags", add_history_flags,
+                                                            graph, signature.requires_grad);
 
-  const Forward facts(graph, signature.requires_grad, std::move(written), tier);
+  const Forward facts(graph, signature.requires_grad, std::move(written), tier, has_flags);
   symbols = facts.symbols;
   AutogradLayout layout(facts);
   for (SegmentCalls& calls : layout.segments) segments.emplace_back(facts, std::move(calls));

@@ -43,6 +43,8 @@ struct Plan {
     bool is_differentiable = false;
     bool bumps_version = true;
     std::optional<size_t> entry;  // Of a write whose value is in `new_values`, and has no slot.
+    // Of a segment: outputs that get a history only if the bool in another slot is true.
+    std::vector<std::pair<size_t, size_t>> flags;
   };
 
   Module module;  // Read-only from here on.

@@ -6,7 +6,7 @@ import gc
 import numpy as np
 import pytest
 import torch
-from support import assert_parity, fallbacks, leaf, may_fall_back, source
+from support import assert_parity, backend, fallbacks, leaf, may_fall_back, source
 from torch.testing import assert_close
 
 import torch_anf
@@ -110,6 +110,20 @@ def test_a_write_through_data_that_backward_never_sees():
         return y * y
 
     assert_parity(f, lambda: leaf(3), build=source)
+
+
+@pytest.mark.parametrize("build", [source, backend])
+def test_a_write_through_data_keeps_the_version(build):
+    def masked(x, w, mask):
+        w.data.mul_(mask)
+        return (x * w).sin()
+
+    def twice(f):
+        torch.manual_seed(0)
+        x, w, mask = leaf(3), leaf(3), torch.tensor([1.0, 0.0, 1.0])
+        return torch.autograd.grad(f(f(x, w, mask), w, mask).sum(), (x, w)), w._version
+
+    assert_close(twice(build(masked)), twice(masked))
 
 
 def counted(log):

@@ -72,7 +72,6 @@ class Batches:
         if not self._levels:
             self._recorder.sample_draw = None
         level.enclosure.close()
-        self._recorder.has_sample_paths |= any(x.op in CONTROL for x in level.enclosure.calls())
         return len(self._levels) + 1
 
     def hides_flag_of(self, tensor: Tensor) -> bool:

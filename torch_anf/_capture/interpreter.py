@@ -100,7 +100,7 @@ class Runner:
             "enter_autocast": self._enter_autocast,
             "exit_autocast": self._exit_autocast,
             "choose_attention": self._choose_attention,
-            "detach": Tensor.detach,
+            "data": recorder.data_of,
             "enter_transform": gradients.enter_transform,
             "exit_transform": gradients.exit_transform,
             "wrap": gradients.wrap,
@@ -242,7 +242,7 @@ class _Interpreter(fx.Interpreter):
 
     def _call(self, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if _name(node) == "data" and isinstance(args[0], Tensor):
-            return args[0].detach()
+            return self._recorder.data_of(args[0])
         result = getattr(self, node.op)(node.target, args, kwargs)
         if isinstance(result, _compat.Symbolic) and not any(result is x for x in args):
             self._recorder.symbols.follow_call(_name(node), args, result)

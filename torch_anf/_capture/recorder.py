@@ -75,7 +75,6 @@ class Recorder(_compat.TorchDispatchMode):
         self.effect: str | None = None  # The last operator that has one.
         self.open_transforms: list[str] = []  # Each vmap and jvp that is being recorded.
         self.is_transformed = False  # Any transform may be applied to the whole recording.
-        self.has_sample_paths = False  # A vmap has enclosed a branch or loop.
         self.sample_draw: Callable[[Operator, Sequence[Any]], Any] | None = None  # Under vmap.
         # The nodes of fakes that require a gradient where eager's tensors may not. See tangents.py.
         self.overstated: set[Any] = set()
@@ -148,6 +147,13 @@ class Recorder(_compat.TorchDispatchMode):
         with self.paused():
             result = tensor.detach()
         self.bind(result, value)
+        return result
+
+    def data_of(self, tensor: Tensor) -> Tensor:
+        """As `tensor.data`: detached, and a write to it leaves the tensor's version alone."""
+        result = tensor.detach()
+        if (value := self.operand(result)).op == "detach":
+            value.has_own_version = True
         return result
 
     def is_input(self, tensor: Tensor) -> bool:

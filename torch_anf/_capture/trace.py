@@ -46,6 +46,7 @@ class Value:
     # What Python does in this call's place, between two compiled pieces. See pieces.py.
     step: Callable[..., Sequence[Any]] | None = None
     time: int = field(default_factory=_compat.autograd_time)
+    has_own_version: bool = False  # It is a detach that stands for `.data`.
 
 
 @dataclass(eq=False)
@@ -113,7 +114,8 @@ class _Builder:
         if call.op == "step":  # It changes only the histories of its first operands.
             return graph.call("tuple", map_operands(self._operand, call.args[0]))
         if call.op not in CONTROL:
-            return graph.call(call.op, map_operands(self._operand, call.args), call.type)
+            op = "data" if call.has_own_version else call.op
+            return graph.call(op, map_operands(self._operand, call.args), call.type)
         bodies = [item for item in call.args if isinstance(item, Trace)]
         inside = (c for body in bodies for trace in body.all_traces() for c in trace.calls)
         has_token = any(is_ordered(inner.op) for inner in inside)

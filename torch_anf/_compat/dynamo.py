@@ -30,7 +30,7 @@ MARKERS = {
     "_enter_autocast": "enter_autocast",
     "_exit_autocast": "exit_autocast",
     "_sdpa_kernel": "choose_attention",
-    "_get_data_attr": "detach",
+    "_get_data_attr": "data",
     "_grad_increment_nesting": "enter_transform",
     "_grad_decrement_nesting": "exit_transform",
     "_wrap_for_grad": "wrap",

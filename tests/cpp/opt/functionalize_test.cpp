@@ -44,6 +44,22 @@ TEST(Functionalize, AWriteToAViewReachesItsBaseAndSiblings) {
     })");
 }
 
+TEST(Functionalize, AViewsIndexSeesEarlierWrites) {
+  expect_functional(R"(
+    fn f(x: f64[3]) {
+      y = sin(x)
+      t = after(token, neg_(y; token))
+      largest = select.int(y, 0, _local_scalar_dense(argmax(y)))
+      return after((y,), after(t, mul_(largest, 2; t)))
+    })",
+                    R"(
+    fn f(x) {
+      y = neg(sin(x))
+      i = _local_scalar_dense(argmax(y))
+      return after((select_scatter(y, mul(select.int(y, 0, i), 2), 0, i),), token)
+    })");
+}
+
 TEST(Functionalize, AWrittenInputBecomesAResult) {
   const Typed program(
       "fn f(x: f64[3], y: f32[3]) { return after((x,), after(token, add_(y, x; token))) }");

@@ -97,8 +97,6 @@ def _prepare(name: str, location: Location, root: Root) -> Callable[[], Any] | N
 
     def run() -> Any:
         results = Listing(*found).run([reals[x.slot] for x in inputs] + m.recorder.constants)
-        # Whether a result has a history may depend on the path taken. Keeping one is harmless.
-        results = [i in template.flags or x for i, x in enumerate(results)]
         result, writes, effects = template.make(results, [reals[i] for i in m.wanted_slots])
         with _buffers_assigned_in_sight(reals):
             linking.carry_out([*writes, *effects])

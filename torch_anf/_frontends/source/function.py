@@ -86,14 +86,10 @@ class Variants(VariantCache):
         examples = _compat.tree_map(_compat.real_example, root[1:])
         recording = self.record_with((root[0], *examples), call_root, {}, unknown)
         m, values = recording.m, [] if recording.refusal else recording.finished[1].values
-        flags = () if recording.refusal else recording.finished[1].flags
-        is_known = all(
-            i in flags or (x is not None and all(type(n) is int for n in x.shape))
-            for i, x in enumerate(values)
-        )
+        is_known = all(x is not None and all(type(n) is int for n in x.shape) for x in values)
         if not values or not is_known or m.wanted_slots or m.effects or m.recorder.written:
             _compat.break_graph()
-        return recording.finished[1].make([x is None or _like(x) for x in values], ())[0]
+        return recording.finished[1].make(list(map(_like, values)), ())[0]
 
 
 def _like(fake: Tensor) -> Tensor:

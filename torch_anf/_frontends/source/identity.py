@@ -40,9 +40,6 @@ class Phi:
     start: int = 0  # For parameters and a loop's results: when the region began.
     may_skip: bool = False  # Of a loop's results: the first path is that of no trips.
     is_open: bool = False  # Of parameters, while their region is being recorded.
-    call: Value | None = None  # The branch or loop, once that has been recorded.
-    is_carry: bool = False  # They are a loop's parameters.
-    entry: "Phi | None" = None  # Of a loop's results: its parameters.
 
     def index_of(self, edge: Edge) -> int:
         """Among the outputs. Only those that need a gradient are outputs of the autograd node."""
@@ -65,6 +62,17 @@ def _edges(tensors: Iterable[Tensor | None], stop: Any = None) -> set[Edge]:
             nodes.add(edge[0])
             todo += _next_edges(edge[0])
     return edges
+
+
+def _reaches_leaf(tensor: Tensor, avoiding: Set[Any]) -> bool:
+    todo, seen = [edge_of(tensor)[0]], {None, *avoiding}
+    for node in todo:
+        if isinstance(node, int):
+            return True
+        if node not in seen:
+            seen.add(node)
+            todo += (parent for parent, _ in _next_edges(node))
+    return False
 
 
 def _next_edges(node: Any) -> list[Edge]:
@@ -225,7 +233,12 @@ class JoiningRecorder(Recorder):
         """A site after which a tensor may need a gradient on only some paths."""
         if self.rule and tensor.grad_fn and _compat.time_of(tensor.grad_fn) >= self.rule[1]:
             return self.rule[0]  # It needs one only under create_graph.
-        for node, _ in _edges([tensor]) if self.joins else ():
+        if not self._has_joins or not tensor.requires_grad:
+            return None
+        by_writes = self._nodes_of_staged_writes()
+        if _reaches_leaf(tensor, avoiding=self.joins.keys() | by_writes.keys()):
+            return None
+        for node, _ in _edges([tensor]):
             join = self.joins.get(node)
             sources = [x for path in join.paths for x in path] if join else []
             if join and any(
@@ -234,7 +247,30 @@ class JoiningRecorder(Recorder):
                 if flag
             ):
                 return join.site
+            if site := by_writes.get(node):
+                return site
         return None
+
+    def _nodes_of_staged_writes(self) -> dict[Any, Site | None]:
+        """The nodes that an older tensor has gained since a branch or loop first wrote to it.
+
+        Each has that site if the tensor had no history before, and so may still have none.
+        """
+        firsts: dict[int, tuple[Write, Site]] = {}
+        for write in self.written:
+            memory = self.memory(write.tensor)
+            around = [site for site, start in write.regions if start > memory.birth]
+            if around and write.has_grad:
+                firsts.setdefault(id(memory), (write, around[0]))
+        found: dict[Any, Site | None] = {}
+        for write, site in firsts.values():
+            for node, _ in _edges([_compat.base_of(write.tensor)]):
+                # An operator's node is made just before it runs.
+                if hasattr(node, "next_functions") and (
+                    _compat.time_of(node) >= write.autograd_time - 1
+                ):
+                    found[node] = found.get(node) or (None if write.edge_before else site)
+        return found
 
     def note_gradient(self, ys: Sequence[Tensor], xs: Sequence[Tensor]) -> bool:
         """Says whether a branch or loop lies behind `ys`."""

@@ -17,7 +17,7 @@ from torch_anf import _C
 from torch_anf._capture import history
 from torch_anf._capture.fallback import Unsupported
 from torch_anf._capture.trace import Value
-from torch_anf._frontends.source import closures, exceptions, leaves, lists, numbers, requires_grad
+from torch_anf._frontends.source import closures, exceptions, leaves, lists, numbers
 from torch_anf._frontends.source.heap import refill, snapshot
 from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.scopes import Closure
@@ -83,7 +83,6 @@ class Template:
     def __init__(self, m: Machine, value: Any) -> None:
         self.operands: list[Any] = []  # What the run must give.
         self.values: list[Any] = []  # The fake or the number for each.
-        self.flags: set[int] = set()  # The operands that say whether a tensor needs a gradient.
         self.lists: list[tuple[Run, Tensor]] = []  # Each with the result that has its items.
         self.make: Maker = functools.partial(_make, _Describer(m, self).part(value))
 
@@ -154,14 +153,8 @@ class _Describer:
             if (given := m.outside.input_for(value)) and given in m.outside.new_data:
                 return self.part(Fetched(given.slot))
             if m.grads.is_freed(value):
-                tensor = self._once(id(value), value, self._freed)
-            else:
-                tensor = self._result(value, m.recorder.operand(m.recorder.faked(value)))
-            if (flag := requires_grad.of_result(m, value)) is None:
-                return tensor
-            self._template.flags.add(len(self._template.operands))
-            has_history = self._result(None, flag)
-            return lambda run: tensor(run) if has_history(run) else tensor(run).detach()
+                return self._once(id(value), value, self._freed)
+            return self._result(value, m.recorder.operand(m.recorder.faked(value)))
         if isinstance(value, Number) and value.numpy:
             return self._call(numbers.class_of(m, value), [numbers.with_numpy_flag(value, False)])
         if numbers.may_be_int(value):

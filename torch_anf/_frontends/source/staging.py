@@ -135,8 +135,7 @@ def _one_of(
     nothing = [MISSING] * len(patterns)
     handed = [path.hand_over(joiner, patterns, states.get(path, nothing)) for path in paths]
     call = m.recorder.emit(op, [choice.value, *(path.trace for path in paths)])
-    (result, *joined), join = joiner.build(patterns, _results(m, call), handed)
-    join.call = call
+    (result, *joined), _ = joiner.build(patterns, _results(m, call), handed)
     _restore(m, containers, joined)
     return result
 
@@ -192,7 +191,7 @@ def loop(m: Machine, site: Site, go: Any, first: int, step: Callable[[Number], A
             trace.parameter("go")
             counter = Number(trace.parameter("i"), int, loop=site)
             state, join = joiner.build(patterns, functools.partial(trace.parameter, "x"), [initial])
-            join.start, join.is_open, join.is_carry = start, True, True
+            join.start, join.is_open = start, True
             entry.append(join)
             _restore(m, containers, state)
             goes_on = numbers.operand(m, step(counter))
@@ -223,7 +222,6 @@ def loop(m: Machine, site: Site, go: Any, first: int, step: Callable[[Number], A
         paths = [last] if go is True else [initial, last]
         state, join = joiner.build(patterns, _results(m, call, 2), paths)
         join.start, join.may_skip = start, go is not True
-        join.call, join.entry, entry[0].call = call, entry[0], call
         return _restore(m, containers, state)
     raise m.hints.unstage(site)
 

@@ -62,7 +62,7 @@ def attribute(m: Machine, tensor: Tensor, name: str) -> Any:
         return getattr(tensor, name)
     if name == "data":
         m.data_reads[_compat.storage_id(tensor)] = m.recorder.location
-        return m.run_torch(Tensor.detach, tensor)
+        return m.run_torch(m.recorder.data_of, tensor)
     return m.run_torch(getattr, tensor, name)
 
 
