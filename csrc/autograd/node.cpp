@@ -28,10 +28,9 @@ void AnfBackward::save(const IValue& value) {
     return;
   }
   const at::Tensor& tensor = value.toTensor();
-  if (compiled_->plan.segments[segment_].saved()[saved_.size()].may_change && tensor.defined() &&
-      !tensor.is_inference()) {
-    snapshots_.emplace_back(saved_.size(), tensor);
-  }
+  const Segment::Saved& facts = compiled_->plan.segments[segment_].saved()[saved_.size()];
+  if (facts.may_change && tensor.defined() && !tensor.is_inference())
+    snapshots_.emplace_back(saved_.size(), Snapshot(tensor, facts.is_copy_cheap));
   const bool is_output = tensor.defined() && torch::autograd::impl::grad_fn_unsafe(tensor) == this;
   saved_.emplace_back(SavedVariable(tensor, is_output));
 }

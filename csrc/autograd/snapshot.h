@@ -11,10 +11,11 @@ namespace anf {
 
 class Snapshot {
  public:
-  explicit Snapshot(const at::Tensor& tensor);
+  // `is_copy_cheap` says that it is no larger than a tensor that the branch or loop computes.
+  Snapshot(const at::Tensor& tensor, bool is_copy_cheap);
 
-  bool has_changed() const { return counter_.current_version() != version_; }
-  // Undefined for a large tensor, whose copy could cost more than a loop that reads a few rows.
+  bool has_changed() const;
+  // Undefined for a large tensor whose copy could cost more than a loop that reads its rows.
   const at::Tensor& copy() const { return copy_; }
   // Whether a list, at any depth, may hold the tensor's memory.
   bool may_be_in(const c10::IValue& list) const;
@@ -24,6 +25,10 @@ class Snapshot {
   uint32_t version_;
   const c10::StorageImpl* storage_;  // Only compared.
   at::Tensor copy_;
+  // The original memory, where it can be compared with the copy's. A write through `.data` or NumPy
+  // changes no version.
+  c10::Storage memory_;
+  size_t offset_ = 0;  // In bytes.
 };
 
 }  // namespace anf

@@ -85,7 +85,8 @@ Segment::Segment(const Forward& forward, SegmentCalls calls)
   std::unordered_map<const Node*, std::pair<Saved::History, size_t>> edges;
   for (size_t i = 0; i < inputs().size(); ++i) edges[inputs()[i]] = {Saved::History::Input, i};
   for (size_t i = 0; i < outputs().size(); ++i) edges[outputs()[i]] = {Saved::History::Output, i};
-  for (auto [node, needs_copy, may_change] : saved_by_segment(forward, calls_, graph)) {
+  for (auto [node, needs_copy, may_change, is_copy_cheap] :
+       saved_by_segment(forward, calls_, graph)) {
     if (sizes.contains(node)) continue;
     if (Controls::is_rebuilt(node)) {
       edges[node] = {Saved::History::Replayed, 0};
@@ -94,7 +95,8 @@ Segment::Segment(const Forward& forward, SegmentCalls calls)
       calls_.outputs.push_back(node);
     }
     Node* value = needs_copy ? Builder(forward.graph, node->origin).call("clone", {node}) : node;
-    saved_.push_back({node, value, edges[node].first, edges[node].second, may_change});
+    saved_.push_back(
+        {node, value, edges[node].first, edges[node].second, may_change, is_copy_cheap});
   }
 }
 

@@ -22,6 +22,7 @@ class Segment {
     History history = History::None;
     size_t edge = 0;          // Among the inputs or the outputs.
     bool may_change = false;  // Before backward, with no error in eager.
+    bool is_copy_cheap = false;
   };
 
   // Adds to forward's graph what the segment needs from it.

@@ -7,6 +7,7 @@
 #include "ops/aliasing.h"
 #include "ops/control.h"
 #include "ops/elementwise.h"
+#include "ops/updates.h"
 #include "transforms/saving.h"
 
 namespace anf {
@@ -16,6 +17,21 @@ namespace {
 constexpr int64_t kCheapShare = 32;
 constexpr int64_t kExpensiveShare = 6;
 constexpr int64_t kRowBlockShare = 4;
+
+// In bytes, of the tensors that a control call's bodies make anew.
+int64_t largest_computed_in(const Node* control) {
+  int64_t largest = 0;
+  for (Graph* body : bodies_of(control)) {
+    const Manager manager(body);
+    for (const Graph* graph : manager.graphs()) {
+      for (const Node* call : manager.calls(graph)) {
+        if (call->calls(Op::Aten) && !view_call(call) && updated_by(call).empty())
+          largest = std::max(largest, bytes_of(call));
+      }
+    }
+  }
+  return largest;
+}
 
 class SegmentCosts : public SavingCosts {
  public:
@@ -34,6 +50,7 @@ class SegmentCosts : public SavingCosts {
     for (const Node* call : segment.calls) {
       for (Node* argument : forward.controls->k().saved_by_rules(call))
         eager_saves_.insert(memory_owner(argument));
+      largest_in_controls_ = std::max(largest_in_controls_, largest_computed_in(call));
       // Eager's checkpoint keeps its inputs.
       if (call->origin.recompute == 0) continue;
       for (Node* operand : flat_operands(call)) eager_saves_.insert(memory_owner(operand));
@@ -45,7 +62,8 @@ class SegmentCosts : public SavingCosts {
     for (Node* node : choose_saved(needed_, *this)) {
       if (node->type.is(Kind::Tuple))
         throw Unsupported("a gradient that reads a list", node->origin);
-      saved.push_back({node, needs_copy(node), may_change(node)});
+      saved.push_back(
+          {node, needs_copy(node), may_change(node), bytes_of(node) <= largest_in_controls_});
     }
     return saved;
   }
@@ -138,6 +156,7 @@ class SegmentCosts : public SavingCosts {
   NodeSet in_controls_;  // Read by the backward or the replay of a branch or loop.
   NodeSet stored_;       // Backward needs these in memory.
   NodeSet multiplied_;   // And these only a row block at a time.
+  int64_t largest_in_controls_ = 0;
 };
 
 }  // namespace

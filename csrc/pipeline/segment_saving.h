@@ -12,6 +12,8 @@ struct Saving {
   // The same, of what a branch or loop reads or gives. Residuals may hold its memory, and it may be
   // large, so the autograd node decides what to do: see autograd/snapshot.h.
   bool may_change;
+  // Some branch or loop computes a tensor as large, so a copy costs no more than one of its calls.
+  bool is_copy_cheap;
 };
 
 // `backward` is optimised, and reads forward's nodes as free variables. What the lists among those

@@ -94,19 +94,42 @@ def test_backward_sees_what_forward_read(f, needs_grad):
         assert_close(gradients(compiled, order, needs_grad), gradients(f, order, needs_grad))
 
 
-def test_a_large_tensor_that_backward_never_reads():
-    def f(x, state, n):
-        for _ in range(n):
-            x = (x + state).tanh()
-        return x
-
-    assert_close(gradients(source(f), 1, True, 40_000), gradients(f, 1, True, 40_000))
+@pytest.mark.parametrize("f", [added, first_carry, in_a_recursion, in_a_closure])
+def test_a_large_tensor_that_is_read_whole(f):
+    assert_close(gradients(source(f), 2, False, 40_000), gradients(f, 2, False, 40_000))
 
 
-@pytest.mark.parametrize("f, order", [(first_carry, 2), (in_a_closure, 1)])
-def test_a_large_tensor_that_backward_needs_raises(f, order):
+def by_rows(x, state, n):
+    for i in range(n):
+        x = x + (x[0] + state[i]).tanh()
+    return x
+
+
+def test_a_large_tensor_that_is_read_by_rows_is_not_copied():
+    def slope(f, create_graph):
+        torch.manual_seed(0)
+        x, state = leaf(3), data(20_000, 3)
+        with switches.staging("every"):
+            y = f(x, state, 3).sum()
+        state.mul_(2)
+        return grad(y, x, create_graph=create_graph)
+
+    assert_close(slope(source(by_rows), False), slope(by_rows, False))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        gradients(source(f), order, False, 40_000)
+        slope(source(by_rows), True)
+
+
+@pytest.mark.parametrize("f", [added, first_carry, in_a_branch])
+def test_a_write_that_changes_no_version(f):
+    def slope(function):
+        torch.manual_seed(0)
+        x, state = leaf(3), data(3)
+        with switches.staging("every"):
+            y = function(x, state, 3).sum()
+        state.numpy()[1] = 5
+        return grad(y, x)
+
+    assert_close(slope(source(f)), slope(f))
 
 
 def test_what_eager_saves_raises():
