@@ -355,6 +355,18 @@ def test_infinities_are_eagers(name):
     assert_taylor_parity(function, points(1.0), points(0.0), points(math.inf), points(2.0))
 
 
+def test_an_infinity_that_only_backward_meets():
+    def function(x):
+        return laplacian((x**2.5).sum(1).sin(), x)
+
+    def slopes(f):
+        x = torch.tensor([[0.0, 2.0], [1.0, 3.0]]).double().requires_grad_()
+        return slope(f(x), x).nan_to_num(math.inf, math.inf, math.inf)
+
+    with taylor_mode("ALWAYS"):
+        torch.testing.assert_close(slopes(source(function)), slopes(function))
+
+
 def test_a_second_run_repeats_no_draw_and_no_write():
     def function(scale, count):
         count[0] += 1

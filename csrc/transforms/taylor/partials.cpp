@@ -1,5 +1,7 @@
 #include "transforms/taylor/partials.h"
 
+#include <cmath>
+
 #include "ops/aliasing.h"
 #include "transforms/taylor/work.h"
 
@@ -10,6 +12,13 @@ constexpr int kLeastStacked = 4;
 constexpr size_t kHighestOrder = 6;
 constexpr int kDeepest = 1000;  // Of the recursion, which follows the program's longest path.
 constexpr size_t kMostCalls = 100'000;
+
+bool may_be_fractional_power(const Node* call) {
+  if (!call->calls("pow.Tensor_Scalar") && !call->calls("pow.Tensor_Tensor")) return false;
+  const Value* constant = call->operand(1)->type.constant();
+  const std::optional<double> exponent = constant ? constant->number() : std::nullopt;
+  return exponent ? *exponent != std::floor(*exponent) : !call->operand(1)->type.is(Kind::Int);
+}
 
 // Calls `visit` with each way to deal the monomial's coordinates out into blocks, and the blocks to
 // operands. These are the terms of Faà di Bruno's formula.
@@ -200,6 +209,11 @@ Node* Partials::through_elementwise(Node* call, const Operator& op) {
     };
     if (std::ranges::any_of(coordinates_.sources, varies) && slopes.has({i})) operands.push_back(i);
   }
+
+  // At 0 some derivative of a fractional power is infinite. It may be one that only a later
+  // backward takes, so no other witness need show it.
+  if (may_be_fractional_power(call) && !operands.empty() && operands[0] == 0)
+    witness(algebra_.call("reciprocal", {algebra_(call->operand(0))}));
 
   std::map<Slopes::Positions, Products> by_slope;
   for (const auto& term : op) {
