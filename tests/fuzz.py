@@ -113,6 +113,7 @@ def observe(function, call, takes_log, nudge=0.0):
     seen = {
         "error": [len(raised), *raised],
         "result": [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in results],
+        "results that need a gradient": [x.requires_grad or ... for x in (state, *tensors)],
         "state": [state.detach().clone()],
         "log": list(log),
         "next draws": [torch.rand(()), random.random()],
@@ -136,7 +137,7 @@ def observe(function, call, takes_log, nudge=0.0):
 def between(results, direction):
     """The gradient of the first result for each of the others.
 
-    It is `...` where there can be none. A staged result needs a gradient if it does on any path.
+    It is `...` where there can be none. An item of a staged list needs one if any item does.
     """
     live = [x for x in results[1:] if x.requires_grad] if results[0].requires_grad else []
     found = live and torch.autograd.grad(results[0], live, direction, True, allow_unused=True)

@@ -106,7 +106,9 @@ class Writer:
         return round(self.random.uniform(-1, 1), 2) + 0.003
 
     def index(self, scope):
-        return self.pick("0", "1", "-1", *(f"{counter} % 3" for counter in scope.counters))
+        # What a buffer holds when an index is taken may not be what it holds when that is used.
+        read = [f"int(bool({x}[0, 1] > {self.number() / 4}))" for x in scope.buffers[-1:]]
+        return self.pick("0", "1", "-1", *(f"{counter} % 3" for counter in scope.counters), *read)
 
     def atom(self, scope):
         return self.pick(
@@ -203,6 +205,7 @@ class Writer:
             [f"{first} = {self.squashed(scope)}"],
             [f"{first} = ({first} * {self.expression(scope, 1)} + {second}).tanh()"],
             [f"{first}, {second} = {second}, {self.pick(first, self.squashed(scope))}"],
+            [f"{first} = {self.pick(self.squashed(scope), second)}.clone()"],
         )
 
     def buffer(self, scope):

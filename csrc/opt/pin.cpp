@@ -1,5 +1,8 @@
+#include <algorithm>
+
 #include "ir/manager.h"
 #include "ops/aliasing.h"
+#include "ops/control.h"
 #include "ops/expr.h"
 #include "opt/passes.h"
 
@@ -18,6 +21,53 @@ void pin_memory(Node* tensor) {
 
 NodeSpan elements(const Node* tuple) {
   return tuple->calls(Op::Tuple) ? tuple->operands() : NodeSpan();
+}
+
+// The nodes that a value may turn out to be, or that a list or a closure may hold, one step back.
+Nodes possible_sources(const Node* node, const Manager& manager) {
+  if (Node* parent = aliased(node)) return {parent};
+  Nodes sources;
+  if (node->is_parameter()) {
+    const Nodes& parameters = node->graph->parameters;
+    const size_t i = std::ranges::find(parameters, node) - parameters.begin();
+    for (const Use& use : manager.uses(node->graph->module->constant(node->graph))) {
+      if (!use.user || !is_control(use.user)) continue;
+      sources.push_back(passed_by(use.user)[i]);
+      const bool is_carry = use.user->calls(Op::Loop) && i < use.user->type.elements().size();
+      if (is_carry) sources.push_back(results_of(node->graph)[i]);
+    }
+  } else if (node->calls(Op::GetItem) && is_control(node->operand(0))) {
+    const Node* call = node->operand(0);
+    const int64_t i = node->operand(1)->type.integer().value();
+    for (Graph* body : bodies_of(call))
+      sources.push_back(call->calls(Op::Loop) ? body->parameters[i] : results_of(body)[i]);
+  } else if (node->calls(Op::GetItem) && node->operand(0)->calls(Op::ListGet)) {
+    sources.push_back(node->operand(0)->operand(0));
+  } else if (node->calls(Op::Stop) || node->calls(Op::EnvGet) || node->calls(Op::ListAdd) ||
+             node->calls(Op::Closure)) {
+    sources.assign(node->operands().begin(), node->operands().end());
+  }
+  return sources;
+}
+
+// Two results of branches or loops would share memory if the calls that made them were merged, or
+// if one were a copy of the other and that were dropped.
+void pin_makers(NodeSpan results, const Manager& manager) {
+  Nodes todo;
+  for (Node* result : results) {
+    if (result->type.tensor() && is_opaque(memory_owner(result))) todo.push_back(result);
+  }
+  if (todo.size() < 2) return;
+  NodeSet seen(todo.begin(), todo.end());
+  while (!todo.empty()) {
+    Node* node = todo.back();
+    todo.pop_back();
+    const Nodes sources = possible_sources(node, manager);
+    if (sources.empty() && node->is_call() && node->type.tensor()) pin(node);
+    for (Node* source : sources) {
+      if (seen.insert(source->current()).second) todo.push_back(source->current());
+    }
+  }
 }
 
 bool is_derivative(const Node* call) { return call->calls(Op::Grad) || call->calls(Op::Jvp); }
@@ -44,6 +94,7 @@ void pin_observed(Graph* root) {
   Node* output = root->output->calls(Op::After) ? root->output->operand(0) : root->output;
   pin_memory(output);
   for (Node* result : elements(output)) pin_memory(result);
+  pin_makers(elements(output), manager);
   for (const Graph* graph : manager.graphs()) {
     for (const Node* call : manager.calls(graph)) {
       if (is_derivative(call)) {

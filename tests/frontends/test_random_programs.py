@@ -54,6 +54,15 @@ FOUND = {
         x = f(y, n)
     return x
 """,
+    "a backward returns a view of a gradient that is absent": """
+    v = (x.t() + state).sin()
+    for _ in x:
+        y, x = x, y
+    y = v if n > 1 and bool(x.sum() < 0.673) else y
+    y = torch.cat(y.split(2, 1)[::-1], 1).tanh()
+    x = x * x
+    return [x, x, y]
+""",
 }
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_parity, leaf, source
+from support import assert_parity, leaf, may_fall_back, source
 
 import torch_anf
 from torch_anf._frontends.source import switches
@@ -207,6 +207,66 @@ def gradient_for_a_chosen_tensor_that_is_written_later(x, n):
     return slope + a
 
 
+@program
+def largest_elements_in_turn(x, n):
+    z = x.flatten().clone()
+    for _ in range(n):
+        z[z.argmax()] = -9.0
+        z[z.argmax()] -= x[0, 0].abs()
+    return z
+
+
+@program
+def bounds_read_from_what_is_written(x, n):
+    z = x.flatten().clone()
+    z[z.argmax()] = -9.0
+    z[z.argmax()] = -8.0
+    z[int(z.argmin()) :] += 1
+    return z * n
+
+
+@program
+def index_that_is_written_after_its_use(x, n):
+    z, position = x * 1, torch.zeros((), dtype=torch.int64)
+    for _ in range(n):
+        row = z[position]
+        position += 1
+        row += x[0]
+    return z
+
+
+@program
+def equal_starts_stay_apart(x, n):
+    a, b = x.detach() + 1, x.detach() + 1
+    for _ in range(int(x.sum() * 0) + n):
+        a, b = a.sin(), b.cos()
+    return a, b
+
+
+@program
+def best_so_far_is_a_copy(x, n):
+    current, best = x.detach() + 1, x.detach() - 1
+    for _ in range(int(x.sum() * 0) + n):
+        current = current / 2
+        if current.sum() < 100:
+            best = current.clone()
+    return current, best
+
+
+@program
+def equal_results_of_one_branch(x, n):
+    a, b = (x.sin(), x.sin()) if x.sum() > -100 else (x * n, x + n)
+    return a, b
+
+
+@program
+def range_up_to_an_int_or_a_float(x, n):
+    end = 2
+    for _ in range(int(x.sum() * 0) + n):
+        end = end * 1.5
+    return torch.arange(end)
+
+
 @pytest.mark.parametrize("f", PROGRAMS)
 def test_staged_as_unrolled(f):
     with switches.staging("every"):
@@ -228,3 +288,16 @@ def transposed_start(x, n):
 def test_stays_staged_where_nothing_can_tell(f):
     assert_parity(f, lambda: (leaf(3, 3), 12), build=source)
     assert "loop(" in torch_anf.explain(f, leaf(3, 3), 12).stages["imported"]
+
+
+@may_fall_back
+def test_a_handler_sees_that_one_path_allows_no_view():
+    def f(x):
+        z = x * 1 if x[0, 0] > 0 else x.t() * 1
+        try:
+            return z.view(-1)
+        except RuntimeError:
+            return z[0]
+
+    signs = [lambda sign=sign: (sign * leaf(3, 3).abs(),) for sign in (1, -1)]
+    assert_parity(f, *signs, build=torch_anf.compile)

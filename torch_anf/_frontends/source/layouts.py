@@ -3,7 +3,7 @@
 The fakes' strides are wrong in two places. After a staged branch or loop, every tensor is taken to
 be contiguous. And a size that depends on data is taken to be at least 2, though a transposed matrix
 of one row is contiguous too. Few things can tell: asking for the strides, the order in which draws
-fill a tensor, and whether `contiguous` or `reshape` has copied.
+fill a tensor, whether `contiguous` or `reshape` has copied, and whether `view` raises.
 """
 
 from collections.abc import Callable, Sequence
@@ -38,10 +38,14 @@ class Layouts:
         self._copies: list[_MaybeCopy] = []
         self.results: Sequence[Tensor] = ()  # What the caller gets, once that is known.
 
-    def call(self, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        """Calls a torch function, and notes what it makes of its first argument's strides."""
+    def call(self, function: Any, args: Sequence[Any], kwargs: Any, is_tried: bool) -> Any:
+        """Calls a torch function, and notes what it makes of its first argument's strides.
+
+        `is_tried` says that a handler would see its error.
+        """
         name = getattr(function, "__name__", "")
         if name == "view" and args and isinstance(args[0], Tensor):
+            self._read += [args[0]] * is_tried
             return self._view(function, args, kwargs)
         may_copy = name in _MAY_COPY or (name == "to" and "memory_format" in kwargs)
         if not (may_copy or name in _READ_STRIDES) or not args or not isinstance(args[0], Tensor):

@@ -154,7 +154,7 @@ class State(ABC):
         self.runner.follow_symbols()
         try:
             with self.recorder.step() if is_step else contextlib.nullcontext():
-                result = self.layouts.call(function, args, kwargs)
+                result = self.layouts.call(function, args, kwargs, self.open_handlers > 0)
         except _OURS:
             raise
         except Exception as error:

@@ -75,6 +75,8 @@ def _arange(m: Machine, *bounds: Any, **options: Any) -> Any:
     """Up to a float that only a run gives, in whole steps."""
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1, None, None)[:3]
     dtype = options.get("dtype") or torch.get_default_dtype()
+    if not options.get("dtype"):
+        end = numbers.of_one_kind(m, end)
     is_whole = type(start) is int and type(step) is int and step > 0 and dtype.is_floating_point
     if (
         not is_whole
