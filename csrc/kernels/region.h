@@ -37,9 +37,8 @@ struct OutputOf {
 
 // An element-wise program over one iteration space, with broadcasts and sums.
 //
-// On a device, the space has at least one element. An output needs no initial value. A step gives
-// the same bits for the same operands, in any region and at any position. An output may share its
-// memory with an input of the same Access.
+// An output needs no initial value. A step gives the same bits for the same operands, in any region
+// and at any position. On the CPU, an output may share its memory with an input of the same Access.
 template <class Int>
 struct RegionOf {
   Element compute = Element::F32;
@@ -117,7 +116,7 @@ struct ConcatOf {
 // Rows of `width` elements that `count` indices pick from a table. All but those are contiguous.
 //
 // A gather's pointers are table, indices -> picked. A scatter-add's are table, indices, terms ->
-// the table, or zeros if it is null, with the terms added. Only row blocks take these.
+// the table, or zeros if it is null, with the terms added. On the CPU, only row blocks take these.
 struct Indexed {
   Element element = Element::F32;
   bool adds = false;

@@ -31,8 +31,8 @@ class Parts {
     // A kernel runs only if the gradients that it reads are present.
     while (part->calls(Op::Materialize) && part->graph == graph) part = part->operand(0);
     const TensorType* type = part->type.tensor();
-    if (!is_addressable(part->type) || type->dtype != whole_.dtype || !type->device.is_cpu() ||
-        type->rank() != whole_.rank() - (drops_dim_ ? 1 : 0)) {
+    if (!is_addressable(part->type) || type->dtype != whole_.dtype ||
+        type->device != whole_.device || type->rank() != whole_.rank() - (drops_dim_ ? 1 : 0)) {
       return std::nullopt;
     }
     const Size length = drops_dim_ ? 1 : type->sizes[dim_];
@@ -95,8 +95,7 @@ std::optional<ConcatMatch> match_concat(const Node* call) {
   const bool is_list = call->calls(Family::Concat);
   if (!is_list && !call->calls("select_backward") && !call->calls("slice_backward")) return {};
   const TensorType* whole = call->type.tensor();
-  if (!is_addressable(call->type) || !whole->device.is_cpu() || !whole->is_contiguous() ||
-      whole->rank() == 0) {
+  if (!is_addressable(call->type) || !whole->is_contiguous() || whole->rank() == 0) {
     return std::nullopt;
   }
   const auto integer = [&](size_t i) { return call->operand(i)->type.integer(); };
@@ -133,7 +132,7 @@ KernelCall call_for(const Node* call, ConcatMatch found) {
   };
   Recipe recipe{make, has_symbols(call)};
   const DType dtype = call->type.tensor()->dtype;
-  if (dtype == DType::Float || dtype == DType::Double)
+  if (is_float_or_double(dtype) || !call->type.tensor()->device.is_cpu())
     recipe.work = std::make_shared<kernels::Work>(concat);
   return {std::move(recipe), std::move(found.inputs), {{call, call->type.tensor()}}};
 }
@@ -141,7 +140,13 @@ KernelCall call_for(const Node* call, ConcatMatch found) {
 }  // namespace
 
 bool is_concat(const Node* call) {
-  return match_concat(call) && call->type.tensor()->numel().hint() <= kernels::cpu::kMaxWalk;
+  const std::optional<ConcatMatch> found = match_concat(call);
+  if (!found) return false;
+  if (call->type.tensor()->device.is_cpu()) return found->count.hint() <= kernels::cpu::kMaxWalk;
+  // On a device, each thread tries every part.
+  constexpr size_t kFewParts = 8;
+  const int64_t bytes = found->element_bytes;
+  return found->parts.size() <= kFewParts && bytes >= 2 && bytes <= 8 && !found->count.is_unknown();
 }
 
 KernelCall concat_call(const Node* call) { return call_for(call, match_concat(call).value()); }

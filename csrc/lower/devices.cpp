@@ -9,7 +9,7 @@
 namespace anf::vm {
 namespace {
 
-thread_local RegionHook::Prepare hook;
+thread_local CudaSources* listener = nullptr;
 
 }  // namespace
 
@@ -25,15 +25,33 @@ bool runs_generated_code(const Graph* graph) {
   return !host || host->runs_generated_code();
 }
 
-kernels::KernelMaker prepare_elsewhere(const kernels::Region& region, Device device) {
-  if (!hook && device.is_cpu()) return nullptr;
-  std::shared_ptr<const kernels::Kernel> kernel =
-      hook ? hook(region, device) : kernels::cuda::Compiler::installed().prepare(region, device);
-  return [kernel = std::move(kernel)](SymbolValues) { return kernel; };
+kernels::cuda::Module* DeviceCode::module_for(Device device) {
+  return device.is_cpu() && !listener ? nullptr : &module_;
 }
 
-RegionHook::RegionHook(Prepare prepare) : outer_(std::exchange(hook, std::move(prepare))) {}
+void DeviceCode::prepare(Recipe& recipe, Device device) {
+  if (!recipe.work || !module_for(device)) return;
+  const auto for_cuda = [&]<class Work>(const Work& work) -> KernelMaker {
+    if constexpr (std::is_same_v<Work, kernels::SymbolicProduct>) {
+      return nullptr;  // Only the CPU has such work. On CUDA, ATen calls cuBLAS.
+    } else {
+      return kernels::cuda::prepare(work, device, module_);
+    }
+  };
+  KernelMaker make = std::visit(for_cuda, *recipe.work);
+  if (device.is_cpu()) return;
+  recipe.make = std::move(make);
+  recipe.work = nullptr;
+}
 
-RegionHook::~RegionHook() { hook = std::move(outer_); }
+void DeviceCode::load() {
+  if (!listener) return module_.load();
+  if (std::string source = module_.source(); !source.empty())
+    listener->files.insert(std::move(source));
+}
+
+CudaSources::CudaSources() : outer_(std::exchange(listener, this)) {}
+
+CudaSources::~CudaSources() { listener = outer_; }
 
 }  // namespace anf::vm

@@ -1,10 +1,11 @@
 // Which devices have kernels of ours, and who makes them.
 #pragma once
 
-#include <functional>
+#include <set>
 
 #include "ir/graph.h"
-#include "kernels/region.h"
+#include "kernels/cuda/module.h"
+#include "runtime/bytecode.h"
 
 namespace anf::vm {
 
@@ -14,24 +15,38 @@ bool has_kernels(Device device);
 // If not, the CPU's element-wise operators are left to ATen.
 bool runs_generated_code(const Graph* graph);
 
-// Null for the CPU, whose kernels are made once row blocks have taken what they want. Throws
-// kernels::cuda::Unavailable if the device's libraries can't make it.
-kernels::KernelMaker prepare_elsewhere(const kernels::Region& region, Device device);
-
-// Makes the kernels of all regions of constant sizes on this thread, for as long as it lives, so
-// that CUDA code can be checked on a machine with no device.
-class RegionHook {
+// The CUDA kernels of one program.
+class DeviceCode {
  public:
-  using Prepare =
-      std::function<std::unique_ptr<const kernels::Kernel>(const kernels::Region&, Device)>;
+  // The module for what is to run on this device. It is null for the CPU, unless CudaSources is
+  // listening.
+  kernels::cuda::Module* module_for(Device device);
 
-  explicit RegionHook(Prepare prepare);
-  RegionHook(const RegionHook&) = delete;
-  RegionHook& operator=(const RegionHook&) = delete;
-  ~RegionHook();
+  // Gives work on a CUDA device its `make`. The CPU's is left for row blocks to take what they
+  // want.
+  void prepare(Recipe& recipe, Device device);
+
+  // Throws kernels::cuda::Unavailable if the device's libraries can't make the kernels.
+  void load();
 
  private:
-  Prepare outer_;
+  kernels::cuda::Module module_;
+};
+
+// Lets CUDA code be checked on a machine with no device. While one lives, it is given the source of
+// each program that this thread lowers, with the CPU's work written for CUDA too. Nothing is
+// loaded.
+class CudaSources {
+ public:
+  CudaSources();
+  CudaSources(const CudaSources&) = delete;
+  CudaSources& operator=(const CudaSources&) = delete;
+  ~CudaSources();
+
+  std::set<std::string> files;
+
+ private:
+  CudaSources* outer_;
 };
 
 }  // namespace anf::vm

@@ -174,20 +174,24 @@ class Fuser {
     return times;
   }
 
-  // Small regions that read the same memory share the cost of starting, and of gathering it.
+  // Small regions that read the same memory share the cost of starting, and of gathering it. On a
+  // device a launch costs so much that they need have no memory in common.
   void join_neighbours(const std::vector<int>& times, const Locations& locations) {
-    constexpr int64_t kMostElements = 1024;
+    constexpr int64_t kMostElements = 1024, kMostOnDevice = 65'536;
     std::map<std::tuple<int, uint64_t, kernels::Element, std::string>, size_t> readers;
     for (size_t i = 0; i < calls_.size(); ++i) {
       const std::optional<Space>& space = spaces_[i];
-      if (!space || !space->device.is_cpu()) continue;
-      if (product_of(space->shape).hint() > kMostElements) continue;
-      const std::string shape = comma_separated(space->shape, std::mem_fn(&Size::str));
+      if (!space) continue;
+      const bool is_on_cpu = space->device.is_cpu();
+      if (product_of(space->shape).hint() > (is_on_cpu ? kMostElements : kMostOnDevice)) continue;
+      const std::string shape =
+          comma_separated(space->shape, std::mem_fn(&Size::str)) + "@" + space->device.str();
       for (Node* operand : calls_[i]->operands()) {
         const Node* base = locations.of(operand).base;
         if (!base->type.tensor() || base->calls("full")) continue;
+        const uint64_t memory = is_on_cpu ? base->id : 0;
         const auto first =
-            readers.try_emplace({times[i], base->id, space->compute.value(), shape}, i).first;
+            readers.try_emplace({times[i], memory, space->compute.value(), shape}, i).first;
         leaders_[leader(i)] = leader(first->second);
       }
     }

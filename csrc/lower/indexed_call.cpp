@@ -56,20 +56,21 @@ bool is_zeros(const Node* node) {
   return node->calls("new_zeros") || (fill && fill->number() == 0);
 }
 
-const TensorType* plain_tensor(const Node* node) {
+const TensorType* plain_tensor(const Node* node, const Node* call) {
   const TensorType* type = node->type.tensor();
-  return is_addressable(node->type) && type->device.is_cpu() && type->rank() > 0 ? type : nullptr;
+  const bool fits = is_addressable(node->type) && type->device == call->type.tensor()->device;
+  return fits && type->rank() > 0 && !type->numel().is_unknown() ? type : nullptr;
 }
 
 }  // namespace
 
 std::optional<KernelCall> indexed_call(const Node* call) {
   const std::optional<IndexedMatch> found = find_operands(call);
-  if (!found) return std::nullopt;
-  const TensorType* table = plain_tensor(call->operand(0));
-  const TensorType* indices = plain_tensor(found->indices);
-  const TensorType* result = plain_tensor(call);
-  const TensorType* picked = found->terms ? plain_tensor(found->terms) : result;
+  if (!found || !call->type.tensor()) return std::nullopt;
+  const TensorType* table = plain_tensor(call->operand(0), call);
+  const TensorType* indices = plain_tensor(found->indices, call);
+  const TensorType* result = plain_tensor(call, call);
+  const TensorType* picked = found->terms ? plain_tensor(found->terms, call) : result;
   if (!table || !indices || !result || !picked) return std::nullopt;
   Shape sizes = table->sizes;
   sizes[0] = indices->sizes[0];
@@ -78,8 +79,10 @@ std::optional<KernelCall> indexed_call(const Node* call) {
   for (int64_t d = 1; d < indices->rank(); ++d) {
     if (indices->sizes[d] != 1 && (*indices->strides)[d] != 0) return std::nullopt;
   }
-  // Each task has a table of its own to add to, which must cost less than the terms do.
-  const bool is_sparse = found->terms && table->sizes[0].hint() > 2 * sizes[0].hint();
+  // Each task has a table of its own to add to, which must cost less than the terms do. A device
+  // has one copy, which ATen may do without, unless it is of zeros.
+  const bool is_sparse = found->terms && table->sizes[0].hint() > 2 * sizes[0].hint() &&
+                         (table->device.is_cpu() || !is_zeros(call->operand(0)));
   if (!width || is_sparse || indices->dtype != DType::Long ||
       (*indices->strides)[0].constant() < 1 ||
       indices->sizes != (is_spread ? sizes : Shape{sizes[0]}) || picked->sizes != sizes ||

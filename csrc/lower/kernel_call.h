@@ -58,8 +58,9 @@ KernelCall library_call(const Node* call, const Nodes& outputs);
 
 KernelCall concat_call(const Node* call);
 
-// These describe calls that have no kernel of their own, but that row blocks can take: the larger
-// concatenations and sums into a part, and gathers and scatter-adds of rows.
+// These describe calls that have no kernel of their own on the CPU, but that row blocks can take:
+// the larger concatenations and sums into a part, and gathers and scatter-adds of rows. A device
+// has kernels for those last two.
 std::optional<KernelCall> parts_call(const Node* call);
 std::optional<KernelCall> indexed_call(const Node* call);
 

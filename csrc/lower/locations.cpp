@@ -11,8 +11,7 @@ bool is_addressable(const Type& type) {
   const TensorType* tensor = type.tensor();
   if (!tensor || !has_kernels(tensor->device) || !tensor->strides || !tensor->has_sizes())
     return false;
-  // CUDA's kernels are compiled for constant sizes.
-  return tensor->numel() != 0 && (tensor->device.is_cpu() || tensor->is_static());
+  return tensor->numel() != 0;
 }
 
 Node* Locations::local(Node* node) const {

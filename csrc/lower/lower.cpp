@@ -12,6 +12,7 @@
 #include "lower/devices.h"
 #include "lower/fuse.h"
 #include "lower/kernel_call.h"
+#include "lower/loop/device/loop.h"
 #include "lower/loop/loop.h"
 #include "lower/memory_plan.h"
 #include "lower/rows/grouping.h"
@@ -34,6 +35,7 @@ struct Program {
   std::unordered_map<Value, int, Hash> constants;
   std::unordered_map<const Graph*, Nodes> results;
   std::unordered_map<const Graph*, Op> bodies;  // With the kind of call that runs each.
+  DeviceCode device_code;
 };
 
 class Lowering {
@@ -119,7 +121,7 @@ class Lowering {
         needed_.insert(first);
       }
       if (!needed_.contains(first) || reads_register(first)) return std::nullopt;
-      if (std::optional<KernelCall> work = for_row_blocks(unit)) return work;
+      if (std::optional<KernelCall> work = optional_kernel(unit)) return work;
       if (locations_.is_view(first)) {
         need(locate(first).base);
       } else if (Node* gradient = tested_by(first)) {
@@ -144,15 +146,15 @@ class Lowering {
     return work;
   }
 
-  // The call as a kernel that only row blocks can run. It is lowered as usual if they don't.
-  std::optional<KernelCall> for_row_blocks(const Unit& unit) {
+  // The call as a kernel that only a device or row blocks can run. On the CPU, it is lowered as
+  // usual if those don't take it.
+  std::optional<KernelCall> optional_kernel(const Unit& unit) {
     const Node* call = unit.members[0];
-    if (program_.tier != Tier::Fused || !is_addressable(call->type) ||
-        call->type.tensor()->numel().hint() < kLeastRowsInBlocks) {
-      return std::nullopt;
-    }
+    if (program_.tier != Tier::Fused || !is_addressable(call->type)) return std::nullopt;
+    const bool is_on_cpu = call->type.tensor()->device.is_cpu();
+    if (is_on_cpu && call->type.tensor()->numel().hint() < kLeastRowsInBlocks) return std::nullopt;
     std::optional<KernelCall> work = indexed_call(call);
-    if (!work) work = parts_call(call);
+    if (!work && is_on_cpu) work = parts_call(call);
     if (!work) return std::nullopt;
     const Nodes bases = bases_read_by(unit, locations_);
     if (std::ranges::any_of(bases, [](const Node* x) { return x->type.maybe_zero(); })) return {};
@@ -466,7 +468,8 @@ class Lowering {
         if (is_taken[i]) buffer.reusable = fused.inputs[i].index;
       }
     }
-    if (unit.sort == Unit::Sort::Plain) {
+    if (recipe->work) program_.device_code.prepare(*recipe, work.outputs[0].type->device);
+    if (unit.sort == Unit::Sort::Plain && recipe->work) {
       fused.slow = unfuse(unit, bases_read_by(unit, locations_)).instructions;
       fused.slow.back().result = registers_.at(unit.members[0]);
     } else if (work.presences) {
@@ -544,6 +547,16 @@ std::shared_ptr<Layouts> layouts_for(Graph* root, const Manager& manager) {
   return std::make_shared<Layouts>(has_lists || !symbols_of(root).empty(), has_lists);
 }
 
+CompiledLoop compile_whole_loop(Graph* body, Program& program) {
+  Layouts& layouts = *program.bytecode.layouts;
+  const Device device = loop::device::device_of(body);
+  if (kernels::cuda::Module* module = program.device_code.module_for(device)) {
+    CompiledLoop compiled = loop::device::compile(body, program.manager, layouts, *module);
+    if (!device.is_cpu()) return compiled;
+  }
+  return compile_loop(body, program.manager, layouts);
+}
+
 Bytecode lower_program(Graph* root, Tier tier) {
   Program program{Manager(root), tier};
   program.bytecode.layouts = layouts_for(root, program.manager);
@@ -565,7 +578,7 @@ Bytecode lower_program(Graph* root, Tier tier) {
   for (Graph* graph : program.manager.graphs()) {
     Code code = Lowering(program, graph).run();
     if (code.carries >= 0 && tier == Tier::Fused) {
-      CompiledLoop loop = compile_loop(graph, program.manager, *program.bytecode.layouts);
+      CompiledLoop loop = compile_whole_loop(graph, program);
       code.native = std::move(loop.native);
       code.obstacle = std::move(loop.obstacle);
     }
@@ -579,6 +592,7 @@ Bytecode lower_program(Graph* root, Tier tier) {
     program.bytecode.workspace_bytes =
         std::max(program.bytecode.workspace_bytes, plan_memory(code));
   }
+  program.device_code.load();
   return std::move(program.bytecode);
 }
 

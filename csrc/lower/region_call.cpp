@@ -1,7 +1,6 @@
 // Element-wise calls and sums, as regions.
 #include <algorithm>
 
-#include "lower/devices.h"
 #include "lower/kernel_call.h"
 #include "ops/elementwise.h"
 #include "ops/infer.h"
@@ -55,8 +54,10 @@ bool is_readable(const Type& type) {
 
 class RegionBuilder {
  public:
-  RegionBuilder(const Space& space, const Locations& locations, bool tracks_presence)
+  RegionBuilder(const Space& space, Element compute, const Locations& locations,
+                bool tracks_presence)
       : locations_(locations), device_(space.device), shape_(space.shape) {
+    region_.compute = compute;
     if (tracks_presence) presences_.emplace();
   }
 
@@ -97,8 +98,7 @@ class RegionBuilder {
     outputs_.push_back({call, &type, !is_sum(call) && !is_reshape(call)});
   }
 
-  KernelCall finish(Element compute) {
-    region_.compute = compute;
+  KernelCall finish() {
     region_.steps = std::move(steps_.list);
     region_.shape = shape_;
     for (KernelCall::Input& input : inputs_) {
@@ -112,8 +112,7 @@ class RegionBuilder {
                             std::ranges::count_if(inputs_, same_memory) == 1;
     }
     Recipe recipe{.is_symbolic = kernels::has_symbols(region_)};
-    if (!recipe.is_symbolic) recipe.make = prepare_elsewhere(evaluate(region_), device_);
-    if (!recipe.make) recipe.work = std::make_shared<kernels::Work>(std::move(region_));
+    recipe.work = std::make_shared<kernels::Work>(std::move(region_));
     return {std::move(recipe), std::move(inputs_), std::move(outputs_), std::move(presences_)};
   }
 
@@ -122,6 +121,10 @@ class RegionBuilder {
     if (const auto found = values_.find(node); found != values_.end()) return found->second;
     if (const auto number = known_value(node)) {
       return steps_.add({Math::Constant, {}, *number});
+    }
+    if (const Node* base = locations_.of(node).base; is_cheaper_than_a_launch(base)) {
+      const auto operand = [&](size_t i) { return step_of(base->operand(i)); };
+      return values_[node] = find_formula(*base->primitive())->emit(steps_, base, operand);
     }
     kernels::AccessOf<Size> access{Element::F64, Shape(shape_.size()), true};
     if (const TensorType* type = node->type.tensor()) {
@@ -137,6 +140,18 @@ class RegionBuilder {
       add_rule(node, {static_cast<int>(inputs_.size())});
     inputs_.push_back({node});
     return values_[node] = steps_.add({Math::Load, {static_cast<int>(inputs_.size()) - 1}});
+  }
+
+  // A mean's backward starts by dividing one number. On a device, each reader does that for itself.
+  bool is_cheaper_than_a_launch(const Node* node) const {
+    if (device_.is_cpu() || node->origin.role != Role::Backward || node->type.maybe_zero() ||
+        !(node->calls("div.Tensor") || node->calls("div.Scalar"))) {
+      return false;
+    }
+    const std::optional<Space> space = region_space(node);
+    return space && space->shape.empty() && space->device == device_ &&
+           space->compute == region_.compute && node->operand(0)->is_parameter() &&
+           node->operand(1)->is_constant();
   }
 
   void add_rule(const Node* node, Presences::Rule rule) {
@@ -246,6 +261,7 @@ std::optional<Space> region_space(const Node* call) {
     space.shape = operands[0].tensor()->sizes;
     space.is_elementwise = false;
   }
+  if (!space.device.is_cpu() && product_of(space.shape).is_unknown()) return std::nullopt;
   // A result that was only declared may not fit the operands, and then ATen must raise.
   for (const Type& operand : operands) {
     const TensorType* tensor = operand.tensor();
@@ -259,11 +275,11 @@ std::optional<Space> region_space(const Node* call) {
 
 KernelCall region_call(NodeSpan members, const Nodes& outputs, Element compute,
                        const Locations& locations) {
-  RegionBuilder builder(region_space(members[0]).value(), locations,
+  RegionBuilder builder(region_space(members[0]).value(), compute, locations,
                         tracks_presence(members, locations));
   for (const Node* call : members) builder.add(call);
   for (const Node* call : outputs) builder.store(call);
-  return builder.finish(compute);
+  return builder.finish();
 }
 
 }  // namespace anf::vm

@@ -6,27 +6,17 @@
 
 #include <set>
 
-#include "kernels/cpu/region.h"
 #include "kernels/cuda/nvrtc.h"
-#include "kernels/cuda/source.h"
 #include "lower/devices.h"
 #include "python/convert.h"
 
 namespace anf::python {
 namespace {
 
-class Unloaded : public kernels::Kernel {
-  void run(void* const*) const override { throw Error("a kernel from cuda_sources can't run"); }
-};
-
 std::set<std::string> cuda_sources(const py::function& action) {
-  std::set<std::string> sources;
-  const vm::RegionHook hook([&](const kernels::Region& region, Device device) {
-    sources.insert(kernels::cuda::generate(region).text);
-    return device.is_cpu() ? kernels::cpu::prepare(region) : std::make_unique<const Unloaded>();
-  });
+  vm::CudaSources sources;
   action();
-  return sources;
+  return sources.files;
 }
 
 py::bytes compile_cuda(const std::string& source, int architecture) {
@@ -64,7 +54,7 @@ py::object stand_in(py::handle spec) {
 
 void bind_cuda(py::module_& module) {
   module.def("cuda_sources", cuda_sources,
-             "Calls a function, and gives the CUDA source of each region that it compiles.");
+             "Calls a function, and gives the CUDA source of each program that it compiles.");
   module.def("compile_cuda", compile_cuda);
   module.def("allow_fake_cuda", allow_fake_cuda);
   module.def("stand_in", stand_in, "A tensor of this type with no memory, for Function.explain.");

@@ -114,7 +114,7 @@ bool fit(const std::vector<Column>& columns, const std::vector<Field>& fields,
     if (column.kind != field.type.kind() || (column.present.defined() && field.present < 0))
       return false;
     if (const TensorType* type = field.type.tensor()) {
-      return column.rows.scalar_type() == type->dtype &&
+      return column.rows.scalar_type() == type->dtype && column.rows.device() == type->device &&
              column.rows.sizes().slice(1) == c10::IntArrayRef(evaluate(type->sizes, symbols));
     }
     if (!field.inner.empty())

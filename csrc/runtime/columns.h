@@ -19,13 +19,15 @@ struct Column {
   at::Tensor rows;
   at::Tensor present;  // A Bool for each record, if any may be absent.
   std::vector<std::vector<Column>> cases;
+  // Numbers and presences are always on the host. A loop on a device keeps its own copies too.
+  at::Tensor device_numbers, device_present;
   std::shared_ptr<Columns> inner;  // Of all the inner loops' lists, which are stretches of it.
 };
 
 struct Columns {
   // With no records, and room for `capacity`.
   Columns(const std::vector<NativeLoop::Field>& fields, SymbolValues symbols, int64_t capacity);
-  // The slices of a contiguous tensor, in its own memory.
+  // The slices of a tensor, in its own memory. One on the CPU must be contiguous.
   explicit Columns(at::Tensor whole);
 
   int64_t size() const { return records * std::ssize(columns); }

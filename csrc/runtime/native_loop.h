@@ -12,6 +12,8 @@
 
 namespace anf::vm {
 
+struct DeviceLoop;
+
 struct NativeLoop {
   static constexpr int kFuel = 0, kScratch = 1;  // Words.
   static constexpr int kPatience = 2;  // The trips that inner loops may make before they pause.
@@ -79,7 +81,8 @@ struct NativeLoop {
   };
 
   std::shared_ptr<const MachineCode> code;
-  std::string text;  // Of its kernel IR.
+  std::shared_ptr<const DeviceLoop> on_device;  // If its tensors are on one: see device_loop.h.
+  std::string text;                             // Of its kernel IR.
   int words = 3;
   size_t carries = 0;
   std::vector<Parameter> parameters;

@@ -10,6 +10,7 @@
 #include "kernels/cpu/tasks.h"
 #include "kernels/cpu/walk.h"
 #include "runtime/columns.h"
+#include "runtime/device_loop.h"
 
 namespace anf::vm {
 namespace {
@@ -53,7 +54,8 @@ class NativeRun {
 
   bool run(std::span<Register> operands) {
     for (const Size& extent : loop_.extents) largest_ = std::max(largest_, extent.at(symbols_));
-    if (largest_ > NativeLoop::kManyElements && largest_ > NativeLoop::most_elements()) return false;
+    if (largest_ > NativeLoop::kManyElements && largest_ > NativeLoop::most_elements())
+      return false;
     for (size_t i = 0; i < operands.size(); ++i) {
       if (!enter(i, operands[i])) return false;
     }
@@ -367,6 +369,7 @@ int64_t NativeLoop::most_elements() { return kManyElements * (at::get_num_thread
 
 bool run_native(const NativeLoop& loop, std::span<Register> operands,
                 const NativeContext& context) {
+  if (loop.on_device) return run_on_device(loop, operands, context);
   return NativeRun(loop, context).run(operands);
 }
 

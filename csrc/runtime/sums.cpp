@@ -118,6 +118,7 @@ std::optional<Register> stack_column(const Register& list, int64_t dim, int64_t 
   if (column.kind != Kind::Tensor || column.present.defined() || dim >= column.rows.dim())
     return std::nullopt;
   const at::Tensor rows = column.rows.narrow(0, 0, count).movedim(0, dim);
+  if (!rows.is_cpu()) return Register(rows.clone(at::MemoryFormat::Contiguous));
   return Register(allocate(rows.scalar_type(), rows.sizes()).copy_(rows));
 }
 
@@ -196,6 +197,8 @@ Register list_unbind(Register whole, int64_t dim) {
   const at::Tensor tensor = tensor_in(std::move(whole));
   if (is_simple && dim == 0 && tensor.is_contiguous())
     return as_list(std::make_shared<Columns>(tensor));
+  if (tensor.is_cuda() && is_plain(tensor))
+    return as_list(std::make_shared<Columns>(tensor.movedim(dim, 0)));
   auto list = c10::make_intrusive<Holder>();
   if (is_simple && dim >= 0 && dim < tensor.dim()) {
     for (int64_t i = 0; i < tensor.size(dim); ++i)

@@ -1,35 +1,23 @@
-// Kernels for CUDA devices. Each region is generated as source and compiled by NVRTC.
+// Kernels for CUDA devices, each written in the kernel IR with its sizes as arguments.
+//
+// A kernel can run once its module has been loaded. It goes to the device's current stream, and
+// never waits for that. Any scratch memory comes from PyTorch's allocator. No output may share its
+// memory with an input.
 #pragma once
 
-#include <c10/core/Device.h>
-
-#include <map>
-#include <mutex>
-
-#include "kernels/cuda/driver.h"
-#include "kernels/cuda/nvrtc.h"
+#include "kernels/cuda/module.h"
+#include "kernels/region.h"
 
 namespace anf::kernels::cuda {
 
-// It must outlive its kernels.
-class Compiler {
- public:
-  // On this machine's libraries. Throws Unavailable if it has none.
-  static Compiler& installed();
+// It uses no atomic, so a result has the same bits in every run.
+KernelMaker prepare(const SymbolicRegion& region, c10::Device device, Module& module);
 
-  Compiler(const Library& nvrtc, const Library& driver) : nvrtc_(nvrtc), driver_(driver) {}
+// A bad index is a device-side assert. A scatter-add uses atomics or, whenever deterministic
+// algorithms are asked for, ATen's operator.
+KernelMaker prepare(const Indexed& work, c10::Device device, Module& module);
 
-  // The kernel runs on the device's current stream, and never waits for it. Its scratch memory
-  // comes from PyTorch's allocator. Equal regions share their code. Throws Unavailable.
-  std::unique_ptr<const Kernel> prepare(const Region& region, c10::Device device);
-
- private:
-  std::shared_ptr<const Module> load(const Source& source, int ordinal);
-
-  Nvrtc nvrtc_;
-  Driver driver_;
-  std::mutex mutex_;
-  std::map<std::pair<int, std::string>, std::weak_ptr<const Module>> modules_;
-};
+// Elements have 2, 4 or 8 bytes. Each part is a slice of a contiguous result, and none adds.
+KernelMaker prepare(const SymbolicConcat& concat, c10::Device device, Module& module);
 
 }  // namespace anf::kernels::cuda

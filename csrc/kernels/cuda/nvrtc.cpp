@@ -3,6 +3,7 @@
 #include <c10/core/Device.h>
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <array>
 #include <filesystem>
 #include <memory>
@@ -50,7 +51,21 @@ Nvrtc::Nvrtc(const Library& library) {
   find(library, "nvrtcGetProgramLog", log_);
   find(library, "nvrtcGetCUBINSize", code_size_);
   find(library, "nvrtcGetCUBIN", code_);
+  find(library, "nvrtcGetPTXSize", ptx_size_);
+  find(library, "nvrtcGetPTX", ptx_);
+  find(library, "nvrtcGetNumSupportedArchs", count_architectures_);
+  find(library, "nvrtcGetSupportedArchs", list_architectures_);
   find(library, "nvrtcGetErrorString", describe_);
+}
+
+int Nvrtc::nearest_architecture(int architecture) const {
+  int count = 0;
+  std::vector<int> known(count_architectures_(&count) == 0 ? count : 0);
+  if (!known.empty() && list_architectures_(known.data()) != 0) known.clear();
+  std::erase_if(known, [&](int x) { return x > architecture; });
+  if (known.empty())
+    throw Unavailable("NVRTC has no code for the architecture " + std::to_string(architecture));
+  return std::ranges::max(known);
 }
 
 std::string Nvrtc::compile(const std::string& source, int architecture) const {
@@ -67,14 +82,17 @@ std::string Nvrtc::compile(const std::string& source, int architecture) const {
     check(copy(program, bytes.data()));
     return bytes;
   };
-  const std::string target = "--gpu-architecture=sm_" + std::to_string(architecture);
+  const int nearest = nearest_architecture(architecture);
+  const bool is_known = nearest == architecture;
+  const std::string target = std::string("--gpu-architecture=") + (is_known ? "sm_" : "compute_") +
+                             std::to_string(nearest);
   // No contraction: a recomputed value must have the bits that it had before.
   const std::array options = {target.c_str(), "--std=c++17", "--fmad=false"};
   if (const int status = compile_(program, options.size(), options.data())) {
     const std::string log = read(log_size_, log_);
     check(status, log.substr(0, log.find('\0')));
   }
-  return read(code_size_, code_);
+  return is_known ? read(code_size_, code_) : read(ptx_size_, ptx_);
 }
 
 }  // namespace anf::kernels::cuda

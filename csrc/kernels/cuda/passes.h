@@ -1,56 +1,37 @@
-// Cuts a region into passes, each of which is one launch and sums over one set of dimensions.
-//
-// A sum that is too long for one block is split. Each split leaves its part in scratch memory, and
-// a later pass adds those up. No atomic is used, so a result is the same in every run.
+// Cuts a region into passes, each of which sums over one set of dimensions, and shares each pass
+// among threads. Only likely sizes steer these choices, and any choice is right for all sizes.
 #pragma once
-
-#include <cstddef>
 
 #include "kernels/region.h"
 
 namespace anf::kernels::cuda {
 
-inline constexpr int64_t kBlockThreads = 256;
+// How the threads of a block are laid over some sums.
+struct Sharing {
+  static Sharing choose(const Size& sums, const Size& terms, bool terms_are_adjacent);
 
-struct Operand {
-  static constexpr int kScratch = -1;
+  int64_t sums_per_block() const;
+  // The blocks that had best share each sum. If there are several, a second launch adds their
+  // parts.
+  int64_t splits(int64_t sums, int64_t terms) const;
 
-  int pointer = 0;     // Among the region's inputs and then its outputs, or kScratch.
-  int64_t offset = 0;  // In elements.
-  Access access;       // Over the pass's own dimensions.
-  // Of an output:
-  int step = 0;
-  double scale = 1;
-  bool is_sum = false;
+  int64_t sum_threads = 1;          // Those that share a sum, which is a power of two.
+  bool terms_are_adjacent = false;  // So those threads are neighbours.
 };
 
 struct Pass {
-  Element compute = Element::F32;
-  // The kept dimensions, then the summed ones. In each group the last is nearest in memory.
-  std::vector<int64_t> shape;
+  std::span<const Size> kept() const { return std::span(region.shape).first(kept_rank); }
+  std::span<const Size> summed() const { return std::span(region.shape).subspan(kept_rank); }
+
+  // With the kept dimensions first, then the summed ones. In each group the last is nearest in
+  // memory.
+  SymbolicRegion region;
   size_t kept_rank = 0;
-  std::vector<Operand> inputs;  // Only those that the outputs need.
-  std::vector<Step> steps;      // Likewise.
-  std::vector<Operand> outputs;
-
-  int64_t kept = 1;    // The number of sums that an output has.
-  int64_t summed = 1;  // The number of terms in each.
-  // The threads of a block that share a sum. They are neighbours if its terms are.
-  int64_t sum_threads = 1;
-  bool terms_are_adjacent = false;
-  int64_t splits = 1;  // The blocks that share a sum. Split s writes s * kept elements further on.
-
-  int64_t sums_per_block() const { return kBlockThreads / sum_threads; }
-  int64_t blocks() const { return (kept + sums_per_block() - 1) / sums_per_block() * splits; }
+  // Positions among the region's outputs. Other passes write the rest.
+  std::vector<size_t> sums, stores;
+  Sharing sharing;
 };
 
-struct Passes {
-  std::vector<Pass> list;  // In the order that they must run.
-  int64_t scratch_doubles = 0;
-};
-
-Passes plan_passes(const Region& region);
-
-int operand_count(Math math);
+std::vector<Pass> plan_passes(const SymbolicRegion& region);
 
 }  // namespace anf::kernels::cuda

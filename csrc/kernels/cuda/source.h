@@ -1,25 +1,23 @@
-// The CUDA source of a region. It includes no header, and has its sizes and strides written in.
+// The kernel IR as CUDA source, which includes no header and has no text of the user's.
 #pragma once
 
+#include <span>
 #include <string>
 
-#include "kernels/cuda/passes.h"
+#include "kernels/ir/function.h"
 
 namespace anf::kernels::cuda {
 
-struct Launch {
-  std::string function;
-  int64_t blocks = 1;  // Of kBlockThreads each.
-};
+inline constexpr int kMostBlockThreads = 256;
+inline constexpr int kMostWords = 512;  // Every device takes 4 KB of parameters.
 
-// Every function takes the region's inputs, its outputs, and then the scratch memory. An input that
-// is on the host is passed by value.
-struct Source {
-  std::string text;
-  std::vector<Launch> launches;  // In order, on one stream.
-  int64_t scratch_bytes = 0;
-};
+// The parameter and the body of a kernel. The parameter is the function's arguments, passed by
+// value as so many 64-bit words, which it must only read. A status other than 0 is a device-side
+// assert.
+std::string to_cuda(const ir::Function& function, int words);
 
-Source generate(const Region& region);
+// One source file, with a kernel for each of these texts from to_cuda.
+std::string source_file(std::span<const std::string> kernels);
+std::string kernel_name(size_t position);
 
 }  // namespace anf::kernels::cuda

@@ -13,8 +13,9 @@
 
 namespace anf::kernels::ir {
 
-// In memory, a Bool is a byte.
-enum class Scalar : uint8_t { Bool, I32, I64, F32, F64, Pointer };
+// In memory, a Bool is a byte. Only a device has the two halves. They are moved, and converted to
+// and from F32, but take no arithmetic.
+enum class Scalar : uint8_t { Bool, I32, I64, F32, F64, Pointer, F16, BF16 };
 
 struct Type {
   Scalar scalar = Scalar::I64;
@@ -22,6 +23,7 @@ struct Type {
 
   bool is_float() const { return scalar == Scalar::F32 || scalar == Scalar::F64; }
   bool is_int() const { return scalar == Scalar::I32 || scalar == Scalar::I64; }
+  bool is_half() const { return scalar == Scalar::F16 || scalar == Scalar::BF16; }
   Type with(Scalar other) const { return {other, lanes}; }
   bool operator==(const Type&) const = default;
 };
@@ -60,6 +62,12 @@ enum class Op : uint8_t {
   If,       // condition: the results of the first block, or else of the second
   For,      // begin, end, carries...: runs the block on (i, carries...) in steps of `immediate`
   While,    // go, carries...: runs the block on the carries. It yields the next go, and them.
+  // Only a device has these. There each thread of each block of threads runs the whole function.
+  ThreadIndex,  // Within its block.
+  BlockIndex,
+  Shared,     // Points to `immediate` bytes that the threads of a block have in common.
+  Barrier,    // Waits for all the threads of the block, and so must be reached by all.
+  AtomicAdd,  // pointer, value
 };
 
 std::string_view name_of(Op op);
@@ -102,6 +110,6 @@ std::string print(const Function& function);
 
 // These throw std::invalid_argument, naming the fault.
 Function parse(std::string_view text);
-void verify(const Function& function);
+void verify(const Function& function, bool is_for_device = false);
 
 }  // namespace anf::kernels::ir

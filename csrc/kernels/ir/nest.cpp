@@ -5,6 +5,7 @@
 
 #include "kernels/ir/elementary.h"
 #include "kernels/ir/schedule.h"
+#include "kernels/ir/steps.h"
 
 namespace anf::kernels::ir {
 namespace {
@@ -47,7 +48,6 @@ class NestEmitter {
     for (size_t i = 0; i < nest_.outputs.size(); ++i) {
       if (plan_.visits(i) != 1 && !nest_.outputs[i].accumulates) clear(nest_.outputs[i]);
     }
-    find_needed_steps();
     for (const Nest::Stream* stream : plan_.streams)
       starts_.push_back({stream->data, stream->present, in_lanes(stream->present)});
     for (const Nest::Input& input : nest_.inputs) {
@@ -72,16 +72,6 @@ class NestEmitter {
     }
     fill.outputs.push_back({0, output.to});
     emit(target_, fill);
-  }
-
-  void find_needed_steps() {
-    is_needed_.resize(nest_.steps.size());
-    for (const Nest::Output& output : nest_.outputs) is_needed_[output.step] = true;
-    for (size_t i = is_needed_.size(); i-- > 0;) {
-      const Step& user = nest_.steps[i];
-      for (int k = 0; is_needed_[i] && k < arity_of(user.math); ++k)
-        is_needed_[user.operands[k]] = true;
-    }
   }
 
   static Mask within(const Axis& axis, size_t stream, Value index) {
@@ -294,10 +284,10 @@ class NestEmitter {
 
   // Everything is read before anything is written, since an output may lie where an input does.
   void emit_body(const Cursors& cursors) {
-    Values steps(nest_.steps.size());
-    for (size_t i = 0; i < steps.size(); ++i) {
-      if (is_needed_[i]) steps[i] = evaluate(nest_.steps[i], steps, cursors);
-    }
+    std::vector<int> wanted;
+    for (const Nest::Output& output : nest_.outputs) wanted.push_back(output.step);
+    const Values steps = compute_steps(b_, nest_.steps, wanted, {nest_.compute, plan_.lanes},
+                                       [&](int input) { return read(cursors, input); });
     for (size_t i = 0; i < partials_.size(); ++i) {
       const Nest::Output& output = nest_.outputs[i];
       std::optional<Value>& partial = partials_[i];
@@ -358,27 +348,6 @@ class NestEmitter {
     return value;
   }
 
-  // A step's value keeps the type that it comes in, so that a mask stays one.
-  Value evaluate(const Step& step, const Values& earlier, const Cursors& cursors) {
-    if (step.math == Math::Constant)
-      return b_.constant({nest_.compute, plan_.lanes}, step.constant);
-    if (step.math == Math::Load) {
-      const Value value = read(cursors, step.operands[0]);
-      return value.type().scalar == Scalar::Bool ? value : convert(value, nest_.compute);
-    }
-    Values operands;
-    for (int k = 0; k < arity_of(step.math); ++k) {
-      const bool is_mask = step.math == Math::Where && k == 0;
-      operands.push_back(
-          convert(earlier[step.operands[k]], is_mask ? Scalar::Bool : nest_.compute));
-    }
-    if (step.math == Math::Pow && nest_.steps[step.operands[1]].math == Math::Constant) {
-      if (auto product = power(operands[0], nest_.steps[step.operands[1]].constant))
-        return *product;
-    }
-    return compute(step.math, operands);
-  }
-
   const Target& target_;
   Builder& b_;
   const Nest& nest_;
@@ -387,8 +356,7 @@ class NestEmitter {
   std::vector<Values> strides_;  // For each axis, in bytes.
   Values extents_;
   Cursors starts_;
-  std::vector<std::optional<Value>> numbers_;  // Of the inputs that are one, in every lane.
-  std::vector<bool> is_needed_;
+  std::vector<std::optional<Value>> numbers_;   // Of the inputs that are one, in every lane.
   std::vector<std::optional<Value>> partials_;  // Of the outputs whose reductions are under way.
 
   // Of the vector being computed.

@@ -12,20 +12,21 @@ namespace anf::kernels::ir {
 namespace {
 
 constexpr auto kOpNames = std::to_array<std::string_view>(
-    {"constant",   "iota",        "neg",     "abs",     "sqrt",  "floor",      "ceil",
-     "add",        "sub",         "mul",     "div",     "and",   "or",         "xor",
-     "shift_left", "shift_right", "fma",     "library", "less",  "less_equal", "equal",
-     "not_equal",  "select",      "convert", "bitcast", "splat", "extract",    "insert",
-     "shuffle",    "any",         "offset",  "load",    "store", "gather",     "scatter",
-     "call",       "require",     "if",      "for",     "while"});
-static_assert(kOpNames.size() == static_cast<size_t>(Op::While) + 1);
+    {"constant",   "iota",        "neg",       "abs",     "sqrt",  "floor",        "ceil",
+     "add",        "sub",         "mul",       "div",     "and",   "or",           "xor",
+     "shift_left", "shift_right", "fma",       "library", "less",  "less_equal",   "equal",
+     "not_equal",  "select",      "convert",   "bitcast", "splat", "extract",      "insert",
+     "shuffle",    "any",         "offset",    "load",    "store", "gather",       "scatter",
+     "call",       "require",     "if",        "for",     "while", "thread_index", "block_index",
+     "shared",     "barrier",     "atomic_add"});
+static_assert(kOpNames.size() == static_cast<size_t>(Op::AtomicAdd) + 1);
 
 constexpr auto kScalarNames =
-    std::to_array<std::string_view>({"b8", "i32", "i64", "f32", "f64", "ptr"});
+    std::to_array<std::string_view>({"b8", "i32", "i64", "f32", "f64", "ptr", "f16", "bf16"});
 
 bool has_immediate(Op op) {
   return op == Op::Constant || op == Op::Extract || op == Op::Insert || op == Op::Require ||
-         op == Op::For || op == Op::Library;
+         op == Op::For || op == Op::Library || op == Op::Shared;
 }
 
 class TextPrinter {
@@ -173,6 +174,7 @@ class TextParser {
 
 int64_t bytes_of(Scalar scalar) {
   if (scalar == Scalar::Bool) return 1;
+  if (Type{scalar}.is_half()) return 2;
   return scalar == Scalar::I32 || scalar == Scalar::F32 ? 4 : 8;
 }
 

@@ -15,8 +15,8 @@ constexpr Type kCondition{Scalar::Bool}, kIndex{Scalar::I64}, kAddress{Scalar::P
 
 class Verifier {
  public:
-  explicit Verifier(const Function& function)
-      : types_(function.types), states_(function.types.size()) {}
+  Verifier(const Function& function, bool is_for_device)
+      : types_(function.types), states_(function.types.size()), is_for_device_(is_for_device) {}
 
   void block(const Block& block, const Types& parameters, const Types& results) {
     const size_t outer = visible_.size();
@@ -42,6 +42,7 @@ class Verifier {
       const Type& type = found.emplace_back(types_[id]);
       require(type.lanes >= 1 && type.lanes <= (type.scalar == Scalar::Pointer ? 1 : kMaxLanes),
               "a vector has the wrong count of lanes");
+      require(is_for_device_ ? type.lanes == 1 : !type.is_half(), "a type is another target's");
     }
     return found;
   }
@@ -60,6 +61,9 @@ class Verifier {
     const Types operands = use(instruction.operands);
     const Types results = types_of(instruction.results, State::New, " is defined twice");
     const std::vector<Block>& blocks = instruction.blocks;
+    require(is_for_device_ ? instruction.op != Op::Call && instruction.op != Op::While
+                           : instruction.op < Op::ThreadIndex,
+            "an operation is another target's");
     bool fits = false;
     if (instruction.op == Op::If) {
       fits = operands == Types{kCondition} && blocks.size() == 2;
@@ -102,6 +106,8 @@ class Verifier {
 
   static bool effect_fits(Op op, const Types& x) {
     if (op == Op::Require) return x == Types{kCondition};
+    if (op == Op::Barrier) return x.empty();
+    if (op == Op::AtomicAdd) return x.size() == 2 && x[0] == kAddress && x[1].is_float();
     if (op == Op::Store && x.size() >= 2) {
       return x == Types{kAddress, x[1]} || x == Types{kAddress, x[1], x[1].with(Scalar::Bool)};
     }
@@ -153,6 +159,8 @@ class Verifier {
       case Op::Select:
         return x == Types{mask, y, y} || x == Types{kCondition, y, y};
       case Op::Convert:  // A float may be out of an int's range, which LLVM leaves undefined.
+        if (first.is_half() || y.is_half())
+          return x.size() == 1 && (y.is_half() ? first : y) == Type{Scalar::F32};
         return are_all(1, y.with(first.scalar)) && first != y && first != kAddress &&
                (y.is_float() || (y.is_int() && !first.is_float()));
       case Op::Bitcast:
@@ -175,6 +183,11 @@ class Verifier {
         return x == Types{kAddress, y.with(Scalar::I64), mask, y} && y.lanes > 1;
       case Op::Call:
         return are_all(3, kAddress) && y == Type{Scalar::I32};
+      case Op::ThreadIndex:
+      case Op::BlockIndex:
+        return x.empty() && y == kIndex;
+      case Op::Shared:
+        return x.empty() && y == kAddress && instruction.immediate > 0;
       default:
         return false;
     }
@@ -184,10 +197,13 @@ class Verifier {
   std::vector<State> states_;
   std::vector<Id> visible_;
   std::unordered_map<Id, int64_t> constants_;
+  bool is_for_device_;
 };
 
 }  // namespace
 
-void verify(const Function& function) { Verifier(function).block(function.body, {kAddress}, {}); }
+void verify(const Function& function, bool is_for_device) {
+  Verifier(function, is_for_device).block(function.body, {kAddress}, {});
+}
 
 }  // namespace anf::kernels::ir

@@ -14,8 +14,7 @@ Type stored_type(const Type& type) {
   if (type.is(Kind::List)) return Kind::List;
   const TensorType* tensor = type.tensor();
   if (!tensor) return kind_of_number(type);
-  if (!tensor->has_sizes() || !tensor->device.is_cpu())
-    throw NoCode("a value of type " + type.str());
+  if (!tensor->has_sizes()) throw NoCode("a value of type " + type.str());
   const Type dense = TensorType::dense(tensor->dtype, tensor->device, tensor->sizes);
   return type.maybe_zero() ? dense.or_zero() : dense;
 }

@@ -138,7 +138,11 @@ std::optional<Lanes> find_lanes(Graph* body, const Manager& manager) {
     for (const Size& size : type && type->has_sizes() ? type->sizes : Shape())
       longest = size.hint() > longest.hint() ? size : longest;
   }
-  return longest.hint() < kLeastLanes ? std::nullopt : LaneFinder(body, manager, longest).run();
+  return longest.hint() < kLeastLanes ? std::nullopt : find_lanes(body, manager, longest);
+}
+
+std::optional<Lanes> find_lanes(Graph* body, const Manager& manager, const Size& count) {
+  return LaneFinder(body, manager, count).run();
 }
 
 }  // namespace anf::vm::loop

@@ -11,6 +11,8 @@ struct Lanes {
   NodeSet sums;  // The carries that are sums over the lanes, and so the sum of the blocks' own.
 };
 
+// Along the longest dimension of the carries, if that is long.
 std::optional<Lanes> find_lanes(Graph* body, const Manager& manager);
+std::optional<Lanes> find_lanes(Graph* body, const Manager& manager, const Size& count);
 
 }  // namespace anf::vm::loop

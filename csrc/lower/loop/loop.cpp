@@ -4,9 +4,9 @@
 
 #include "kernels/cpu/routines.h"
 #include "kernels/ir/llvm.h"
-#include "lower/locations.h"
 #include "lower/loop/lanes.h"
 #include "lower/loop/numbers.h"
+#include "lower/loop/parameters.h"
 #include "lower/loop/sharing.h"
 #include "lower/loop/trips.h"
 #include "ops/control.h"
@@ -26,8 +26,7 @@ class LoopEmitter {
       : body_(body), manager_(manager), plan_(plan), frame_(plan, vector_bytes) {}
 
   ir::Function run() {
-    plan_.carries = results_of(body_).size();
-    for (size_t i = 0; i < body_->parameters.size(); ++i) plan_.parameters.push_back(describe(i));
+    describe_parameters(frame_, manager_, body_, c10::kCPU);
     find_sharing(body_, manager_, plan_);
     if (const std::optional<Lanes> lanes = find_lanes(body_, manager_)) add_lanes(*lanes);
 
@@ -47,34 +46,6 @@ class LoopEmitter {
   }
 
  private:
-  Parameter describe(size_t i) {
-    const Node* node = body_->parameters[i];
-    const Type& type = node->type;
-    const bool is_carry = changes(body_, i);
-    if (type.is(Kind::Token) || type.is(Kind::Zero) ||
-        (!is_carry && i > 0 && manager_.uses(node).empty())) {
-      return {};
-    }
-    Parameter parameter{.type = type, .word = frame_.add_word()};
-    if (type.is(Kind::List)) {
-      parameter.sort = is_carry ? Sort::GrownList : Sort::ReadList;
-      parameter.fields = is_carry ? fields_appended(body_, i) : fields_read_from(manager_, node);
-      add_words(frame_, parameter.fields);
-      return parameter;
-    }
-    if (!type.tensor()) {
-      parameter.sort = Sort::Number;
-      parameter.type = kind_of_number(type);
-      return parameter;
-    }
-    if (!is_addressable(type) || !type.tensor()->device.is_cpu())
-      throw NoCode("a value of type " + type.str());
-    if (type.maybe_zero()) parameter.present = frame_.add_word();
-    parameter.sort = is_carry ? Sort::Carry : Sort::Invariant;
-    if (is_carry) parameter.type = carried_type(body_, i);
-    return parameter;
-  }
-
   void add_lanes(const Lanes& lanes) {
     constexpr int64_t kVector = 16;  // Whole vectors need no mask.
     const int64_t unit = divide_exactly(lanes.count, kVector) ? kVector : 1;

@@ -259,8 +259,7 @@ bool changes(Graph* body, size_t parameter) {
 Type carried_type(Graph* body, size_t carry) {
   const Type& type = body->parameters[carry]->type;
   if (!type.tensor()) return kind_of_number(type);
-  if (!is_addressable(type) || !type.tensor()->device.is_cpu())
-    throw NoCode("a value of type " + type.str());
+  if (!is_addressable(type)) throw NoCode("a value of type " + type.str());
   // The last value has the strides that the VM's own kernels would have given it.
   const TensorType* last = results_of(body)[carry]->type.tensor();
   const TensorType& first = *type.tensor();

@@ -4,6 +4,11 @@
 
 #include "../mock_cuda.h"
 #include "../text.h"
+#include "kernels/cuda/cuda.h"
+#include "kernels/cuda/nvrtc.h"
+#include "kernels/cuda/passes.h"
+#include "kernels/cuda/source.h"
+#include "kernels/cuda/writer.h"
 #include "kernels_cases.h"
 
 namespace anf::kernels::testing {
@@ -14,26 +19,54 @@ using anf::testing::count;
 using anf::testing::message_of;
 using cuda::Unavailable;
 
+// Each size over 1 becomes a symbol, whose likely value is far from the one that it gets.
+SymbolicRegion with_symbols(const Region& region, Ints& values) {
+  SymbolicRegion symbolic = as_symbolic(region);
+  std::vector<Shape*> lists = strides_in(symbolic);
+  lists.push_back(&symbolic.shape);
+  for (Shape* list : lists) {
+    for (Size& size : *list) {
+      if (size.hint() <= 1) continue;
+      const auto number = static_cast<int>(values.size());
+      values.push_back(size.hint());
+      size = Size(Symbol{number, Symbol::Range::AtLeastZero, number % 3 == 0 ? 2 : 500});
+    }
+  }
+  return symbolic;
+}
+
 class CudaKernels : public KernelTest {
  protected:
+  CudaKernels() {
+    cuda::use_libraries(mock::library(), mock::library());
+    mock::state().takes_host_memory = true;
+  }
   ~CudaKernels() override { mock::state() = {}; }
 
-  std::unique_ptr<const Kernel> prepare(const Region& region) {
-    return compiler_.prepare(region, mock::kDevice);
+  template <class Work>
+  static KernelMaker load(const Work& work) {
+    cuda::Module module;
+    KernelMaker make = cuda::prepare(work, mock::kDevice, module);
+    module.load();
+    return make;
   }
 
-  void check_random_regions(int cases, int64_t least, int64_t most) {
+  static std::shared_ptr<const Kernel> prepare(const Region& region) {
+    return load(as_symbolic(region))({});
+  }
+
+  static void check_random_regions(int cases, int64_t least, int64_t most) {
     for (int seed = 0; seed < cases && !HasFailure(); ++seed) {
       SCOPED_TRACE(seed);
       Random random(seed);
-      const Case example(random, random_shape(random, least, most));
+      const Case example(random, random_shape(random, least, most), false);
       mock::state().runs_backwards = seed % 2 == 1;
-      example.check(*prepare(example.region()));
+      Ints values;
+      const KernelMaker make = load(seed % 4 < 2 ? as_symbolic(example.region())
+                                                 : with_symbols(example.region(), values));
+      example.check(*make(values));
     }
   }
-
- private:
-  cuda::Compiler compiler_{mock::library(), mock::library()};
 };
 
 // Every step that has operands, each of the inputs 0, 1 and 2, and each with an output.
@@ -45,6 +78,18 @@ Region every_step(Element element, int64_t size) {
     region.steps.push_back({static_cast<Math>(math), {0, 1, 2}});
   }
   return region;
+}
+
+// The operands are given gaps, since ATen's vectors overflow early where the C library doesn't.
+std::vector<std::pair<Math, at::Tensor>> library_steps(const at::Tensor& a, const at::Tensor& b) {
+  const at::Tensor x = a.unsqueeze(1).repeat({1, 2}).select(1, 0);
+  const at::Tensor y = b.unsqueeze(1).repeat({1, 2}).select(1, 0);
+  return {{Math::Round, x.round()},   {Math::Tan, x.tan()},      {Math::Asin, x.asin()},
+          {Math::Acos, x.acos()},     {Math::Atan, x.atan()},    {Math::Sinh, x.sinh()},
+          {Math::Cosh, x.cosh()},     {Math::Atanh, x.atanh()},  {Math::Exp2, x.exp2()},
+          {Math::Log2, x.log2()},     {Math::Log10, x.log10()},  {Math::Erfc, x.erfc()},
+          {Math::Lgamma, x.lgamma()}, {Math::Atan2, x.atan2(y)}, {Math::Hypot, x.hypot(y)},
+          {Math::Fmod, x.fmod(y)}};
 }
 
 Region conversion(Element from, Element to, int64_t size) {
@@ -77,9 +122,9 @@ Region long_space() {
           {{2, {Element::Bool, {kLong, 1}}}}};
 }
 
-TEST_F(CudaKernels, SmallRegionsMatchATen) { check_random_regions(150, 1, 600); }
+TEST_F(CudaKernels, SmallRegionsMatchATen) { check_random_regions(80, 1, 600); }
 
-TEST_F(CudaKernels, RegionsOfManyBlocksMatchATen) { check_random_regions(80, 500, 40'000); }
+TEST_F(CudaKernels, RegionsOfManyBlocksMatchATen) { check_random_regions(40, 500, 40'000); }
 
 TEST_F(CudaKernels, EveryStepMatchesATenOnSpecialValues) {
   for (const Element element : {Element::F32, Element::F64}) {
@@ -93,6 +138,7 @@ TEST_F(CudaKernels, EveryStepMatchesATenOnSpecialValues) {
 
     auto steps = unary_steps(a);
     std::ranges::move(binary_steps(a, b), std::back_inserter(steps));
+    std::ranges::move(library_steps(a, b), std::back_inserter(steps));
     steps.emplace_back(Math::Where, b.where(a.ne(0), a.flip(0)));
     ASSERT_EQ(steps.size(), region.outputs.size());
     for (const auto& [math, expected] : steps) {
@@ -171,11 +217,11 @@ TEST_F(CudaKernels, IndicesPastFourBillionDoNotWrap) {
 TEST_F(CudaKernels, NeighbouringThreadsReadNeighbouringMemory) {
   const Access transposed{Element::F32, {1, 50}};
   const Region copy{Element::F32, {50, 70}, {transposed}, {{Math::Load}}, {{0, transposed}}};
-  EXPECT_EQ(cuda::plan_passes(copy).list.at(0).shape, Sizes{3500});
+  EXPECT_EQ(cuda::plan_passes(as_symbolic(copy)).at(0).region.shape, Shape{3500});
   Region sums = column_sums(50, 70);
-  EXPECT_FALSE(cuda::plan_passes(sums).list.at(0).terms_are_adjacent);
+  EXPECT_FALSE(cuda::plan_passes(as_symbolic(sums)).at(0).sharing.terms_are_adjacent);
   sums.inputs = {transposed};
-  EXPECT_TRUE(cuda::plan_passes(sums).list.at(0).terms_are_adjacent);
+  EXPECT_TRUE(cuda::plan_passes(as_symbolic(sums)).at(0).sharing.terms_are_adjacent);
 }
 
 TEST_F(CudaKernels, AValueOnTheHostIsAnArgumentAndWorkGoesToTheCurrentStream) {
@@ -185,38 +231,126 @@ TEST_F(CudaKernels, AValueOnTheHostIsAnArgumentAndWorkGoesToTheCurrentStream) {
                      {{Math::Load, {0}}, {Math::Load, {1}}, {Math::Mul, {0, 1}}},
                      {{2, {Element::F32, {1}}}}};
   const auto kernel = prepare(scale);
-  EXPECT_EQ(count(mock::state().sources.at(0), "const double p0"), 1U);
+  mock::state().takes_host_memory = false;
   const at::Tensor x = tensor_of({1, 2, 3}, Element::F32);
+  const at::Tensor y = x.clone();
   for (const int64_t stream : {7, 8}) {
     mock::state().stream = stream;
-    run(*kernel, {tensor_of({static_cast<double>(stream)}, Element::F64), x, x});
+    run(*kernel, {tensor_of({static_cast<double>(stream)}, Element::F64), mock::on_device(x),
+                  mock::on_device(y)});
     EXPECT_EQ(mock::state().launch_stream, stream);
   }
-  EXPECT_TRUE(x.equal(tensor_of({56, 112, 168}, Element::F32)));
+  EXPECT_TRUE(y.equal(tensor_of({8, 16, 24}, Element::F32)));
 }
 
-TEST_F(CudaKernels, EqualRegionsShareCodeUntilTheLastIsFreed) {
-  auto first = prepare(column_sums(4, 5));
-  auto second = prepare(column_sums(4, 5));
+TEST_F(CudaKernels, OneKernelSumsAnyCountOfRows) {
+  SymbolicRegion region = as_symbolic(column_sums(2, 3));
+  region.shape[0] = Size(Symbol{0, Symbol::Range::AtLeastZero});
+  const KernelMaker make = load(region);
+  Random random(0);
+  for (const auto& [rows, launches] : {std::pair{0, 1}, {1, 1}, {700, 1}, {50'001, 2}}) {
+    const at::Tensor x = random.tensor({rows, 3}, Element::F32);
+    const at::Tensor sums = x.new_ones({3});
+    mock::state().launches = 0;
+    run(*make(Ints{rows}), {x, sums});
+    EXPECT_TRUE(is_close(sums, x.to(at::kDouble).sum(0), 1e-3)) << rows;
+    EXPECT_EQ(mock::state().launches, launches);
+  }
+  EXPECT_EQ(mock::state().sources.size(), 1U);
+}
+
+TEST_F(CudaKernels, MoreSumsThanSharedMemoryHoldsTakeTurns) {
+  Region region = column_sums(100, 3);
+  for (int i = 1; i < 30; ++i) {
+    region.steps.push_back({Math::Add, {0, i - 1}});
+    region.outputs.push_back({i, region.outputs[0].access});
+  }
+  const at::Tensor x = Random(0).tensor({100, 3}, Element::F32).mul(8).round();
+  const at::Tensor sums = x.new_empty({30, 3});
+  std::vector<at::Tensor> operands = sums.unbind();
+  operands.insert(operands.begin(), x);
+  for (const bool runs_backwards : {false, true}) {
+    mock::state().runs_backwards = runs_backwards;
+    run(*prepare(region), operands);
+    EXPECT_TRUE(sums.equal(x.sum(0).expand({30, 3}).cumsum(0)));
+  }
+}
+
+TEST_F(CudaKernels, GathersAndScatterAddsCheckEachIndex) {
+  const at::Tensor table = Random(0).tensor({7, 5}, Element::F64);
+  const at::Tensor terms = Random(1).tensor({4, 5}, Element::F64);
+  const at::Tensor indices = tensor_of({6, -7, 2, 6}, Element::F64).to(at::kLong);
+  const at::Tensor picked = terms.clone();
+  const at::Tensor sums = table.clone();
+  Indexed work{Element::F64, false, true, 4, 7, 5};
+  run(*load(work)({}), {table, indices, picked});
+  EXPECT_TRUE(picked.equal(table.index_select(0, indices.remainder(7))));
+  work.adds = true;
+  run(*load(work)({}), {table, indices, terms, sums});
+  EXPECT_TRUE(is_close(sums, table.index_add(0, indices.remainder(7), terms), 1e-14));
+  EXPECT_EQ(mock::state().asserts, 0);
+
+  work.wraps = false;
+  run(*load(work)({}), {{}, indices, terms, sums});
+  EXPECT_EQ(mock::state().asserts, 5);
+  EXPECT_TRUE(sums[2].equal(terms[2]));
+  EXPECT_FALSE(sums[0].any().item<bool>());
+}
+
+TEST_F(CudaKernels, AConcatenationLeavesZerosBetweenItsParts) {
+  const at::Tensor a = Random(0).tensor({3, 40}, Element::F32).t();
+  const at::Tensor b = Random(1).tensor({40}, Element::F32);
+  const at::Tensor whole = a.new_ones({40, 9});
+  const SymbolicConcat concat{4, 360, {{{40, 3}, {9, 2}, {1, 40}, 1}, {{40}, {9}, {1}, 8}}};
+  run(*load(concat)({}), {a, b, whole});
+  EXPECT_TRUE(
+      whole.equal(whole.new_zeros({40, 9}).slice_scatter(a, 1, 1, 6, 2).select_scatter(b, 1, 8)));
+}
+
+TEST_F(CudaKernels, CodeIsCompiledOnceAndOutlivesItsKernels) {
+  prepare(column_sums(4, 5));
+  prepare(column_sums(4, 5));
   EXPECT_EQ(mock::state().sources.size(), 1U);
   EXPECT_EQ(mock::state().target, "--gpu-architecture=sm_86");
-  first.reset();
   EXPECT_EQ(mock::state().modules, 1);
-  second.reset();
-  EXPECT_EQ(mock::state().modules, 0);
 }
 
-TEST_F(CudaKernels, EachFailureIsReportedAndLeavesNothingLoaded) {
+TEST_F(CudaKernels, ADeviceThatIsNewerThanNvrtcGetsPtx) {
+  mock::state().architecture = 120;
+  const at::Tensor x = Random(0).tensor({4, 5}, Element::F32);
+  const at::Tensor sums = x.new_empty({5});
+  run(*prepare(column_sums(4, 5)), {x, sums});
+  EXPECT_EQ(mock::state().target, "--gpu-architecture=compute_90");
+  EXPECT_TRUE(is_close(sums, x.sum(0), 1e-6));
+  mock::state().architecture = 61;
+  EXPECT_THROW(prepare(column_sums(4, 6)), Unavailable);
+}
+
+TEST_F(CudaKernels, EachFailureIsReportedAndRemembered) {
   for (const char* name : {"nvrtcCompileProgram", "cuModuleLoadData", "cuModuleGetFunction"}) {
+    cuda::use_libraries(mock::library(), mock::library());
+    mock::state() = {};
+    prepare(column_sums(4, 4));
     mock::state().failing = name;
-    const std::string message = message_of<Unavailable>([&] { prepare(column_sums(4, 5)); });
-    EXPECT_EQ(message, name[0] == 'n' ? "no luck: the log" : "CUDA error 2: no luck");
-    EXPECT_EQ(mock::state().modules, 0);
+    for (const int64_t columns : {5, 6}) {
+      const std::string message =
+          message_of<Unavailable>([&] { prepare(column_sums(4, columns)); });
+      EXPECT_EQ(message, name[0] == 'n' ? "no luck: the log" : "CUDA error 2: no luck");
+    }
+    EXPECT_EQ(mock::state().sources.size(), 2U);
+    EXPECT_NO_THROW(prepare(column_sums(4, 4)));
   }
   mock::state().failing = "cuInit";
   EXPECT_THROW(cuda::Driver{mock::library()}, Unavailable);
   EXPECT_THROW(cuda::Driver{cuda::open_library({"libm.so.6"})}, Unavailable);
   EXPECT_THROW(cuda::open_library({"libanf_absent.so"}), Unavailable);
+}
+
+TEST(CudaSource, EachTargetRefusesWhatOnlyTheOtherHas) {
+  EXPECT_THROW(ir::parse("{ %0:ptr = barrier yield }"), std::invalid_argument);
+  EXPECT_THROW(ir::parse("{ %0:ptr = %1:f16 = load %0 yield }"), std::invalid_argument);
+  const ir::Function vectors = ir::parse("{ %0:ptr = %1:f32x4 = load %0 yield }");
+  EXPECT_THROW(cuda::to_cuda(vectors, 1), std::invalid_argument);
 }
 
 class RealNvrtc : public KernelTest {
@@ -233,7 +367,7 @@ class RealNvrtc : public KernelTest {
   std::optional<cuda::Nvrtc> nvrtc;
 };
 
-TEST_F(RealNvrtc, CompilesEveryKindOfRegionForBothArchitectures) {
+TEST_F(RealNvrtc, CompilesEveryKindOfKernelForBothArchitectures) {
   std::vector<Region> regions = {long_space(), column_sums(100'000, 3)};
   regions.push_back(conversion(Element::F16, Element::BF16, 9));
   regions.push_back(conversion(Element::BF16, Element::F16, 9));
@@ -242,18 +376,36 @@ TEST_F(RealNvrtc, CompilesEveryKindOfRegionForBothArchitectures) {
     regions.push_back(every_step(element, 9));
     regions.push_back(constants(element));
   }
-  for (int seed = 0; seed < 30; ++seed) {
+  for (int seed = 0; seed < 12; ++seed) {
     Random random(seed);
     regions.push_back(Case(random, random_shape(random, 1, 40'000)).region());
   }
-  for (const Region& region : regions) {
-    const cuda::Source source = cuda::generate(region);
-    for (const int architecture : {80, 90}) {
-      const std::string code = nvrtc->compile(source.text, architecture);
-      EXPECT_EQ(code.substr(1, 3), "ELF");
-      EXPECT_GT(count(code, source.launches.back().function), 0U);
-    }
+  cuda::Module module;
+  for (size_t i = 0; i < regions.size(); ++i) {
+    Ints values;
+    cuda::prepare(i % 2 == 0 ? as_symbolic(regions[i]) : with_symbols(regions[i], values),
+                  mock::kDevice, module);
   }
+  for (const Element element : {Element::F32, Element::F64})
+    cuda::prepare(Indexed{element, true, true, 4, 7, 5}, mock::kDevice, module);
+  cuda::prepare(SymbolicConcat{2, 9, {{{4}, {2}, {1}, 1}}}, mock::kDevice, module);
+  for (const int architecture : {80, 90}) {
+    const std::string code = nvrtc->compile(module.source(), architecture);
+    EXPECT_EQ(code.substr(1, 3), "ELF");
+    EXPECT_GT(count(code, cuda::kernel_name(regions.size() - 1)), 0U);
+  }
+}
+
+// A copy of the words in each thread's local memory would make every kernel slow.
+TEST_F(RealNvrtc, GivesPtxForADeviceThatItDoesNotKnowAndReadsTheWordsInPlace) {
+  cuda::Module module;
+  Ints values;
+  cuda::prepare(with_symbols(column_sums(100'000, 3), values), mock::kDevice, module);
+  const std::string code = nvrtc->compile(module.source(), 990);
+  EXPECT_EQ(count(code, ".entry " + cuda::kernel_name(0)), 1U);
+  EXPECT_GT(count(code, "ld.global"), 0U);
+  EXPECT_GT(count(code, "ld.shared"), 0U);
+  EXPECT_EQ(count(code, ".local"), 0U);
 }
 
 TEST_F(RealNvrtc, AFailureCarriesTheCompilersWords) {

@@ -42,7 +42,8 @@ inline std::vector<std::pair<Math, at::Tensor>> binary_steps(const at::Tensor& a
 // so everything but a sum must match to the bit.
 class Case {
  public:
-  Case(Random& random, const Sizes& shape) : random_(random) {
+  Case(Random& random, const Sizes& shape, bool may_overwrite = true)
+      : random_(random), may_overwrite_(may_overwrite) {
     region_.compute = random.real();
     region_.shape = shape;
     for (int i = random.below(4); i >= 0; --i) add_input();
@@ -95,7 +96,7 @@ class Case {
     operands_.push_back(random_.strided_tensor(reduced_shape(), stored));
     add({Math::Load, {static_cast<int>(region_.inputs.size())}}, operands_.back().clone());
     region_.inputs.push_back(access(operands_.back(), stored));
-    unshared_.push_back(true);
+    unshared_.push_back(may_overwrite_);
   }
 
   int some_step() {
@@ -147,6 +148,7 @@ class Case {
   }
 
   Random& random_;
+  bool may_overwrite_;  // An input, with an output.
   Region region_;
   std::vector<at::Tensor> operands_, values_;
   std::vector<bool> unshared_;

@@ -3,8 +3,7 @@
 
 #include "../mock_cuda.h"
 #include "../support.h"
-#include "kernels/cpu/region.h"
-#include "lower/devices.h"
+#include "kernels/cuda/module.h"
 
 namespace anf::testing {
 namespace {
@@ -13,6 +12,7 @@ using mock_cuda::on_device;
 
 class CudaVm : public ::testing::Test {
  protected:
+  CudaVm() { kernels::cuda::use_libraries(mock_cuda::library(), mock_cuda::library()); }
   ~CudaVm() override { mock_cuda::state() = {}; }
 
   // The program returns a tuple. Its last `on_host` tensors stay on the CPU. Returns its bytecode.
@@ -32,12 +32,6 @@ class CudaVm : public ::testing::Test {
     }
     return executable.bytecode().str();
   }
-
- private:
-  kernels::cuda::Compiler compiler_{mock_cuda::library(), mock_cuda::library()};
-  vm::RegionHook hook_{[this](const kernels::Region& region, Device device) {
-    return device.is_cpu() ? kernels::cpu::prepare(region) : compiler_.prepare(region, device);
-  }};
 };
 
 constexpr const char* kChain = R"(
@@ -74,7 +68,7 @@ TEST_F(CudaVm, AScalarTensorOnTheHostIsComputedThereAndPassedByValue) {
                        {sample({4}), sample({}, 1)}, 1);
   EXPECT_EQ(count(code, "fused {exp}"), 1U) << code;
   EXPECT_EQ(count(code, "aten"), 0U) << code;
-  for (const std::string& source : mock_cuda::state().sources) EXPECT_EQ(count(source, "exp("), 0U);
+  EXPECT_EQ(mock_cuda::state().waits, 0);
 }
 
 TEST_F(CudaVm, TensorsOfTwoDevicesAreLeftForATenToRefuse) {
@@ -116,6 +110,7 @@ TEST_F(CudaVm, ATenTakesOverWithOneWarningIfTheLibrariesFail) {
     mock_cuda::state().failing = failing;
     EXPECT_EQ(count(expect_as_on_cpu(kChain, chain_arguments()), "fused {"), 0U);
   }
+  EXPECT_EQ(mock_cuda::state().sources.size(), 1U);
   ASSERT_EQ(warnings.texts.size(), 1U);
   EXPECT_EQ(count(warnings.texts[0], "no luck: the log"), 1U);
 }
