@@ -80,7 +80,8 @@ def test_arithmetic_is_torchscripts(when):
         else:
             got = (source(scripted) if when == "constants" else compiled)(*given)
         want = scripted(*given)
-        assert got[0] == pytest.approx(want[0], nan_ok=True) and same(got[1:], want[1:])
+        assert got[0] == pytest.approx(want[0], nan_ok=True) and same(got[1], want[1])
+        assert same(got[2], [*map(bool, want[2])])  # In some builds of torch, isnan gives an int.
         assert {type(x) for x in got[0]} == {float}
 
 

@@ -1,5 +1,6 @@
 """Autograd's graph and its switches."""
 
+import types
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -61,6 +62,20 @@ _ONCE = torch.autograd.function.once_differentiable(lambda ctx: None).__code__
 def is_once_differentiable(backward: Any) -> bool:
     """Whether it is the wrapper that the decorator of that name puts round a backward."""
     return getattr(backward, "__code__", None) is _ONCE
+
+
+# `Function.apply`, before it is bound to a class. From 2.14 on it is written in C.
+_APPLY = vars(torch.autograd.Function)["apply"]
+apply_function = getattr(_APPLY, "__func__", _APPLY)
+
+
+def as_method(function: Any) -> Any:
+    """A Function's `apply` as a method, whatever it is written in. Anything else as it is."""
+    is_in_c = type(function) is types.BuiltinMethodType and apply_function is _APPLY
+    if is_in_c and isinstance(function.__self__, torch.autograd.function.FunctionMeta):
+        is_apply = function.__name__ == "apply"
+        return types.MethodType(apply_function, function.__self__) if is_apply else function
+    return function
 
 
 def has_hooks(tensor: Tensor) -> bool:

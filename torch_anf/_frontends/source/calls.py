@@ -88,6 +88,7 @@ def _note_births(m: Machine, made: Any) -> None:
 
 
 def call(m: Machine, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    function = _compat.as_method(function)
     while isinstance(function, types.MethodType):
         function, args = function.__func__, (function.__self__, *args)
     if isinstance(function, Closure):

@@ -83,7 +83,7 @@ def _positions(results: Sequence[Any], marked: Sequence[Any]) -> list[int]:
     return [i for i, y in enumerate(results) if any(y is x for x in marked)]
 
 
-@intrinsic("torch.autograd.function.Function.apply")
+@intrinsic(_compat.apply_function)
 def _apply(m: Machine, kind: Any, /, *given: Any, **kwargs: Any) -> Any:
     forward, setup = m.attribute(kind, "forward"), m.attribute(kind, "setup_context")
     takes_ctx = setup is Function.setup_context
