@@ -42,7 +42,7 @@ void optimize(Graph* root) {
 void finalize(Graph* root) {
   const Rewrites rewrites = {
       .required = {erase_gradient_marks, remove_tuples, remove_zeros},
-      .optional = {write_parts_in_place, add_parts_in_place, split_reductions}};
+      .optional = {fill_by_mask, write_parts_in_place, add_parts_in_place, split_reductions}};
   const Manager manager(root);
   for (const Graph* graph : manager.graphs()) {
     for (Node* call : manager.calls(graph)) {

@@ -26,6 +26,7 @@ Node* remove_zeros(const Builder& builder, Node* call);
 Node* simplify_algebra(const Builder& builder, Node* call);
 // Only for code that won't be differentiated again.
 Node* erase_gradient_marks(const Builder& builder, Node* call);
+Node* fill_by_mask(const Builder& builder, Node* call);
 Node* write_parts_in_place(const Builder& builder, Node* call);
 Node* add_parts_in_place(const Builder& builder, Node* call);
 Node* split_reductions(const Builder& builder, Node* call);

@@ -1,7 +1,8 @@
 // A loop as one function in machine code, and how the VM hands it its operands.
 //
 // The function takes an array of 64-bit words, which holds all of its state. Each call runs at most
-// `words[kFuel]` trips, so that between calls the VM can make room in lists and look for Ctrl-C.
+// `words[kFuel]` trips, and leaves the rest there. Between calls the VM can make room in lists and
+// look for Ctrl-C.
 #pragma once
 
 #include <atomic>
@@ -44,7 +45,7 @@ struct NativeLoop {
       Invariant,  // `word` points to a tensor of this type.
       Carry,      // The same, for memory that is the function's own. It may swap that with others'.
       ReadList,   // `word` counts its records.
-      GrownList,  // The same, for a list that gains one record on each trip.
+      GrownList,  // The same, for a list that gains records.
     };
 
     Sort sort = Sort::Unused;
@@ -54,6 +55,8 @@ struct NativeLoop {
     int present = -1;  // If the type may be zero.
     int spare = -1;    // Points to memory for a carry's next value, if it needs any.
     std::vector<Field> fields;
+    // The most records that a trip adds, if a branch decides that. Otherwise it adds one.
+    std::optional<int64_t> most_added;
     // Of a carry, in a loop with lanes. Each block has its own copy of one that doesn't have them.
     bool has_lanes = false;
     bool is_sum = false;  // The blocks' copies are added up at the end.

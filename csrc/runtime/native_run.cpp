@@ -167,7 +167,8 @@ class NativeRun {
     if (parameter.sort == Sort::GrownList) {
       if (length_of(given) % std::ssize(parameter.fields) != 0) return false;
       constexpr int64_t kFewTrips = 16;
-      const int64_t room = std::max(loop_.last_trips.load(std::memory_order_relaxed), kFewTrips);
+      const int64_t trips = loop_.last_trips.load(std::memory_order_relaxed);
+      const int64_t room = parameter.most_added ? kFewTrips : std::max(trips, kFewTrips);
       lists_[index] = std::make_shared<Columns>(
           parameter.fields, symbols_, room + length_of(given) / std::ssize(parameter.fields));
       const bool fits = lists_[index]->append(entries_of(given));
@@ -302,25 +303,27 @@ class NativeRun {
   }
 
   bool run_trips() {
-    for (int64_t trips = 0;; trips += words_[NativeLoop::kFuel]) {
+    for (int64_t trips = 0;;) {
       int64_t fuel = most_at_once_;
       for (size_t i = 0; i < lists_.size(); ++i) {
         Columns* list = lists_[i].get();
         if (!list) continue;
-        if (list->records == list->capacity) list->reserve(list->capacity + list->capacity / 2);
+        // A list that seldom grows must not stay nearly full, or each call would make one trip.
+        const std::optional<int64_t> most = loop_.parameters[i].most_added;
+        const int64_t least_room = most ? *most + list->capacity / 4 : 1;
+        if (list->capacity - list->records < least_room)
+          list->reserve(list->capacity + std::max(list->capacity / 2, least_room));
         point_to(loop_.parameters[i].fields, list->columns, list->capacity);
-        fuel = std::min(fuel, list->capacity - list->records);
+        fuel = std::min(fuel, (list->capacity - list->records) / most.value_or(1));
       }
       const int status = run_blocks(fuel);
-      int64_t done = 0;
+      trips += fuel - words_[NativeLoop::kFuel];
       for (size_t i = 0; i < lists_.size(); ++i) {
         if (!lists_[i]) continue;
-        const int64_t records = words_[loop_.parameters[i].word];
-        done = records - std::exchange(lists_[i]->records, records);
+        lists_[i]->records = words_[loop_.parameters[i].word];
         count_inner_records(loop_.parameters[i].fields, lists_[i]->columns, false);
       }
-      if (status == NativeLoop::kFinished)
-        loop_.last_trips.store(trips + done, std::memory_order_relaxed);
+      if (status == NativeLoop::kFinished) loop_.last_trips.store(trips, std::memory_order_relaxed);
       if (status != 0) return status == NativeLoop::kFinished;
       context_.poll();
     }

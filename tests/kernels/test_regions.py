@@ -55,17 +55,12 @@ def test_rarer_functions_fuse_and_keep_eagers_special_values(dtype):
 
 
 def test_a_kernel_with_absent_gradients_reads_a_row_of_a_tensor_whose_size_varies():
-    def f(a, b, v, xs, trips):
-        for t in range(trips):
-            a, b = a.tanh().sort(0).values, a
-            for _ in range(t % 3):
-                v = (b + xs[t]).logsumexp(0).sin()
-                a = b.sin()
-                a[0] = v
-        return b, v, a
+    def f(a, v):
+        for _ in range(10):
+            a, v = (a * v).sort(0).values.sin(), v * a[0] + v
+        return a
 
-    makers = [lambda n=n: (leaf(n, 5), leaf(n, 5), leaf(5), leaf(10, n, 5), 10) for n in (3, 4)]
-    assert_parity(f, *makers, build=source)
+    assert_parity(f, *(lambda n=n: (leaf(n, 5), leaf(5)) for n in (3, 4)), build=source)
 
 
 def test_an_absent_gradient_meets_no_infinity():

@@ -43,7 +43,7 @@ a = (M).sin(); b = (M).sin(); v = (V).sin(); s = (S).sin(); a = a + 0.1 * (M).ta
 a, b = (M).tanh(), a; b = a; v = a[0]; b = xs[t]; total = total + (M).sin().mean()
 v = (V).sin()|a = a.clone()|a[0] = v; b = b * 1|b[:, 1:] += a[:, :-1].sin()
 s = (S).sin()|v = v + 0|v[t % 2] = s
-a = a.clone()|a[1, 1] *= 0.5; kept.append((M).sin()); kept.append(a)
+a = a.clone()|a[1, 1] *= 0.5; b = b * 1|b[b > 0.5] = 0.2; kept.append((M).sin()); kept.append(a)
 """
 SIZES = [(2, 2), (3, 5), (17, 3), (8, 16), (2, 33), (9, 9), (40, 2), (7, 70), (12, 48)]
 
@@ -72,10 +72,9 @@ def statements(rng, count, may_branch):
         elif may_branch and rng.random() < 0.15:
             lines.append(rng.choice(["for _ in range(t % 3):", "for _ in range(t % 2 + 1):"]))
             inside = statements(rng, 2, rng.random() < 0.5)
-            lines += ["    " + x for x in inside if "kept" not in x] or ["    pass"]
+            lines += ["    " + x for x in inside]
         else:
-            allowed = [x for x in choices(STATEMENTS) if may_branch or "kept" not in x]
-            lines += filled(rng, rng.choice(allowed), 2).split("|")
+            lines += filled(rng, rng.choice(choices(STATEMENTS)), 2).split("|")
     return lines
 
 

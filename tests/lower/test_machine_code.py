@@ -97,7 +97,20 @@ def implicit(u, rate, trips):
     return u
 
 
+def snapshots(u, rate, trips):
+    kept = [u]
+    for t in range(4 * trips):
+        u = u + 0.1 * rate.sin() * (u.roll(1) - u)
+        u[u > 1] = 0.5
+        if t % 3 == 0:
+            kept.append(u)
+            if t % 2 == 0:
+                kept.append(u * u)
+    return torch.stack(kept)
+
+
 SIMULATORS = {
+    snapshots: [(40,), (40,)],
     substeps: [(2,), (2,)],
     implicit: [(70,), (70,)],
     recurrence: [(), ()],

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "kernels/ir/elementary.h"
-#include "lower/loop/fields.h"
 #include "lower/loop/inner.h"
+#include "lower/loop/lists.h"
 #include "lower/loop/numbers.h"
 #include "lower/loop/tensors.h"
 #include "ops/control.h"
@@ -21,10 +21,11 @@ class BodyEmitter {
   void emit(const Node* call) {
     if (!call->primitive()) throw NoCode("a call");
     if (call->primitive()->is_random) throw NoCode("a random draw");
-    if (emit_structure(call) || emit_view(values_, call) || emit_update(values_, call) ||
-        emit_elementwise(values_, call) || emit_product(values_, manager_, call) ||
-        emit_matrices(values_, call) || emit_indexing(values_, call) || emit_rows(values_, call) ||
-        emit_copies(values_, call) || emit_convolution(values_, call)) {
+    if (emit_structure(call) || emit_list_call(values_, manager_, call) ||
+        emit_view(values_, call) || emit_update(values_, call) || emit_elementwise(values_, call) ||
+        emit_product(values_, manager_, call) || emit_matrices(values_, call) ||
+        emit_indexing(values_, call) || emit_rows(values_, call) || emit_copies(values_, call) ||
+        emit_convolution(values_, call)) {
       return;
     }
     throw NoCode(call->primitive()->label);
@@ -75,12 +76,6 @@ class BodyEmitter {
       case Op::Loop:
         emit_inner_loop(values_, manager_, call);
         return true;
-      case Op::ListSize: {
-        const std::optional<Records> list = values_.item(call->operand(0)).records;
-        if (!list) throw NoCode("this use of a list");
-        define_number(call, list->count * frame_.builder.integer(std::ssize(*list->fields)));
-        return true;
-      }
       default:
         return call->calls("_local_scalar_dense") && emit_item(call);
     }
@@ -125,8 +120,12 @@ class BodyEmitter {
     for (const Node* argument : passed_by(call))
       disown(arguments.emplace_back(values_.item(argument)));
     std::vector<Place> places;
-    for (size_t i = 0; i < call->type.elements().size(); ++i)
-      places.push_back(scratch_for(result_field(call, i)));
+    std::vector<std::optional<Records>> lists;  // That the bodies pass on. A cell takes the count.
+    for (size_t i = 0; i < call->type.elements().size(); ++i) {
+      const std::optional<size_t> argument = list_passed_through(call, i);
+      lists.push_back(argument ? arguments[*argument].records : std::nullopt);
+      places.push_back(scratch_for(lists.back() ? Field{Kind::Int} : result_field(call, i)));
+    }
 
     const std::vector<Graph*> bodies = bodies_of(call);
     ir::Builder& builder = frame_.builder;
@@ -144,7 +143,13 @@ class BodyEmitter {
         builder.when(equal(index, builder.integer(i)), [&] { side(i); });
     }
     Item results;
-    for (const Place& place : places) results.elements.push_back(item_at(place));
+    for (size_t i = 0; i < places.size(); ++i) {
+      Item& result = results.elements.emplace_back(item_at(places[i]));
+      std::optional<Records>& list = lists[i];
+      if (!list) continue;
+      list->count = result.number.value();
+      result = {.records = list};
+    }
     values_.define(call, std::move(results));
   }
 
@@ -153,7 +158,7 @@ class BodyEmitter {
     Values values(frame_, manager_, body);
     for (size_t i = 0; i < arguments.size(); ++i) {
       const Node* parameter = body->parameters[i];
-      const bool is_list = parameter->type.is(Kind::List);
+      const bool is_list = parameter->type.is(Kind::List) && !arguments[i].records;
       if (is_list && std::ssize(arguments[i].elements) <= index)
         throw NoCode("a list that a branch reads");
       if (parameter->type.tensor() && !arguments[i].array) throw NoCode("an absent argument");
@@ -176,16 +181,21 @@ class BodyEmitter {
     }
     for (const auto& [node, place] : results) values.prefer(node, place);
     emit_calls(values, manager_, [&](const Node* call) {
-      if (call->calls(Op::ListGet)) values.define(call, values.item(call->operand(0)));
+      const bool reads_residuals =
+          call->calls(Op::ListGet) && !values.item(call->operand(0)).records;
+      if (reads_residuals) values.define(call, values.item(call->operand(0)));
       for (size_t i = 0; lists.contains(call) && i < places.size(); ++i) {
         if (results_of(body)[i] != call) continue;
         for (size_t n = 0; const Node* saved : residuals_in(call)) {
           values.deliver_by_end(saved, places[i].cases[index][n++]);
         }
       }
-      return call->calls(Op::ListGet) || lists.contains(call);
+      return reads_residuals || lists.contains(call);
     });
-    for (const auto& [node, place] : results) values.deliver(node, place);
+    for (const auto& [node, place] : results) {
+      const std::optional<Records> list = values.item(node).records;
+      list ? ir::store({place.data}, list->count) : values.deliver(node, place);
+    }
   }
 
   Values& values_;

@@ -80,15 +80,82 @@ Fields fields_read(const Manager& manager, const Node* call) {
   return fields;
 }
 
+// Adds the appends that the bodies make, if all of them continue the same argument.
+std::optional<size_t> follow_list(const Node* choice, size_t index,
+                                  std::vector<const Node*>& appends) {
+  std::optional<size_t> argument;
+  std::vector<const Node*> all = appends;
+  for (Graph* body : bodies_of(choice)) {
+    const ListHistory history = history_of_list(results_of(body)[index]);
+    const auto found = std::ranges::find(body->parameters, history.origin);
+    const auto position = static_cast<size_t>(found - body->parameters.begin());
+    if (found == body->parameters.end() || argument.value_or(position) != position) return {};
+    argument = position;
+    all.insert(all.end(), history.appends.begin(), history.appends.end());
+  }
+  appends = std::move(all);
+  return argument;
+}
+
+// In the list's own body, or in one that it is passed to.
+const Node* first_read(const Manager& manager, const Node* list) {
+  for (const auto [user, position] : manager.uses(list)) {
+    if (user && user->calls(Op::ListGet)) return user;
+    if (!user || !(chooses_body(user) || user->calls(Op::Loop))) continue;
+    for (const Graph* body : bodies_of(user)) {
+      const Node* read = first_read(manager, body->parameters[position - first_argument(user)]);
+      if (read) return read;
+    }
+  }
+  return nullptr;
+}
+
 }  // namespace
+
+bool is_append(const Node* call) {
+  const Node* index = call->calls(Op::ListAdd) ? call->operand(1) : nullptr;
+  return index && index->calls(Op::ListSize) && index->operand(0) == call->operand(0);
+}
+
+ListHistory history_of_list(const Node* list) {
+  ListHistory history{list};
+  while (true) {
+    const Node* next = history.origin;
+    if (is_append(next)) {
+      history.appends.push_back(next);
+      history.origin = next->operand(0);
+      continue;
+    }
+    if (!next->calls(Op::GetItem) || !chooses_body(next->operand(0))) return history;
+    const auto index = static_cast<size_t>(next->operand(1)->type.integer().value());
+    const auto argument = follow_list(next->operand(0), index, history.appends);
+    if (!argument) return history;
+    history.origin = passed_by(next->operand(0))[*argument];
+  }
+}
+
+std::optional<size_t> list_passed_through(const Node* choice, size_t index) {
+  std::vector<const Node*> appends;
+  if (!choice->type.elements().at(index).is(Kind::List)) return std::nullopt;
+  return follow_list(choice, index, appends);
+}
+
+std::optional<int64_t> occasional_entries(Graph* body, size_t carry) {
+  const ListHistory history = history_of_list(results_of(body)[carry]);
+  const auto is_in_branch = [&](const Node* append) { return append->graph != body; };
+  if (history.origin != body->parameters[carry] ||
+      std::ranges::none_of(history.appends, is_in_branch)) {
+    return std::nullopt;
+  }
+  int64_t entries = 0;
+  for (const Node* append : history.appends) entries += std::ssize(append->operands()) - 2;
+  return entries;
+}
 
 std::vector<const Node*> appends_between(const Node* list, const Node* result) {
   std::vector<const Node*> appends;
   for (; result != list; result = result->operand(0)) {
-    const Node* index = result->calls(Op::ListAdd) ? result->operand(1) : nullptr;
-    if (!index || !index->calls(Op::ListSize) || index->operand(0) != result->operand(0)) {
-      throw NoCode("a list that changes other than by appends");
-    }
+    if (!is_append(result)) throw NoCode("a list that changes other than by appends");
     appends.insert(appends.begin(), result);
   }
   return appends;
@@ -104,25 +171,30 @@ NodeSpan residuals_in(const Node* list) {
 }
 
 Fields fields_appended(Graph* body, size_t carry) {
+  const Node* last = results_of(body)[carry];
+  const bool is_occasional = occasional_entries(body, carry).has_value();
   Fields fields;
-  for (const Node* append : appends_between(body->parameters[carry], results_of(body)[carry])) {
+  for (const Node* append : is_occasional ? history_of_list(last).appends
+                                          : appends_between(body->parameters[carry], last)) {
     for (const Node* entry : append->operands().subspan(2)) fields.push_back(field_written(entry));
   }
   if (fields.empty()) throw NoCode("a list that is only passed on");
-  return fields;
+  if (!is_occasional) return fields;
+  const auto differs = [&](const Field& x) {
+    return x.type != fields[0].type || x.type.is(Kind::List);
+  };
+  if (std::ranges::any_of(fields, differs)) throw NoCode("a list of several types");
+  return {fields[0]};
 }
 
 Fields fields_read_from(const Manager& manager, const Node* list) {
-  Fields fields;
-  for (const Use& use : manager.uses(list)) {
-    if (!use.user || !use.user->calls(Op::ListGet)) continue;
-    Fields read = fields_read(manager, use.user);
-    if (!fields.empty() && !are_same_fields(fields, read))
-      throw NoCode("a list that is read in two ways");
-    fields = std::move(read);
-  }
-  if (fields.empty()) throw NoCode("a list that is only passed on");
-  return fields;
+  const Node* read = first_read(manager, list);
+  if (!read) throw NoCode("a list that is only passed on");
+  return fields_read(manager, read);
+}
+
+bool can_read(const Manager& manager, const Node* call, const Fields& fields) {
+  return are_same_fields(fields_read(manager, call), fields);
 }
 
 Field result_field(const Node* choice, size_t index) {

@@ -40,6 +40,7 @@ class LoopEmitter {
       ir::store({fuel}, left);
       return builder.integer(0) < left;
     });
+    copy(ir::Scalar::I64, fuel, frame_.address(NativeLoop::kFuel));
     for (size_t i = 0; i < slots.size(); ++i) leave(plan_.parameters[i], slots[i]);
     builder.require(frame_.read(plan_.parameters[0].word, ir::Scalar::Bool), NativeLoop::kFinished);
     return frame_.finish();
@@ -101,10 +102,12 @@ class LoopEmitter {
       return {Item{.records = Records{&parameter.fields, zero, count}}};
     }
     if (!changes(body_, i)) return {item_at(place_of(parameter))};
-    Slot slot =
-        parameter.sort == Sort::GrownList
-            ? Slot{.cell = frame_.cell(ir::Scalar::I64), .grown = &parameter.fields, .first = zero}
-            : Slot::for_carry(frame_, parameter.type);
+    Slot slot = parameter.sort == Sort::GrownList
+                    ? Slot{.cell = frame_.cell(ir::Scalar::I64),
+                           .grown = &parameter.fields,
+                           .grows_on_every_trip = !parameter.most_added,
+                           .first = zero}
+                    : Slot::for_carry(frame_, parameter.type);
     if (slot.spare) parameter.spare = frame_.add_word();
     move(parameter, slot, true);
     return slot;

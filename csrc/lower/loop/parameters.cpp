@@ -22,6 +22,7 @@ NativeLoop::Parameter describe_parameter(Frame& frame, const Manager& manager, G
   if (type.is(Kind::List)) {
     parameter.sort = is_carry ? Sort::GrownList : Sort::ReadList;
     parameter.fields = is_carry ? fields_appended(body, i) : fields_read_from(manager, node);
+    if (is_carry) parameter.most_added = occasional_entries(body, i);
     add_words(frame, parameter.fields);
     return parameter;
   }

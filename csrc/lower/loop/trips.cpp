@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "kernels/ir/elementary.h"
 #include "lower/locations.h"
 #include "lower/loop/body.h"
+#include "lower/loop/lists.h"
 #include "lower/loop/numbers.h"
 #include "lower/loop/tensors.h"
 #include "ops/control.h"
@@ -29,9 +29,9 @@ class TripEmitter {
   void run() {
     for (size_t i = 0; i < slots_.size(); ++i) start(i);
     for (size_t i = 0; i < slots_.size(); ++i) {
-      if (slots_[i].grown) place_record(i);
+      if (slots_[i].grown && slots_[i].grows_on_every_trip) place_record(i);
     }
-    emit_calls(values_, manager_, [&](const Node* call) { return emit_list_call(call); });
+    emit_calls(values_, manager_, [&](const Node* call) { return emit_call_on_record(call); });
     copy_out_of_spares();
     end_trip();
   }
@@ -45,32 +45,15 @@ class TripEmitter {
   };
 
   bool is_tensor(size_t i) const { return slots_[i].cell && slots_[i].type.tensor(); }
-  ir::Value pointer(int word) { return frame_.read(word, ir::Scalar::Pointer); }
-
-  Place place_in_list(const Field& field, ir::Value record) {
-    Place place{field.type};
-    if (field.type.is(Kind::Zero)) return place;
-    const TensorType* type = field.type.tensor();
-    const Size bytes =
-        type ? type->numel() * item_bytes(type->dtype) : Size(field.inner.empty() ? 8 : 16);
-    place.data = ir::offset(pointer(field.data), record * frame_.value_of(bytes));
-    if (!field.inner.empty()) place.list = &field;
-    if (field.present >= 0) place.present = ir::offset(pointer(field.present), record);
-    for (const Fields& fields : field.cases) {
-      std::vector<Place>& places = place.cases.emplace_back();
-      for (const Field& inner : fields) places.push_back(place_in_list(inner, record));
-    }
-    return place;
-  }
 
   void start(size_t i) {
     const Slot& slot = slots_[i];
     const Node* node = body_->parameters[i];
     if (slot.grown) {
       const ir::Value end = ir::load({ir::Scalar::I64}, {slot.cell.value()});
-      lists_[node] = {i, {slot.grown, slot.first, end - slot.first}};
-    } else if (slot.given.records) {
-      lists_[node] = {i, *slot.given.records};
+      const Records records{slot.grown, slot.first, end - slot.first, true};
+      if (!slot.grows_on_every_trip) return values_.define(node, Item{.records = records});
+      lists_[node] = {i, records};
     }
     if (slot.grown || !slot.cell) return values_.define(node, slot.given);
     current_[i] = next_[i] = slot.place();
@@ -93,7 +76,7 @@ class TripEmitter {
     for (const Node* append : appends_between(body_->parameters[i], results_[i])) {
       for (const Node* entry : append->operands().subspan(2)) {
         const Field& field = (*slots_[i].grown)[list.places.size()];
-        const Place& place = list.places.emplace_back(place_in_list(field, record));
+        const Place& place = list.places.emplace_back(place_in_list(frame_, field, record));
         if (!is_written_by_every_block(entry)) values_.prefer(entry, place);
       }
     }
@@ -113,30 +96,25 @@ class TripEmitter {
     });
   }
 
-  bool emit_list_call(const Node* call) {
+  // On a list that gains one record on each trip, whose entries are computed straight into it.
+  bool emit_call_on_record(const Node* call) {
     if (call->operands().empty() || !lists_.contains(call->operand(0))) return false;
     List list = lists_.at(call->operand(0));
-    const bool grows = slots_[list.parameter].grown != nullptr;
     ir::Builder& builder = frame_.builder;
     const ir::Value width = builder.integer(std::ssize(*list.records.fields));
     if (call->calls(Op::ListSize)) {
       values_.define(call,
                      Item{.number = list.records.count * width + builder.integer(list.added)});
-    } else if (call->calls(Op::ListGet) && !grows) {
-      values_.define(call, read_record(list.records, values_.number(call->operand(1))));
-    } else if (call->calls(Op::ListAdd) && grows && is_appended(call, list)) {
-      for (const Node* entry : call->operands().subspan(2)) {
-        const Place& place = list.places[list.added++];
-        is_written_by_every_block(entry) ? values_.deliver(entry, place)
-                                         : values_.deliver_by_end(entry, place);
-      }
-      values_.define(call, Item());
-      lists_[call] = std::move(list);
-    } else if (call->calls(Op::ListGet) || call->calls(Op::ListAdd) || grows) {
-      throw NoCode("this use of a list");
-    } else {
-      return false;
+      return true;
     }
+    if (!is_appended(call, list)) throw NoCode("this use of a list");
+    for (const Node* entry : call->operands().subspan(2)) {
+      const Place& place = list.places[list.added++];
+      is_written_by_every_block(entry) ? values_.deliver(entry, place)
+                                       : values_.deliver_by_end(entry, place);
+    }
+    values_.define(call, Item());
+    lists_[call] = std::move(list);
     return true;
   }
 
@@ -144,30 +122,6 @@ class TripEmitter {
     const auto appends =
         appends_between(body_->parameters[list.parameter], results_[list.parameter]);
     return std::ranges::count(appends, call) > 0;
-  }
-
-  // Past its end a list reads as zeros, which only gradients can be. The first record is always
-  // there to point to.
-  Item read_record(const Records& list, ir::Value position) {
-    const Fields& fields = *list.fields;
-    ir::Builder& builder = frame_.builder;
-    const ir::Value width = builder.integer(std::ssize(fields));
-    const ir::Value zero = builder.integer(0);
-    ir::Value record = position / width;
-    const ir::Value is_inside = record < list.count;
-    const bool may_vanish =
-        std::ranges::all_of(fields, [](const Field& x) { return x.type.maybe_zero(); });
-    builder.require((zero <= position) & equal(record * width, position) &
-                        (is_inside | builder.boolean(may_vanish)),
-                    ir::kGivesUp);
-    record = list.first + record;
-    if (may_vanish) record = select(is_inside, record, zero);
-    Item entries;
-    for (const Field& field : fields) {
-      Item& entry = entries.elements.emplace_back(item_at(place_in_list(field, record)));
-      if (entry.array && may_vanish) entry.array->present = both(entry.array->present, is_inside);
-    }
-    return entries;
   }
 
   // The carry whose memory a result already fills, in the layout that it must have.
@@ -207,8 +161,11 @@ class TripEmitter {
       Slot& slot = slots_[i];
       if (!slot.cell) continue;
       if (slot.grown) {
-        const Records& list = lists_.at(results_[i]).records;
-        ir::store({*slot.cell}, list.first + list.count + frame_.builder.integer(1));
+        const ir::Value count =
+            slot.grows_on_every_trip
+                ? lists_.at(results_[i]).records.count + frame_.builder.integer(1)
+                : values_.item(results_[i]).records.value().count;
+        ir::store({*slot.cell}, slot.first + count);
         continue;
       }
       const std::optional<size_t> holder = slot.spare ? holder_of(i) : std::nullopt;
@@ -253,7 +210,11 @@ class TripEmitter {
 
 bool changes(Graph* body, size_t parameter) {
   const Nodes results = results_of(body);
-  return parameter < results.size() && results[parameter] != body->parameters[parameter];
+  if (parameter >= results.size()) return false;
+  const ListHistory last = results[parameter]->type.is(Kind::List)
+                               ? history_of_list(results[parameter])
+                               : ListHistory{results[parameter]};
+  return last.origin != body->parameters[parameter] || !last.appends.empty();
 }
 
 Type carried_type(Graph* body, size_t carry) {

@@ -25,9 +25,10 @@ struct Slot {
   std::optional<ir::Value> present;
   std::optional<ir::Value> spare;  // Of the address for a larger tensor's next value.
   bool uses_spare = true;
-  // Of a list that gains one record on each trip. `cell` counts all that its columns have.
+  // Of a list that gains records. `cell` counts all that its columns have.
   const Fields* grown = nullptr;
-  ir::Value first;  // The record that the list starts at.
+  bool grows_on_every_trip = true;  // And by one record.
+  ir::Value first;                  // The record that the list starts at.
 };
 
 // Runs trips while the first carry is true. `before_trip` gives whether another may follow this.

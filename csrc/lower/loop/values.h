@@ -18,6 +18,7 @@ namespace anf::vm::loop {
 struct Records {
   const std::vector<NativeLoop::Field>* fields;
   ir::Value first, count;
+  bool grows = false;  // By records of one entry, on some trips and not on others.
 };
 
 // What a node's value is. A token, a constant option or a zero has none of these.

@@ -71,6 +71,33 @@ TEST(Reductions, BecomeTheirFormulas) {
                  "fn f(x, y) { d = sub(x, y) return mean(mul(d, d)) }");
 }
 
+TEST(Reductions, SpreadsAndDistancesBecomeTheirFormulas) {
+  expect_rewrite(split_reductions, "fn f(x: f32[2, 3]) { return var.correction(x, (1,), 1) }", R"(
+    fn f(x: f32[2, 3]) {
+      d = sub(x, mean.dim(x, (1,), true))
+      return div(view(sum.dim_IntList(mul(d, d), (1,), true), (2,)), 2.0)
+    })");
+  expect_kept(split_reductions, "fn f(x: f32[2, 1]) { return var.correction(x, (1,), 1) }");
+  expect_rewrite(split_reductions,
+                 "fn f(x: f32[4, 3], y: f32[5, 3]) { return _cdist_forward(x, y, 2.0, none) }", R"(
+    fn f(x, y) {
+      d = sub(unsqueeze(x, -2), unsqueeze(y, -3))
+      return sqrt(sum.dim_IntList(mul(d, d), (2,)))
+    })");
+  expect_rewrite(split_reductions, "fn f(x: f32[3, 3]) { return trace(x) }",
+                 "fn f(x) { return sum(diagonal(x)) }");
+}
+
+TEST(Masks, AWriteOfOneNumberBecomesAFill) {
+  expect_rewrite(fill_by_mask,
+                 "fn f(x: f32[2, 3], m: b8[2, 3], v: f32[]) { return index_put(x, (m,), v) }",
+                 "fn f(x, m, v) { return masked_fill.Tensor(x, m, v) }");
+  expect_kept(fill_by_mask,
+              "fn f(x: f32[2, 3], m: b8[2], v: f32[]) { return index_put(x, (m,), v) }");
+  expect_kept(fill_by_mask,
+              "fn f(x: f32[2], m: b8[2], v: f32[]) { return index_put(x, (m,), v, true) }");
+}
+
 TEST(Branches, KnownChoicesFold) {
   expect_rewrite(fold_branches, "fn f(a, b, c) { return (switch(false, a, b), switch(c, a, a)) }",
                  "fn f(a, b, c) { return (b, a) }");
