@@ -93,7 +93,8 @@ Node* distances(const Builder& builder, const Node* call) {
       a.tensor().sizes.back() != b.tensor().sizes.back()) {
     return nullptr;
   }
-  const Expr gap = a.call("unsqueeze", {-2}) - b.call("unsqueeze", {-3});
+  const Expr rows = a.call("unsqueeze", {-2});
+  const Expr gap = rows - b.call("unsqueeze", {-3});
   return sum(gap * gap, {gap.rank() - 1}).call("sqrt").node();
 }
 

@@ -101,7 +101,6 @@ def snapshots(u, rate, trips):
     kept = [u]
     for t in range(4 * trips):
         u = u + 0.1 * rate.sin() * (u.roll(1) - u)
-        u[u > 1] = 0.5
         if t % 3 == 0:
             kept.append(u)
             if t % 2 == 0:
@@ -145,7 +144,14 @@ def with_diagonal(x, w):
     return x * y
 
 
+def with_mask(x, w):
+    y = x * 2
+    y[y > 0.5] = 0.25
+    return y
+
+
 STEPS = {
+    "mask": with_mask,
     "conv1d": lambda x, w: F.conv1d(x[0], w[0, 0, :, None].expand(3, 5, 3)[:1], padding=1) + x,
     "conv2d": lambda x, w: F.conv2d(x, w, w[:, 0, 0, 0], padding=1),
     "depthwise": lambda x, w: F.conv2d(x, w[:, :1], padding=2, dilation=2, groups=2),

@@ -59,6 +59,13 @@ def _are_equal_sizes(a: Any, b: Any) -> bool:
     return bool(first == second or (is_known and a.node.hint == b.node.hint and a == b))
 
 
+def _may_differ_in_length(tree: Tree, children: dict[Any, Any]) -> bool:
+    """A run stands for any count of items, and only ever comes first."""
+    old, new = getattr(tree.children.get(("item", 0)), "value", None), children.get(("item", 0))
+    has_other_run = old is not new and (isinstance(old, Run) or isinstance(new, Run))
+    return has_other_run or len(children) != len(tree.children)
+
+
 def _differ(a: TensorLeaf | NumberLeaf, b: TensorLeaf | NumberLeaf) -> bool:
     if not isinstance(a, TensorLeaf) or not isinstance(b, TensorLeaf):
         return a != b
@@ -250,11 +257,7 @@ class Joiner:
                 )
                 for key in keys
             }
-        elif type(value) is list and (
-            len(children) != len(tree.children)
-            or isinstance(children.get(("item", 0)), Run)
-            and children["item", 0] is not getattr(tree.children["item", 0], "value", None)
-        ):
+        elif type(value) is list and _may_differ_in_length(tree, children):
             return self._widen_list(self._as_list(tree, children), value)
         elif list(children) != list(tree.children):
             raise Conflict
