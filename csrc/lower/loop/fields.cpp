@@ -97,6 +97,16 @@ std::optional<size_t> follow_list(const Node* choice, size_t index,
   return argument;
 }
 
+// The gradient of a user's list has one type of entry, however many are read at once.
+Fields records_read(const Manager& manager, const Node* call) {
+  Fields fields = fields_read(manager, call);
+  const auto is_alike = [&](const Field& x) {
+    return x.type.tensor() && x.type.maybe_zero() && x.type == fields[0].type;
+  };
+  if (fields.size() > 1 && std::ranges::all_of(fields, is_alike)) fields.resize(1);
+  return fields;
+}
+
 // In the list's own body, or in one that it is passed to.
 const Node* first_read(const Manager& manager, const Node* list) {
   for (const auto [user, position] : manager.uses(list)) {
@@ -190,11 +200,11 @@ Fields fields_appended(Graph* body, size_t carry) {
 Fields fields_read_from(const Manager& manager, const Node* list) {
   const Node* read = first_read(manager, list);
   if (!read) throw NoCode("a list that is only passed on");
-  return fields_read(manager, read);
+  return records_read(manager, read);
 }
 
 bool can_read(const Manager& manager, const Node* call, const Fields& fields) {
-  return are_same_fields(fields_read(manager, call), fields);
+  return are_same_fields(records_read(manager, call), fields);
 }
 
 Field result_field(const Node* choice, size_t index) {

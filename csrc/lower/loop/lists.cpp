@@ -66,7 +66,14 @@ bool emit_list_call(Values& values, const Manager& manager, const Node* call) {
     const ir::Value width = frame.builder.integer(std::ssize(*list->fields));
     values.define(call, Item{.number = list->count * width});
   } else if (call->calls(Op::ListGet) && !list->grows && can_read(manager, call, *list->fields)) {
-    values.define(call, read_record(frame, *list, values.number(call->operand(1))));
+    Item entries;
+    while (entries.elements.size() < call->type.elements().size()) {
+      const ir::Value position =
+          values.number(call->operand(1)) + frame.builder.integer(std::ssize(entries.elements));
+      std::ranges::move(read_record(frame, *list, position).elements,
+                        std::back_inserter(entries.elements));
+    }
+    values.define(call, std::move(entries));
   } else if (is_append(call) && list->grows && has_one_successor(manager, call->operand(0))) {
     for (const Node* entry : call->operands().subspan(2)) {
       values.deliver(entry, place_in_list(frame, list->fields->front(), list->first + list->count));
