@@ -27,6 +27,7 @@ class TripEmitter {
     }
     for (const Node* call : manager.calls(body_)) {
       if (call == body_->output) continue;
+      if (call->calls(Op::ListGet)) check_read(manager, call);
       held_[call] = emit(call);
       frame_.count_work(1);
     }
@@ -137,6 +138,15 @@ class TripEmitter {
       for (const Held& part : held.parts) present = both(present, part.present);
     }
     return present;
+  }
+
+  // It must take one whole record.
+  void check_read(const Manager& manager, const Node* call) const {
+    const auto list = lists_.find(call->operand(0));
+    if (list == lists_.end()) throw NoCode("this use of a list");
+    const Fields& fields = frame_.plan.parameters[list->second.parameter].fields;
+    if (!can_read(manager, call, fields) || call->type.elements().size() != fields.size())
+      throw NoCode("this use of a list");
   }
 
   Held emit_on_list(const Node* call) {
