@@ -1,5 +1,5 @@
 // logsumexp(x) and the Euclidean norm  =>  their formulas, whose steps fuse with their neighbours
-// mse_loss, var, std, cdist, trace and log_sigmoid  =>  their formulas too
+// mse_loss, cdist, trace and log_sigmoid  =>  their formulas too
 // mean(x), over symbolic sizes    =>  sum(x) / count
 #include <algorithm>
 #include <limits>
@@ -67,22 +67,6 @@ bool is_real_on_cpu(const Node* node) {
   return type && type->device.is_cpu() && type->has_sizes() && is_float_or_double(type->dtype);
 }
 
-// The mean is taken out first, so that a large offset doesn't cancel the spread.
-Node* variance(const Builder& builder, const Node* call) {
-  const auto dims = fusible_dims(call);
-  const Type& given = call->operand(2)->type;
-  if (!dims || !(given.is(Kind::None) || given.constant())) return nullptr;
-  const Expr x(builder, call->operand(0));
-  Size count = 1;
-  for (const int64_t d : *dims) count = count * x.tensor().sizes[x.wrap(d)];
-  const double correction = given.is(Kind::None) ? 1 : given.constant()->number().value();
-  const double freedom = static_cast<double>(count.constant().value_or(0)) - correction;
-  if (!count.constant() || freedom <= 0) return nullptr;  // ATen warns of that.
-  const Expr gap = x - x.call("mean.dim", {*dims, true});
-  const Expr squared = reshape(sum(gap * gap, *dims, true), call->type.tensor()->sizes) / freedom;
-  return (call->calls("std.correction") ? squared.call("sqrt") : squared).node();
-}
-
 // The differences fuse with their sum, so they are never stored.
 Node* distances(const Builder& builder, const Node* call) {
   const Expr a(builder, call->operand(0));
@@ -112,8 +96,6 @@ Node* log_sigmoid(const Builder& builder, const Node* call) {
 Node* split_reductions(const Builder& builder, Node* call) {
   if (call->calls(Family::Mean)) return mean_as_sum(builder, call);
   if (call->calls("mse_loss")) return squared_error(builder, call);
-  if (call->calls("var.correction") || call->calls("std.correction"))
-    return variance(builder, call);
   if (call->calls("_cdist_forward")) return distances(builder, call);
   if (call->calls("log_sigmoid_forward")) return log_sigmoid(builder, call);
   if (call->calls("trace") && is_real_on_cpu(call->operand(0)))

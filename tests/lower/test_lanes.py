@@ -91,3 +91,17 @@ def test_any_count_of_lanes():
         got, want = (f(*args)[0] for f in (compiled, paths))
         torch.testing.assert_close(got, want)
         torch.testing.assert_close(*(torch.autograd.grad(y, args) for y in (got, want)))
+
+
+def test_a_padded_size_is_not_taken_for_the_lanes():
+    def beside(x, y, kernel):
+        for _ in range(10):
+            x, y = x.sin(), torch.conv1d(y, kernel, padding=1).tanh()
+        return x, y
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        assert_parity(beside, lambda: (leaf(1024), leaf(1, 1, 1022), leaf(1, 1, 3)), build=source)
+    finally:
+        torch.set_num_threads(threads)

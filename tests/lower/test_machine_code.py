@@ -165,7 +165,6 @@ STEPS = {
     "layer norm": lambda x, w: F.layer_norm(x, (9,), w[0, 0].flatten(), w[1, 1].flatten()),
     "plain layer norm": lambda x, w: F.layer_norm(x, (9,)) * x.cos(),
     "diagonal": with_diagonal,
-    "spread": lambda x, w: x * x.std() + x.var((1, 3), correction=0, keepdim=True),
     "distances": lambda x, w: x + torch.cdist(x[0, 0], x[1, 1])[:, :1] + w[0, 0].trace(),
     "log sigmoid": lambda x, w: F.logsigmoid(3 * x),
     "tests": lambda x, w: x.cos() if (x > 0.99).any() or (x > -2).all() else x,

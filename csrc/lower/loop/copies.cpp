@@ -155,6 +155,11 @@ Copier copier_of(std::string_view name) {
 
 }  // namespace
 
+bool has_sizes_of_its_own(const Node* call) {
+  return copier_of(call->primitive()->name) || call->calls("convolution") ||
+         call->calls("convolution_backward");
+}
+
 bool emit_copies(Values& values, const Node* call) {
   const Copier copier = copier_of(call->primitive()->name);
   const TensorType* type = call->type.tensor();

@@ -62,7 +62,6 @@ void Frame::call(int function, ir::Value first, ir::Value second) {
 ir::Function Frame::finish() { return promote(std::move(builder).finish(), small_, vector_bytes); }
 
 void Frame::count_work(const Size& elements) {
-  constexpr size_t kMaxValues = 12'000;  // LLVM takes about half a second over these.
   if (builder.size() > kMaxValues) throw NoCode("a long body");
   if (elements.is_unknown()) throw NoCode("a size that nothing names");
   if (elements.constant() > NativeLoop::most_elements()) throw NoCode("a large tensor");

@@ -21,6 +21,8 @@ inline int64_t item_bytes(DType dtype) { return static_cast<int64_t>(c10::elemen
 
 class Frame {
  public:
+  static constexpr size_t kMaxValues = 12'000;  // LLVM takes about half a second over these.
+
   Frame(NativeLoop& plan, int vector_bytes) : plan(plan), vector_bytes(vector_bytes) {}
 
   int add_word() { return plan.words++; }

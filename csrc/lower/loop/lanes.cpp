@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "lower/kernel_call.h"
+#include "lower/loop/tensors.h"
 #include "ops/control.h"
 #include "ops/infer.h"
 #include "ops/shapes.h"
@@ -44,7 +45,8 @@ class LaneFinder {
   }
 
   bool keeps_lanes_apart(const Node* call) {
-    if (!call->primitive() || is_control(call)) return false;
+    // A size that equals the lanes' by chance would be taken for them.
+    if (!call->primitive() || is_control(call) || has_sizes_of_its_own(call)) return false;
     if (call->calls("select.int") && is_invariant(call->operand(0)))
       return dims_in(call->type) <= 1;
     int64_t most = dims_in(call->type);

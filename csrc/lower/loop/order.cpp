@@ -71,7 +71,9 @@ class Stages {
   }
 
   // Whether it comes, by a chain that nothing else reads, from memory that no update is to change.
-  bool reads_only_memory(const Node* node, const Node* delayed) const {
+  bool reads_only_memory(const Node* node, const Node* delayed, int depth = 0) const {
+    constexpr int kLongestChain = 64;
+    if (depth > kLongestChain) return false;
     return std::ranges::all_of(node->operands(), [&](Node* operand) {
       const auto found = facts_.find(operand);
       if (found == facts_.end() || !found->second.place || gap(operand, node) == 1 ||
@@ -82,7 +84,7 @@ class Stages {
         return operand->is_constant() ||
                std::ranges::none_of(manager_.uses(memory_owner(operand)), updates_it);
       }
-      return manager_.uses(operand).size() == 1 && reads_only_memory(operand, delayed);
+      return manager_.uses(operand).size() == 1 && reads_only_memory(operand, delayed, depth + 1);
     });
   }
 
@@ -96,6 +98,7 @@ class Stages {
 }  // namespace
 
 std::vector<const Node*> order_of_calls(const Manager& manager, const Graph* body) {
+  if (manager.calls(body).size() > Frame::kMaxValues) throw NoCode("a long body");
   return Stages(manager, body).sorted();
 }
 

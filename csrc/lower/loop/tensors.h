@@ -16,6 +16,9 @@ bool emit_indexing(Values& values, const Node* call);
 bool emit_rows(Values& values, const Node* call);
 bool emit_update(Values& values, const Node* call);
 
+// Whether its nests may have sizes that none of its tensors has, such as a padded one.
+bool has_sizes_of_its_own(const Node* call);
+
 // The nest that a call would join, if it is element-wise or a reduction.
 struct NestPlace {
   Shape shape;

@@ -71,13 +71,7 @@ TEST(Reductions, BecomeTheirFormulas) {
                  "fn f(x, y) { d = sub(x, y) return mean(mul(d, d)) }");
 }
 
-TEST(Reductions, SpreadsAndDistancesBecomeTheirFormulas) {
-  expect_rewrite(split_reductions, "fn f(x: f32[2, 3]) { return var.correction(x, (1,), 1) }", R"(
-    fn f(x: f32[2, 3]) {
-      d = sub(x, mean.dim(x, (1,), true))
-      return div(view(sum.dim_IntList(mul(d, d), (1,), true), (2,)), 2.0)
-    })");
-  expect_kept(split_reductions, "fn f(x: f32[2, 1]) { return var.correction(x, (1,), 1) }");
+TEST(Reductions, DistancesAndTracesBecomeTheirFormulas) {
   expect_rewrite(split_reductions,
                  "fn f(x: f32[4, 3], y: f32[5, 3]) { return _cdist_forward(x, y, 2.0, none) }", R"(
     fn f(x, y) {
