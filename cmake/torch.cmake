@@ -38,7 +38,13 @@ if(OpenMP_FOUND)
   # Not the imported target, whose library CMake would see clash with the copy beside torch's.
   separate_arguments(openmp NATIVE_COMMAND "${OpenMP_CXX_FLAGS}")
   target_compile_options(torch INTERFACE ${openmp})
-  target_link_options(torch INTERFACE ${openmp})
+  target_include_directories(torch SYSTEM INTERFACE ${OpenMP_CXX_INCLUDE_DIRS})
+  if(CMAKE_CXX_COMPILER_ID STREQUAL AppleClang) # Its driver links no OpenMP library by itself.
+    target_link_libraries(torch INTERFACE omp)
+  else()
+    target_link_options(torch INTERFACE ${openmp})
+  endif()
 else()
+  target_compile_options(torch INTERFACE -fopenmp-simd) # This needs no library.
   message(WARNING "This compiler has no OpenMP, so torch_anf's kernels will use one thread")
 endif()

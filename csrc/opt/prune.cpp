@@ -43,7 +43,7 @@ class Pruner {
       const std::vector<bool>& live = signature_of(read->operand(0)).live_results;
       const auto index = read->operand(1)->type.integer().value();
       read->inputs[2] =
-          root->module->constant(std::count(live.begin(), live.begin() + index, true));
+          root->module->constant(int64_t{std::count(live.begin(), live.begin() + index, true)});
     }
     for (Signature& signature : signatures_) changed |= shrink(signature);
     return changed;

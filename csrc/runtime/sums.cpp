@@ -175,7 +175,7 @@ Register list_stack(const Register& list, int64_t dim, const Register& sizes) {
   const int64_t count = integers_in(sizes).at(dim);
   if (auto whole = stack_column(list, dim, count)) return std::move(*whole);
   const std::span<const Register> all = entries_of(list);
-  const std::span<const Register> entries = all.first(std::min(count, std::ssize(all)));
+  const std::span<const Register> entries = all.first(std::min<int64_t>(count, std::ssize(all)));
   const auto present = std::ranges::find_if_not(entries, &Register::is_zero);
   if (present == entries.end()) return Register::zero();
   if (auto whole = stack_raw(entries, *present, dim, count)) return std::move(*whole);
