@@ -15,14 +15,17 @@ find_program(CMAKE_CXX_COMPILER_LAUNCHER ccache)
 if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
   unset(CMAKE_CXX_COMPILER_LAUNCHER CACHE)
 endif()
+# ccache stores nothing that was compiled with a precompiled header, and editors can't read one.
+if(CMAKE_UNITY_BUILD AND NOT CMAKE_CXX_COMPILER_LAUNCHER MATCHES ccache)
+  set(PRECOMPILE_HEADERS ON)
+endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 include(cmake/torch.cmake)
 include(cmake/objects.cmake)
 
 anf_add_core(core)
-# Without NDEBUG, pybind11 checks and counts each change to a count of references.
-anf_add_objects(bindings csrc/python OPTIONS -O2 -DNDEBUG)
+anf_add_objects(bindings csrc/python LEVEL HOT)
 anf_add_extension(extension "${PROJECT_SOURCE_DIR}/torch_anf" bindings ${core})
 set_target_properties(extension PROPERTIES EXCLUDE_FROM_ALL OFF)
 

@@ -1,5 +1,6 @@
 # How the folders of csrc are compiled.
 
+add_compile_definitions(AT_PER_OPERATOR_HEADERS) # Or torch's headers declare every operator.
 add_compile_options(-pipe -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi)
 if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # GCC 12 raises these inside torch's headers, the standard library and its own intrinsics.
@@ -19,9 +20,36 @@ set(AVX512_OPTIONS -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c -Wno-
 set_source_files_properties(csrc/ops/elementwise.cpp csrc/ops/number.cpp
                             PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
-# An object library of the files in a folder and below it, BATCH of them to a translation unit.
+# Each folder is compiled at one of these levels. A folder leaves out those inside it that are
+# listed too. Without NDEBUG, pybind11 and c10 check each change to a count of references.
+# A step passes through these.
+set(HOT_FOLDERS runtime lower autograd kernels pipeline ops)
+set(HOT_OPTIONS -O2 -DNDEBUG)
+# These run while a program is compiled.
+set(WARM_FOLDERS ir opt transforms lower/loop lower/rows kernels/ir transforms/taylor)
+set(WARM_OPTIONS -O1 -DNDEBUG)
+# These are long lists of formulas, which do little but call the builder.
+set(COLD_FOLDERS transforms/rules transforms/vmap transforms/jvp composite)
+set(COLD_OPTIONS -Og -DNDEBUG)
+
+# Each level has its own precompiled header, since a header suits only the options that made it.
+set(COLD_HEADERS <algorithm> <chrono> <complex> <deque> <functional> <map> <mutex> <numeric>
+                 <ranges> <set> <span> <unordered_set> <variant> <c10/core/Device.h>
+                 <c10/core/ScalarType.h> <c10/util/flat_hash_map.h>)
+set(WARM_HEADERS ${COLD_HEADERS})
+set(HOT_HEADERS ${COLD_HEADERS} <ATen/core/Tensor.h> <ATen/core/ivalue.h>)
+file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+foreach(level IN ITEMS HOT WARM COLD)
+  add_library(headers_${level} OBJECT EXCLUDE_FROM_ALL "${PROJECT_BINARY_DIR}/empty.cpp")
+  target_precompile_headers(headers_${level} PRIVATE ${${level}_HEADERS})
+  target_compile_options(headers_${level} PRIVATE ${${level}_OPTIONS})
+  target_link_libraries(headers_${level} PRIVATE torch)
+endforeach()
+
+# An object library of the files in a folder and below it, BATCH of them to a translation unit. It
+# is compiled at a LEVEL, or with OPTIONS of its own.
 function(anf_add_objects name folder)
-  cmake_parse_arguments(PARSE_ARGV 2 given "" "BATCH;EXCLUDE" OPTIONS)
+  cmake_parse_arguments(PARSE_ARGV 2 given "" "BATCH;EXCLUDE;LEVEL" OPTIONS)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/${folder}/*.cpp")
   if(given_EXCLUDE)
     list(FILTER sources EXCLUDE REGEX "${given_EXCLUDE}")
@@ -32,8 +60,11 @@ function(anf_add_objects name folder)
   add_library(${name} OBJECT EXCLUDE_FROM_ALL ${sources})
   set_target_properties(${name} PROPERTIES UNITY_BUILD_BATCH_SIZE "${given_BATCH}")
   target_include_directories(${name} PUBLIC "${PROJECT_SOURCE_DIR}/csrc")
-  target_compile_options(${name} PRIVATE ${given_OPTIONS})
+  target_compile_options(${name} PRIVATE ${given_OPTIONS} ${${given_LEVEL}_OPTIONS})
   target_link_libraries(${name} PUBLIC torch)
+  if(given_LEVEL AND PRECOMPILE_HEADERS)
+    target_precompile_headers(${name} REUSE_FROM headers_${given_LEVEL})
+  endif()
 endfunction()
 
 # Sets `core` to the object libraries of everything but the bindings. Any further arguments are
@@ -41,21 +72,22 @@ endfunction()
 function(anf_add_core core)
   set(sanitizer ${ARGN})
   set(targets)
-  foreach(folder IN ITEMS runtime lower autograd kernels pipeline ops ir opt transforms composite
-                          lower/loop lower/rows kernels/ir transforms/taylor transforms/jvp
-                          transforms/vmap)
-    if(sanitizer)
-      set(options -O0 ${sanitizer})
-    elseif(folder MATCHES "transforms|composite|/")
-      set(options -O1) # These are long, and little time is spent in them.
-    else()
-      set(options -O2)
-    endif()
-    string(MAKE_C_IDENTIFIER ${core}_${folder} target)
-    anf_add_objects(${target} csrc/${folder}
-                    EXCLUDE "csrc/${folder}/(cpu/isa|loop|rows|ir|taylor|jvp|vmap)/"
-                    OPTIONS ${options})
-    list(APPEND targets ${target})
+  # The hot ones are linked first, since the linker keeps the first copy of an inline function.
+  foreach(level IN ITEMS HOT WARM COLD)
+    foreach(folder IN LISTS ${level}_FOLDERS)
+      set(inside ${HOT_FOLDERS} ${WARM_FOLDERS} ${COLD_FOLDERS})
+      list(FILTER inside INCLUDE REGEX "^${folder}/")
+      list(APPEND inside kernels/cpu/isa)
+      list(JOIN inside | inside)
+      if(sanitizer)
+        set(how OPTIONS -O0 ${sanitizer})
+      else()
+        set(how LEVEL ${level})
+      endif()
+      string(MAKE_C_IDENTIFIER ${core}_${folder} target)
+      anf_add_objects(${target} csrc/${folder} EXCLUDE "csrc/(${inside})/" ${how})
+      list(APPEND targets ${target})
+    endforeach()
   endforeach()
 
   foreach(isa IN LISTS INSTRUCTION_SETS)
@@ -65,7 +97,12 @@ function(anf_add_core core)
     list(APPEND options -DCPU_CAPABILITY=${isa} -DCPU_CAPABILITY_${isa})
     set(target core_${isa})
     if(NOT sanitizer)
-      anf_add_objects(${target} csrc/kernels/cpu/isa OPTIONS -O3 ${options})
+      # On x86-64 only processors from before AVX2 run the baseline.
+      set(level -O3)
+      if(isa STREQUAL DEFAULT AND AVX2 IN_LIST INSTRUCTION_SETS)
+        set(level -O1)
+      endif()
+      anf_add_objects(${target} csrc/kernels/cpu/isa OPTIONS ${level} -DNDEBUG ${options})
     elseif(isa STREQUAL DEFAULT) # Sanitized runs choose this one. The others only have to link.
       set(target ${core}_${isa})
       anf_add_objects(${target} csrc/kernels/cpu/isa OPTIONS -O1 ${options} ${sanitizer})

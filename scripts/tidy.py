@@ -31,6 +31,8 @@ def main() -> None:
     wanted = re.compile(rf"CMakeFiles/({'|'.join(sys.argv[1:]) or TARGETS})\.dir/")
     commands = json.loads((BUILD / "compile_commands.json").read_text())
     commands = [command for command in commands if wanted.search(command["output"])]
+    for command in commands:  # Clang can't read GCC's precompiled headers.
+        command["command"] = re.sub(r'-include ("[^"]*"|\S+)', "", command["command"])
     (BUILD / "tidy").mkdir(exist_ok=True)
     Path(BUILD, "tidy", "compile_commands.json").write_text(json.dumps(commands))
     with ThreadPoolExecutor(job_count()) as pool:

@@ -1,7 +1,5 @@
 #include "autograd/node.h"
 
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
-
 #include "autograd/call.h"
 #include "autograd/wrapped_douts.h"
 
@@ -146,11 +144,11 @@ variable_list AnfBackward::run(variable_list douts, bool replays) {
   gradients.reserve(results.size());
   for (size_t i = 0; i < results.size(); ++i) {
     at::Tensor gradient = results[i].isTensor() ? std::move(results[i]).toTensor() : at::Tensor();
-    // A leaf may adopt its gradient and later add to it in place. It can tell that a tensor is
-    // shared, but not that a view made below autograd is.
+    // A leaf, whose node has no edges, may adopt its gradient and later add to it in place. It can
+    // tell that a tensor is shared, but not that a view made below autograd is.
     if (!create_graph && gradient.defined() && gradient.has_storage() &&
         gradient.storage().use_count() > 1 && gradient.is_non_overlapping_and_dense() &&
-        dynamic_cast<torch::autograd::AccumulateGrad*>(next_edge(i).function.get())) {
+        next_edge(i).is_valid() && next_edge(i).function->next_edges().empty()) {
       gradient = gradient.clone();
     }
     gradients.push_back(std::move(gradient));

@@ -3,6 +3,12 @@
 
 #include <torch/csrc/autograd/function.h>
 
+// From ATen/autocast_mode.h, which includes every operator's header.
+namespace at::autocast {
+TORCH_API bool is_autocast_enabled(at::DeviceType device_type);
+TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
+}  // namespace at::autocast
+
 namespace anf {
 
 // An intrusive_ptr in recent releases, and a shared_ptr before.

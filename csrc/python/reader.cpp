@@ -2,7 +2,6 @@
 
 #include <ATen/Context.h>
 #include <ATen/PythonTorchFunctionTLS.h>
-#include <ATen/autocast_mode.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <pybind11/stl.h>
@@ -11,6 +10,7 @@
 #include <bit>
 #include <utility>
 
+#include "autograd/versions.h"
 #include "python/convert.h"
 
 namespace anf::python {
