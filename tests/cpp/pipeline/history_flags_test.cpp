@@ -17,7 +17,8 @@ TEST(HistoryFlags, FollowTheCarriesOfALoop) {
   expect_ir(program.graph, R"(
     fn f(w, h, go) {
       ends = loop(body, go, h, w, false, true)
-      return (getitem(ends, 1), getitem(ends, 3))
+      flag = getitem(ends, 3)
+      return (getitem(ends, 1), flag)
     }
     fn body(go, a, b, flag_a, flag_b) { return (false, b, a, flag_b, flag_a) })");
 }
