@@ -23,6 +23,10 @@ Node* memory_owner(Node* node) {
   return node;
 }
 
+bool is_made_leaf(const Node* node) {
+  return node->calls("alias") && node->primitive()->label == "leaf";
+}
+
 Node* history_of(Node* node) {
   while (node->calls(Op::Attach)) node = node->operand(1);
   return node;

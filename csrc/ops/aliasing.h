@@ -15,6 +15,9 @@ Node* memory_owner(Node* node);
 // The call of an ATen view operator that gives this tensor, alone or as one of several, or null.
 const Node* view_call(const Node* node);
 
+// Whether the program made this tensor require a gradient, as by requires_grad_().
+bool is_made_leaf(const Node* node);
+
 // The tensor whose gradient edge this one has: attach(x, history) has that of `history`.
 Node* history_of(Node* node);
 

@@ -27,10 +27,10 @@ class Table {
     if (name.starts_with(kFunctional)) {
       const Primitive* writer = find(name.substr(kFunctional.size()));
       if (writer && writer->writes) read = run_on_copies(*writer);
-    } else if (name == "no_grad" || name == "data") {
-      // A detach that tangents pass, and one that has a version counter of its own. They have its
-      // name too, so only jvp and the functionaliser tell them from it.
-      Primitive& twin = primitives_.emplace_back(*find("detach"));
+    } else if (name == "no_grad" || name == "data" || name == "leaf") {
+      // A detach that tangents pass, one that has a version counter of its own, and an alias that
+      // requires a gradient. Each has that operator's name too, so few passes tell them from it.
+      Primitive& twin = primitives_.emplace_back(*find(name == "leaf" ? "alias" : "detach"));
       twin.label = name;
       return names_[twin.label] = &twin;
     } else {

@@ -96,8 +96,10 @@ void pin_observed(Graph* root) {
   for (Node* result : elements(output)) pin_memory(result);
   pin_makers(elements(output), manager);
   for (const Graph* graph : manager.graphs()) {
-    for (const Node* call : manager.calls(graph)) {
-      if (is_derivative(call)) {
+    for (Node* call : manager.calls(graph)) {
+      if (is_made_leaf(call) && manager.graphs().size() > 1) {
+        pin(call);  // It decides on which paths a result requires a gradient.
+      } else if (is_derivative(call)) {
         for (Node* target : elements(call->operand(1))) pin(target);
       } else if (call->primitive() && call->primitive()->traits.reads_storage) {
         pin_memory(call->operand(0));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "ops/aliasing.h"
 #include "ops/builder.h"
 #include "ops/control.h"
 #include "transforms/rules/registry.h"
@@ -121,6 +122,7 @@ class HistoryFlags {
 
   FlagRange range_for(const Node* call) {
     if (const auto i = control_result(call)) return results_[{call->operand(0), *i}];
+    if (is_made_leaf(call)) return FlagRange::of(true);
     FlagRange range = FlagRange::of(false);
     for (const Node* operand : gradient_inputs(call)) range = range.combined(range_of(operand));
     return range;

@@ -101,6 +101,18 @@ def test_it_follows_the_path_taken(f):
             assert_close(*(torch.autograd.grad(y.sum(), w) for y in (got, want)))
 
 
+@pytest.mark.parametrize("flag", [True, False])
+def test_a_new_leaf_in_a_loop_decides(flag):
+    def f(w, h, n):
+        for _ in range(int(n)):
+            w, h = w.detach().requires_grad_(flag) * 2, h.sin()
+        return w, h
+
+    compiled, w, h = source(f), leaf(3), data(3)
+    for n in map(torch.tensor, (3, 0, 1)):
+        assert compiled(w, h, n)[0].requires_grad == f(w, h, n)[0].requires_grad
+
+
 @pytest.mark.parametrize("f", [written, view_of_what_is_written, stacked])
 def test_the_program_may_ask(f):
     def asks(w, h, counts):

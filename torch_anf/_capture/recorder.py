@@ -153,7 +153,7 @@ class Recorder(_compat.TorchDispatchMode):
         """As `tensor.data`: detached, and a write to it leaves the tensor's version alone."""
         result = tensor.detach()
         if (value := self.operand(result)).op == "detach":
-            value.has_own_version = True
+            value.label = "data"
         return result
 
     def is_input(self, tensor: Tensor) -> bool:
@@ -201,8 +201,12 @@ class Recorder(_compat.TorchDispatchMode):
             return  # A write gave it a history.
         if self.is_input(tensor):
             raise Unsupported("a change to an input's requires_grad")
-        detached = self.emit(self.no_grad, [self.operand(tensor)], type_of(tensor))
-        self.bind(tensor, self.emit("alias", [detached], type_of(tensor)))
+        self.bind_variable(tensor, self.emit(self.no_grad, [self.operand(tensor)], type_of(tensor)))
+
+    def bind_variable(self, tensor: Tensor, detached: Value) -> None:
+        variable = self.emit("alias", [detached], type_of(tensor))
+        variable.label = "leaf" if tensor.requires_grad else None
+        self.bind(tensor, variable)
 
     def note_gradient(self, ys: Sequence[Tensor], xs: Sequence[Tensor]) -> bool:
         """Says whether it may depend on the path taken which gradients exist."""

@@ -46,7 +46,7 @@ class Value:
     # What Python does in this call's place, between two compiled pieces. See pieces.py.
     step: Callable[..., Sequence[Any]] | None = None
     time: int = field(default_factory=_compat.autograd_time)
-    has_own_version: bool = False  # It is a detach that stands for `.data`.
+    label: str | None = None  # The IR's name for it, where that says more: "data" or "leaf".
 
 
 @dataclass(eq=False)
@@ -114,7 +114,7 @@ class _Builder:
         if call.op == "step":  # It changes only the histories of its first operands.
             return graph.call("tuple", map_operands(self._operand, call.args[0]))
         if call.op not in CONTROL:
-            op = "data" if call.has_own_version else call.op
+            op = call.label or call.op
             return graph.call(op, map_operands(self._operand, call.args), call.type)
         bodies = [item for item in call.args if isinstance(item, Trace)]
         inside = (c for body in bodies for trace in body.all_traces() for c in trace.calls)

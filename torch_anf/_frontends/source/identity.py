@@ -233,7 +233,7 @@ class JoiningRecorder(Recorder):
         """A site after which a tensor may need a gradient on only some paths."""
         if self.rule and tensor.grad_fn and _compat.time_of(tensor.grad_fn) >= self.rule[1]:
             return self.rule[0]  # It needs one only under create_graph.
-        if not self._has_joins or not tensor.requires_grad:
+        if not (self.joins or self._has_joins) or not tensor.requires_grad:
             return None
         by_writes = self._nodes_of_staged_writes()
         if _reaches_leaf(tensor, avoiding=self.joins.keys() | by_writes.keys()):

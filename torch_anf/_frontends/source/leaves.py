@@ -37,7 +37,7 @@ def set_data(m: Machine, tensor: Tensor, value: Any) -> None:
     detached = m.run_torch(Tensor.detach, value)
     with recorder.paused():
         m.run_python(setattr, tensor, "data", detached)
-    recorder.bind(tensor, recorder.emit("alias", [recorder.operand(detached)], type_of(tensor)))
+    recorder.bind_variable(tensor, recorder.operand(detached))
 
 
 def _replace_data(m: Machine, given: Input, value: Any) -> None:
