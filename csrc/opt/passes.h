@@ -60,6 +60,10 @@ void order_reads_before_updates(Graph* root);
 // are views of, the targets of a gradient, and the operands of as_strided.
 void pin_observed(Graph* root);
 
+// If two or more of the root's results come from branches or loops, pins the calls that may have
+// made them, and returns true. They would share memory if those were merged, or a copy dropped.
+bool pin_makers(Graph* root);
+
 // Gives a symbol to each size in the root that depends on data.
 bool name_sizes(Graph* root);
 

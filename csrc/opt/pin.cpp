@@ -50,24 +50,8 @@ Nodes possible_sources(const Node* node, const Manager& manager) {
   return sources;
 }
 
-// Two results of branches or loops would share memory if the calls that made them were merged, or
-// if one were a copy of the other and that were dropped.
-void pin_makers(NodeSpan results, const Manager& manager) {
-  Nodes todo;
-  for (Node* result : results) {
-    if (result->type.tensor() && is_opaque(memory_owner(result))) todo.push_back(result);
-  }
-  if (todo.size() < 2) return;
-  NodeSet seen(todo.begin(), todo.end());
-  while (!todo.empty()) {
-    Node* node = todo.back();
-    todo.pop_back();
-    const Nodes sources = possible_sources(node, manager);
-    if (sources.empty() && node->is_call() && node->type.tensor()) pin(node);
-    for (Node* source : sources) {
-      if (seen.insert(source->current()).second) todo.push_back(source->current());
-    }
-  }
+Node* results_in(const Graph* root) {
+  return root->output->calls(Op::After) ? root->output->operand(0) : root->output;
 }
 
 bool is_derivative(const Node* call) { return call->calls(Op::Grad) || call->calls(Op::Jvp); }
@@ -91,10 +75,9 @@ void pin_observed(Graph* root) {
   const Manager before(root);
   for (Graph* graph : before.graphs()) separate_gradients(before, graph);
   const Manager manager(root);
-  Node* output = root->output->calls(Op::After) ? root->output->operand(0) : root->output;
+  Node* output = results_in(root);
   pin_memory(output);
   for (Node* result : elements(output)) pin_memory(result);
-  pin_makers(elements(output), manager);
   for (const Graph* graph : manager.graphs()) {
     for (Node* call : manager.calls(graph)) {
       if (is_made_leaf(call) && manager.graphs().size() > 1) {
@@ -106,6 +89,26 @@ void pin_observed(Graph* root) {
       }
     }
   }
+}
+
+bool pin_makers(Graph* root) {
+  const Manager manager(root);
+  Nodes todo;
+  for (Node* result : elements(results_in(root))) {
+    if (result->type.tensor() && is_opaque(memory_owner(result))) todo.push_back(result);
+  }
+  if (todo.size() < 2) return false;
+  NodeSet seen(todo.begin(), todo.end());
+  while (!todo.empty()) {
+    Node* node = todo.back();
+    todo.pop_back();
+    const Nodes sources = possible_sources(node, manager);
+    if (sources.empty() && node->is_call() && node->type.tensor()) pin(node);
+    for (Node* source : sources) {
+      if (seen.insert(source->current()).second) todo.push_back(source->current());
+    }
+  }
+  return true;
 }
 
 }  // namespace anf

@@ -62,6 +62,7 @@ Expanded::Expanded(Graph* source, const Signature& signature, std::shared_ptr<Ho
       graph(specialize(source, signature.types, module)),
       written(run_pass("functionalize", functionalize, graph, signature.placements)) {
   run_pass("pin_observed", pin_observed, graph);
+  run_pass("pin_makers", pin_makers, graph);
   differentiate(graph);
   run_pass("drop_custom_rules", drop_custom_rules, graph);
 

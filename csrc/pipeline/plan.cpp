@@ -171,6 +171,7 @@ Plan::Plan(Graph* source, const Signature& signature, std::shared_ptr<Host> host
     wants_exact_sizes = chosen.wants_exact_sizes;
     uses_taylor_mode = std::exchange(typed, chosen.graph) != chosen.graph;
   }
+  run_pass("pin_makers", pin_makers, typed);
   LoopPolicy loops(typed, signature.loop_memory,
                    std::ranges::count(signature.requires_grad, true) > 0);
   list_budget = loops.list_budget;

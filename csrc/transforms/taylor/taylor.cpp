@@ -244,9 +244,15 @@ Outcome choose_modes(Graph* root) {
   // Loops and transforms stay as they were if Taylor mode is not taken.
   Graph* copy = clone(root, *root->module);
   if (!has_transforms) {
+    // Pinned trips would hide a sum's terms, so makers are pinned only if their loops stay.
     unroll_gradient_loops(copy);
-  } else if (!rewrite_sample_hessians(copy)) {
-    return {root};
+    if (pin_makers(copy)) {
+      pin_makers(copy = clone(root, *root->module));
+      unroll_gradient_loops(copy);
+    }
+  } else {
+    pin_makers(copy);
+    if (!rewrite_sample_hessians(copy)) return {root};
   }
   Chooser chooser(copy);
   std::vector<Choice> choices = chooser.run();
