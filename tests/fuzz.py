@@ -23,6 +23,8 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+sys.path.append(str(Path(__file__).with_name("cases")))  # As pytest's settings do.
+
 import random_gradients
 import torch
 from random_python import ONLY_PYTHON, program
