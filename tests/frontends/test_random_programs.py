@@ -63,12 +63,33 @@ FOUND = {
     x = x * x
     return [x, x, y]
 """,
+    "an argument that a loop writes depends on the loop's result": """
+    for i in range(n):
+        x = x.sin()
+        state.index_add_(0, torch.arange(SIZE), x)
+    class Local:
+        gain = 0.513
+    return [state, x]
+""",
 }
 
 
 @pytest.mark.parametrize("name", FOUND)
 def test_what_was_found(name, tmp_path):
     assert fuzz.check(HEADER.format(", log") + FOUND[name], tmp_path, 2) == ("passed", "")
+
+
+def test_a_write_under_no_grad_does_not_hide_a_loops(tmp_path):
+    body = """
+    for i in range(n):
+        state[:, 1] += x[1]
+        x = (state + 0.5).sin()
+    with torch.no_grad():
+        state[1].add_(x[2])
+    return [x, state]
+"""
+    outcome, reason = fuzz.check(HEADER.format(", log") + body, tmp_path, 2)
+    assert outcome == "fell back" and "a write under no_grad" in reason
 
 
 def test_rounding_is_excused_only_where_the_program_magnifies_it(tmp_path, monkeypatch):

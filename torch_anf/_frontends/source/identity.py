@@ -490,6 +490,12 @@ class JoiningRecorder(Recorder):
                 return site
         return None
 
+    def with_written_inputs(self, results: Sequence[Tensor]) -> list[Tensor]:
+        """An input that a write has given a history is, to the caller, one more result."""
+        written = (write.tensor for write in self.written if write.has_grad)
+        bases = [_compat.base_of(x) for x in written if self.memory(x).birth == 0]
+        return list({id(x): x for x in (*results, *bases) if x.requires_grad}.values())
+
     def blame_for_results(self, results: Sequence[Tensor], skips_first: bool) -> Site | None:
         """The caller may take the gradient of one result with respect to another.
 
@@ -509,7 +515,9 @@ class JoiningRecorder(Recorder):
         """
         memory = self.memory(x)
         writes = [write for write in self.written if self.memory(write.tensor) is memory]
-        regions = [x for x in writes[-1].regions if x not in self.regions] if writes else []
+        # A later write under no_grad leaves x the history that this one gave it.
+        last = max((i for i, write in enumerate(writes) if write.has_grad), default=0)
+        regions = [x for write in writes[last:] for x in write.regions if x not in self.regions]
         around = [site for site, start in regions if start > memory.birth]
         if not around or x.grad_fn is None:
             return None

@@ -326,7 +326,8 @@ def finish(m: Machine, result: Any) -> tuple[Template, list[bool | None]]:
     template.check_lists(m)
     exceptions.check_unread_results(m, template.operands)
     m.layouts.results = [x for x in template.values if x is not None]
-    m.check_joins([x for x in results if not _compat.is_new_parameter(x)])
+    visible = m.recorder.with_written_inputs(results)
+    m.check_joins([x for x in visible if not _compat.is_new_parameter(x)])
     rules.defer_hooks_on(results)  # The caller's own hooks would come before an inlined one.
     if any(map(_compat.has_hooks, results)):
         raise Unsupported("a hook on a tensor that leaves the graph")
