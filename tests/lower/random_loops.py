@@ -29,11 +29,14 @@ F.pad(M, (1, 1, 1, 1), value=0.5)[2:, :-2]; F.pad(M[1:], (0, 0, 0, 1))
 torch.cat([M[1:], M[:1]]); torch.cat([M[:, :1], M[:, 1:]], 1); torch.stack([M, M]).sum(0)
 torch.stack([M, M], -1)[..., 1]; torch.cat([M, M], 1).chunk(2, 1)[0]; torch.cat([M, M])[::2]
 M[picks]; M.index_select(0, picks); M.index_add(0, picks, M); M.softmax(1); M.log_softmax(0)
-M * (t % 3) / 2
+M * (t % 3) / 2; M.gather(0, picks[:, None].expand_as(a)); M * M.std(0); M - M.var()
+M.scatter_add(0, picks[:, None].expand_as(a), M); M.index_put((picks[:1],), V, accumulate=True)
+M * picks[:, None] / len(a); M[(picks + t) % len(a)]
 """
 ROWS = """
 V + V; V * S; V.cos(); M[0]; M[-1]; M[t % 2]; M.mean(0); (M + xs[t]).amax(0); w @ V; V @ w
 w.diagonal() * V; torch.diag(V) @ V; (M + xs[t]).logsumexp(0); M.t() @ M[:, 0]; V.roll(1); V.atan()
+(M + xs[t]).max(0).values; M[(V + xs[t, 0]).argmin() % len(a)]; M[:2].prod(0); M[picks[:1], :][0]
 """
 NUMBERS = (
     "S * S; S + 0.5; S.cos(); M.mean(); V[1]; M[1, 0]; V @ V / len(v); (V + 2).norm(); xs[t, 0, 0]"

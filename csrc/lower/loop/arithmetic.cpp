@@ -81,6 +81,30 @@ bool emit_test_of_all(Values& values, const Node* call) {
   return true;
 }
 
+// Arithmetic that first rounds a tensor of ints to its own dtype, as a nest does when it loads one.
+std::optional<Space> space_with_ints(const Node* call) {
+  constexpr std::array kNames = {"add.Tensor", "sub.Tensor",  "mul.Tensor", "div.Tensor",
+                                 "mul.Scalar", "rsub.Scalar", "_to_copy"};
+  const TensorType* result = call->type.tensor();
+  if (!result || !result->has_sizes() || !is_float_or_double(result->dtype) ||
+      std::ranges::none_of(kNames, [&](const char* name) { return call->calls(name); })) {
+    return std::nullopt;
+  }
+  bool has_ints = false;
+  for (const Node* operand : call->operands()) {
+    const TensorType* type = operand->type.tensor();
+    if (type ? !type->has_sizes() || !surely_broadcasts(type->sizes, result->sizes)
+             : !operand->type.is_number() && !operand->type.value()) {
+      return std::nullopt;
+    }
+    has_ints |= type && (type->dtype == DType::Long || type->dtype == DType::Int);
+  }
+  const auto compute =
+      result->dtype == DType::Double ? kernels::Element::F64 : kernels::Element::F32;
+  return has_ints ? std::optional(Space{result->sizes, compute, true, result->device})
+                  : std::nullopt;
+}
+
 bool is_one(const Node* node) {
   return node->type.constant() && node->type.constant()->number() == 1;
 }
@@ -125,7 +149,8 @@ bool emit_elementwise(Values& values, const Node* call) {
     emit_sum_of_gradients(values, call);
     return true;
   }
-  if (call->calls("any") || call->calls("all")) return emit_test_of_all(values, call);
+  if (call->calls("any") || call->calls("all") || call->calls("_is_all_true"))
+    return emit_test_of_all(values, call);
   if (const auto reduction = reduction_in(call)) {
     const Node* self = call->operand(0);
     const auto formula = [&](Nest&, const Values::StepOf& step_of) { return step_of(self); };
@@ -133,7 +158,8 @@ bool emit_elementwise(Values& values, const Node* call) {
                        values.presence(self), formula, reduction);
     return true;
   }
-  const std::optional<Space> space = region_space(call);
+  std::optional<Space> space = region_space(call);
+  if (!space) space = space_with_ints(call);
   if (!space || !space->is_elementwise || !space->device.is_cpu()) return false;
   const auto formula = [&](Nest& nest, const Values::StepOf& step_of) {
     const auto operand = [&](size_t i) { return step_of(call->operand(i)); };

@@ -25,7 +25,8 @@ class BodyEmitter {
         emit_view(values_, call) || emit_update(values_, call) || emit_elementwise(values_, call) ||
         emit_product(values_, manager_, call) || emit_matrices(values_, call) ||
         emit_indexing(values_, call) || emit_rows(values_, call) || emit_copies(values_, call) ||
-        emit_convolution(values_, call)) {
+        emit_convolution(values_, call) || emit_gathers(values_, call) ||
+        emit_integers(values_, call) || emit_scans(values_, call)) {
       return;
     }
     throw NoCode(call->primitive()->label);

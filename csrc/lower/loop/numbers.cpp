@@ -23,6 +23,13 @@ ir::Value as_float(ir::Value a) {
   return convert(a, Scalar::F64);
 }
 
+// Adding 1.5 * 2^52 leaves a small whole number in the low bits.
+ir::Value as_int(ir::Value whole) {
+  require(ir::compute(Math::Abs, {whole}) < whole.like(0x1p51));
+  const ir::Value shift = whole.like(0x1.8p52);
+  return bitcast(whole + shift, Scalar::I64) - bitcast(shift, Scalar::I64);
+}
+
 std::optional<ir::Value> on_ints(std::string_view name, ir::Value a, ir::Value b) {
   const ir::Value zero = a.like(0);
   if (name == "add" || name == "sub") {
@@ -54,6 +61,11 @@ std::optional<ir::Value> on_ints(std::string_view name, ir::Value a, ir::Value b
 
 std::optional<ir::Value> on_floats(std::string_view name, ir::Value a, ir::Value b) {
   if (name == "float") return a;
+  if (name == "int" || name == "floor" || name == "ceil") {
+    const ir::Value down = ir::compute(Math::Floor, {a});
+    const ir::Value up = ir::compute(Math::Ceil, {a});
+    return as_int(name == "int" ? select(a < a.like(0), up, down) : name == "ceil" ? up : down);
+  }
   if (name == "div") require(not_equal(b, b.like(0)));
   constexpr std::pair<std::string_view, Math> kArithmetic[] = {
       {"add", Math::Add}, {"sub", Math::Sub}, {"mul", Math::Mul},

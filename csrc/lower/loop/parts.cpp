@@ -324,20 +324,23 @@ bool emit_update(Values& values, const Node* call) {
   const bool is_sum = call->calls(Op::AddAt);
   const size_t first = position_of_how(call->primitive()->op) + 1;
   const auto* how = call->operand(first - 1)->value.as<std::string>();
-  if (how && primitive(*how)->traits.in_place) throw NoCode(*how);
-  const Node* given = call->operand(first);
+  const bool scatters = how && primitive(*how)->traits.in_place;
+  const NodeSpan options = call->operands().subspan(first);
+  const Node* given = options[0];
   std::vector<Subscript> path;
   for (size_t i = first + (how ? primitive(*how)->arguments.size() - 1 : 1);
        i < call->operands().size(); i += kStepOperands) {
     path.emplace_back(call, i, call->operand(i + 3)->type.is(Kind::None));
   }
-  if (auto lazy = is_sum ? with_addend(values, call, given, path) : std::nullopt) {
+  if (auto lazy = is_sum && !scatters ? with_addend(values, call, given, path) : std::nullopt) {
     values.define(call, std::move(*lazy));
     return true;
   }
 
   const bool is_tensor = given->type.is(Kind::Tensor);
-  Array value = is_tensor ? values.array(given) : Array();
+  Array value = scatters    ? scattered_values(values, *how, options, sized_type(call).dtype)
+                : is_tensor ? values.array(given)
+                            : Array();
   Array whole = writable(values, call->operand(0), call);
   if (!is_float_or_double(whole.dtype)) throw NoCode("a write to a tensor of ints");
   if (std::ranges::count(value.pieces, whole.pieces[0].buffer, &Array::Piece::buffer) > 0) {
@@ -346,18 +349,21 @@ bool emit_update(Values& values, const Node* call) {
   Array part = whole;
   for (const Subscript& subscript : path) {
     // Only the value can tell the length of a slice whose bounds are run-time ints.
-    const bool is_told =
-        &subscript == &path.back() && value.rank() == part.rank() && !subscript.is_select;
+    const bool is_told = !scatters && &subscript == &path.back() && value.rank() == part.rank() &&
+                         !subscript.is_select;
     const Size length =
         is_told ? value.sizes[dim_in(subscript.operands[0], part.rank())] : kUnknown;
     part = part_of(values, part, subscript, length);
   }
-  if (how ? !surely_broadcasts(value.sizes, part.sizes) : value.sizes != part.sizes) {
+  if (!scatters &&
+      (how ? !surely_broadcasts(value.sizes, part.sizes) : value.sizes != part.sizes)) {
     throw NoCode("sizes that don't fit");
   }
   Frame& frame = values.frame();
-  if (is_sum) {
-    fill_if_absent(frame, whole);
+  if (is_sum) fill_if_absent(frame, whole);
+  if (scatters) {
+    emit_scatter(values, *how, options, value, part);
+  } else if (is_sum) {
     const ir::Value is_there = value.present ? *value.present : frame.builder.boolean(true);
     frame.builder.when(is_there, [&] { emit_add(frame, value, part); });
   } else {

@@ -13,8 +13,17 @@ bool emit_view(Values& values, const Node* call);  // Pads and cats too.
 bool emit_convolution(Values& values, const Node* call);
 bool emit_copies(Values& values, const Node* call);
 bool emit_indexing(Values& values, const Node* call);
+bool emit_gathers(Values& values, const Node* call);
+bool emit_integers(Values& values, const Node* call);
+bool emit_scans(Values& values, const Node* call);
 bool emit_rows(Values& values, const Node* call);
 bool emit_update(Values& values, const Node* call);
+
+// For a scatter, an index_put or an index_add, given its operands after the first: the values that
+// it writes, and the code that writes them to `whole` unless they are absent.
+Array scattered_values(Values& values, std::string_view name, NodeSpan options, DType dtype);
+void emit_scatter(Values& values, std::string_view name, NodeSpan options, const Array& source,
+                  const Array& whole);
 
 // Whether its nests may have sizes that none of its tensors has, such as a padded one.
 bool has_sizes_of_its_own(const Node* call);
