@@ -1,8 +1,17 @@
 # The C++ tests and benchmarks, and the builds with sanitizers. None is built unless it is named.
 
+# In a conda environment, torch's folder has only links to its libraries. What those need lies
+# beside the real files.
+find_library(TORCH_CPU torch_cpu PATHS ${TORCH_LIBRARIES} NO_DEFAULT_PATH NO_CACHE REQUIRED)
+file(REAL_PATH "${TORCH_CPU}" real_torch_cpu)
+cmake_path(GET real_torch_cpu PARENT_PATH real_torch_folder)
+# at::vec calls Sleef, which a wheel has inside torch_cpu.
+find_library(SLEEF sleef PATHS "${real_torch_folder}" NO_DEFAULT_PATH NO_CACHE)
+
 function(anf_add_program name)
   add_executable(${name} EXCLUDE_FROM_ALL)
-  target_link_libraries(${name} PRIVATE ${ARGN})
+  target_link_libraries(${name} PRIVATE ${ARGN} $<$<BOOL:${SLEEF}>:${SLEEF}>)
+  target_link_directories(${name} BEFORE PRIVATE "${real_torch_folder}")
   set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX)
 endfunction()
 

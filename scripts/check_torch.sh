@@ -30,7 +30,7 @@ git ls-files | while read -r file; do [ -e "$root/$file" ] || rm -f "$file"; don
 git add --all
 
 if [ ! -d .venv ]; then
-  micromamba create --quiet --yes --prefix "$PWD/.venv" --override-channels --channel conda-forge \
+  micromamba create --yes --prefix "$PWD/.venv" --override-channels --channel conda-forge \
     "pytorch-cpu=$torch" "python=$python" pip
 fi
 # With this stamp in place, make leaves the environment's torch alone.
