@@ -242,8 +242,9 @@ def replaces_data(x):
 REFUSED_GRAPHS = {
     "vmap": lambda x: torch.func.vmap(torch.sin_)(x.clone()),
     "jvp": lambda x: torch.func.jvp(torch.neg_, (x.clone(),), (x.clone(),)),
-    "new data": replaces_data,
 }
+if torch.__version__ < "2.14":  # Later, Dynamo keeps it out of the graph.
+    REFUSED_GRAPHS["new data"] = replaces_data
 
 
 @pytest.mark.parametrize("name", REFUSED_GRAPHS)

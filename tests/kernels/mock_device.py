@@ -69,7 +69,9 @@ def build():
         subprocess.run([os.environ.get("CXX", "c++"), *options, *arguments], check=True)
 
     includes = [f"-I{ROOT / 'csrc'}", *(f"-isystem{x}" for x in include_paths())]
-    paths = [option + x for x in library_paths() for option in ("-L", "-Wl,-rpath,")]
+    # Under conda these hold only links, and torch needs the C++ library beside the real files.
+    folders = [x.resolve().parent for path in library_paths() for x in Path(path).glob("libc10.*")]
+    paths = [f"{option}{x}" for x in folders for option in ("-L", "-Wl,-rpath,")]
     link(DRIVER, SOURCES[0], *includes, *paths, "-ltorch_cpu", "-lc10")
     link(NVRTC, "-Wl,--no-as-needed", folder / DRIVER)  # It only passes on the other's functions.
 

@@ -49,6 +49,7 @@ s = (S).sin()|v = v + 0|v[t % 2] = s
 a = a.clone()|a[1, 1] *= 0.5; b = b * 1|b[b > 0.5] = 0.2; kept.append((M).sin()); kept.append(a)
 """
 SIZES = [(2, 2), (3, 5), (17, 3), (8, 16), (2, 33), (9, 9), (40, 2), (7, 70), (12, 48)]
+SIZES += [(5, 2), (3, 6), (2, 10), (4, 3)]  # In registers, the last of which is partly used.
 
 
 def choices(table):

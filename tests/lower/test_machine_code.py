@@ -130,6 +130,21 @@ def test_simulator_matches_eager_as_machine_code(function):
     assert "# runs as machine code" in text and "no machine code" not in text, text
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_state_in_registers_may_end_in_any_part_of_a_vector(dtype):
+    def swing(u):
+        x = torch.ones_like(u)
+        for _ in range(12):
+            x = x + 0.1 * (x * u).sin()
+        return x
+
+    lanes = llvm.vector_bytes() // dtype.itemsize
+    for size in range(lanes + 1, 2 * lanes):
+        u = leaf(size).to(dtype)
+        slopes = [torch.autograd.grad(f(u).square().sum(), u) for f in (source(swing), swing)]
+        torch.testing.assert_close(*slopes, rtol=1e-4, atol=1e-5)
+
+
 def padded(mode, widths):
     def step(x, w):
         y = F.pad(x, widths, mode=mode)

@@ -273,7 +273,9 @@ Value assemble(Builder& builder, Scalar scalar, const std::vector<std::optional<
     for (int i = 0; i < count; ++i) {
       const std::optional<Lane>& other = lanes[i];
       const bool is_from_it = other && other->of.id == source.id;
-      picks[i] = is_from_it ? other->number : std::min(i, source.type().lanes - 1);
+      // A short source is widened by repeating all of it. Given one lane many times, LLVM 22 for
+      // AVX-512 may copy another over the lanes that matter.
+      picks[i] = is_from_it ? other->number : i % source.type().lanes;
       blend[i] += is_from_it ? count : 0;
       is_done[i] = is_done[i] || is_from_it;
     }
