@@ -233,7 +233,10 @@ std::optional<Match> match_attention(const Node* call, kernels::Element element)
   for (size_t i = 0; i < expected.size(); ++i) {
     const TensorType& type = *types.at(i).tensor();
     strides.push_back(type.strides.value());
-    if (type.sizes != expected[i] || (type.rank() == 4 && strides[i][3] != 1)) return std::nullopt;
+    if (type.sizes != expected[i] || type.dtype != types[0].tensor()->dtype ||
+        (type.rank() == 4 && strides[i][3] != 1)) {
+      return std::nullopt;
+    }
   }
   const bool hides_later = is_causal->number() != 0;
   const double factor = scale->number().value_or(1 / std::sqrt(width));

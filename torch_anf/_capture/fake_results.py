@@ -1,4 +1,4 @@
-"""The results, on fake tensors, of operators that PyTorch cannot run on them, or runs slowly."""
+"""The results, on fake tensors, of operators that PyTorch runs on them wrongly, slowly or never."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -50,6 +50,13 @@ def _least_squares(
     )
 
 
+def _attention_on_cpu(query: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    """Torch 2.12 has the log-sum-exp in float32 even for doubles, as its kernel does not."""
+    batch, heads, length, _ = query.shape
+    dtype = torch.promote_types(query.dtype, torch.float32)
+    return torch.empty_like(query), query.new_empty(batch, length, heads, dtype=dtype).mT
+
+
 def _cudnn_convolution(x: Tensor, weight: Tensor, padding: Any, *options: Any) -> Tensor:
     stride, dilation, groups = options[:3]
     return torch.convolution(x, weight, None, stride, padding, dilation, False, [0], groups)
@@ -94,6 +101,7 @@ def _is_plain(x: Any, model: Any) -> bool:
 FAKE_RESULTS: dict[str, Callable[..., Any]] = {
     "_ctc_loss": _ctc_loss,
     "_ctc_loss.Tensor": _ctc_loss,
+    "_scaled_dot_product_flash_attention_for_cpu": _attention_on_cpu,
     "cudnn_convolution": _cudnn_convolution,
     "cudnn_convolution_transpose": _cudnn_transposed,
     "linalg_lstsq": _least_squares,
