@@ -54,7 +54,8 @@ def sources():
 
 
 def library_folder():
-    text = "".join([*map(Path.read_text, SOURCES), importlib.metadata.version("torch")])
+    files = *SOURCES, Path(__file__)
+    text = "".join([*map(Path.read_text, files), importlib.metadata.version("torch")])
     return ROOT / "build/mock_cuda" / hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
