@@ -343,6 +343,9 @@ def test_under_capture_an_optimiser_must_be_capturable(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "current_stream", lambda *_: Stream())
+    if torch.__version__ < "2.13":
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", Stream().is_capturing)
     batch = on_device((torch.randn(20, 3), torch.randn(20, 1)))
     plain, capturable = source(trainer(DEVICE)), source(trainer(DEVICE, capturable=True))
     for _ in range(3):
