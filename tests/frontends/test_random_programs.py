@@ -63,6 +63,16 @@ FOUND = {
     x = x * x
     return [x, x, y]
 """,
+    "a loop of no trips gives back what Python has read": """
+    def f():
+        class Local:
+            gain = 0.5
+        return y.sin()
+    x = f().sin()
+    for i in range(n):
+        y = x.tanh()
+    return [x, y]
+""",
     "an argument that a loop writes depends on the loop's result": """
     for i in range(n):
         x = x.sin()

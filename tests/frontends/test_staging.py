@@ -290,6 +290,34 @@ def test_stays_staged_where_nothing_can_tell(f):
     assert "loop(" in torch_anf.explain(f, leaf(3, 3), 12).stages["imported"]
 
 
+def passed_on_by_a_loop(x, y, n):
+    for _ in range(int(n)):
+        y = x.tanh()
+    return y
+
+
+def passed_on_by_a_branch(x, y, n):
+    return x.tanh() if n > 0 else y
+
+
+def viewed_by_a_branch(x, y, n):
+    return y.view_as(y) if n > 0 else y
+
+
+@pytest.mark.parametrize("f", [passed_on_by_a_loop, passed_on_by_a_branch])
+def test_a_gradient_for_an_input_that_is_passed_on_comes_from_its_other_uses(f):
+    compiled, y = source(f), leaf(3)
+    for n in map(torch.tensor, (2, 0)):
+        result = compiled(x := y.sin(), y, n)
+        assert (result is y) == (n == 0)
+    torch.testing.assert_close(torch.autograd.grad(x.sum(), result)[0], y.cos())
+
+
+def test_a_view_of_an_input_is_not_taken_for_it():
+    y = leaf(3)
+    assert source(viewed_by_a_branch)(y, y, torch.tensor(1)) is not y
+
+
 @may_fall_back
 def test_a_handler_sees_that_one_path_allows_no_view():
     def f(x):

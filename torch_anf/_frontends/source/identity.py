@@ -322,6 +322,19 @@ class JoiningRecorder(Recorder):
                     found.append(source)
         return found
 
+    def inputs_that_it_may_be(self, tensor: Tensor) -> list[Tensor]:
+        """Of a join's output. Empty if it may be a view of one, which has the same memory."""
+        if not self._has_joins:
+            return []
+        inputs = []
+        for item in self.objects_behind(tensor):
+            memory = self.memory(item)
+            if memory.birth == 0 and memory.tensor is item and item is not tensor:
+                inputs.append(item)
+            elif memory.birth == 0 or (memory.join and memory.tensor is not item):
+                return []
+        return inputs
+
     def blame_for_changes(self) -> Site | None:
         if not self._changed:
             return None

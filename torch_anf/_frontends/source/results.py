@@ -154,7 +154,8 @@ class _Describer:
                 return self.part(Fetched(given.slot))
             if m.grads.is_freed(value):
                 return self._once(id(value), value, self._freed)
-            return self._result(value, m.recorder.operand(m.recorder.faked(value)))
+            result = self._result(value, m.recorder.operand(m.recorder.faked(value)))
+            return self._or_an_input(result, value)
         if isinstance(value, Number) and value.numpy:
             return self._call(numbers.class_of(m, value), [numbers.with_numpy_flag(value, False)])
         if numbers.may_be_int(value):
@@ -178,6 +179,20 @@ class _Describer:
         if isinstance(value, tuple | slice | Text | types.MethodType):
             return self._immutable(value)
         return self._once(id(value), value, self._mutable)
+
+    def _or_an_input(self, result: _Part, tensor: Tensor) -> _Part:
+        """A loop of no trips, or a branch, may give back an input. The caller must then get that
+        very tensor, since a gradient for it also comes from its other uses."""
+        m = self._m
+        if m.recorder.is_transformed or not tensor.requires_grad:
+            return result
+        found = m.recorder.inputs_that_it_may_be(tensor)
+        slots = [Fetched(given.slot) for given in map(m.outside.input_for, found) if given]
+        if len(slots) < len(found) or not any(x.requires_grad for x in found):
+            return result
+        m.compared_slots += len(slots)
+        inputs = self._tuple(slots)
+        return lambda run: _input_or(result(run), inputs(run))
 
     def _once(self, key: Any, value: Any, describe: Callable[[Any, int], _Part]) -> _Part:
         """The part that `describe` gives must put its object in `made`, under the given number."""
@@ -313,6 +328,14 @@ class _Describer:
             return cell
 
         return make
+
+
+def _input_or(result: Tensor, inputs: Sequence[Any]) -> Tensor:
+    """The input whose memory the result has, if there is just one."""
+    if type(result) is not Tensor or not result.numel():  # As when export traces.
+        return result
+    same = {id(x): x for x in inputs if x is not None and result.is_set_to(x)}
+    return same.popitem()[1] if len(same) == 1 else result
 
 
 def _text(formats: list[Any], *values: Any) -> str:
