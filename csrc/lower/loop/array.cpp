@@ -13,8 +13,7 @@ int64_t constant_of(const Size& size) {
 }
 
 Array moved(Frame& frame, Array plain, int64_t dim, ir::Value steps) {
-  const ir::Value stride = frame.value_of(plain.strides()[dim] * item_bytes(plain.dtype));
-  plain.pieces[0].data = ir::offset(plain.data(), steps * stride);
+  plain.pieces[0].data = stepped(frame, plain, dim, plain.data(), steps);
   return plain;
 }
 
@@ -44,6 +43,18 @@ Array viewed(Frame& frame, const Array& base, const TensorType& type, const Size
   Array view = Array::plain(type, data, base.pieces[0].buffer);
   view.present = base.present;
   return view;
+}
+
+ir::Value stepped(Frame& frame, const Array& plain, int64_t dim, ir::Value pointer,
+                  ir::Value steps) {
+  const ir::Value stride = frame.value_of(plain.strides()[dim] * item_bytes(plain.dtype));
+  return ir::offset(pointer, steps * stride);
+}
+
+Array slice_of(Frame& frame, const Array& plain, int64_t dim, int64_t start, int64_t length) {
+  TensorType type = plain.type();
+  type.sizes[dim] = length;
+  return viewed(frame, plain, type, plain.strides()[dim] * start);
 }
 
 Array transposed(const Array& matrix) {

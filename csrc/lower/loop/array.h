@@ -46,8 +46,13 @@ struct Array {
   Presence present;   // If it is absent, its memory may hold anything.
 };
 
+// A pointer into a plain array, some steps further along one of its dimensions.
+ir::Value stepped(Frame& frame, const Array& plain, int64_t dim, ir::Value pointer,
+                  ir::Value steps);
+
 // A plain array's memory, as another type.
 Array viewed(Frame& frame, const Array& base, const TensorType& type, const Size& offset);
+Array slice_of(Frame& frame, const Array& plain, int64_t dim, int64_t start, int64_t length);
 Array transposed(const Array& matrix);
 // Its stride is then negative, which only nests can read.
 Array reversed(Frame& frame, const Array& plain, int64_t dim);

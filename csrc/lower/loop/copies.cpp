@@ -14,12 +14,6 @@ std::optional<Ints> ints_in(const Node* list) {
   return found;
 }
 
-Array slice_of(Frame& frame, const Array& plain, int64_t dim, int64_t start, int64_t length) {
-  TensorType type = plain.type();
-  type.sizes[dim] = length;
-  return viewed(frame, plain, type, plain.strides()[dim] * start);
-}
-
 // Each gives false unless it surely fills `out` as ATen would.
 bool flip(Values& values, const Node* call, const Array& out) {
   Array from = values.plain(call->operand(0));

@@ -7,6 +7,7 @@
 #include "lower/loop/tensors.h"
 #include "lower/loop/walk.h"
 #include "ops/shapes.h"
+#include "ops/updates.h"
 
 namespace anf::vm::loop {
 namespace {
@@ -36,7 +37,7 @@ bool covers(const Shape& sizes, const Shape& part, int64_t ignored = -1) {
 }
 
 auto first_slice(Frame& frame, int64_t dim) {
-  return [&frame, dim](const Array& whole) { return first_along(frame, whole, dim); };
+  return [&frame, dim](const Array& whole) { return slice_of(frame, whole, dim, 0, 1); };
 }
 
 // Of gather and scatter. Here and below, `options` are an operator's operands after the first.
@@ -161,10 +162,11 @@ Array scattered_values(Values& values, std::string_view name, NodeSpan options, 
   return values.copy_of(Array::filled(dtype, values.array(options[1]).sizes, *number));
 }
 
-void emit_scatter(Values& values, std::string_view name, NodeSpan options, const Array& source,
+void emit_scatter(Values& values, const Primitive& scatter, NodeSpan options, const Array& source,
                   const Array& whole) {
-  const bool is_put = name == "index_put";
-  const bool takes_slices = name == "index_add";
+  const ScatterTraits traits = scatter_traits(scatter);
+  const bool is_put = traits.indexing == Indexing::Subscripts;
+  const bool takes_slices = traits.indexing == Indexing::Slices;
   const auto find = is_put ? picks_subscripted : takes_slices ? picks_of_slices : picks_along;
   const std::optional<Picks> picks = find(values, options, whole.sizes);
   const Value* accumulates = is_put ? options[2]->type.constant() : nullptr;
@@ -174,9 +176,9 @@ void emit_scatter(Values& values, std::string_view name, NodeSpan options, const
   };
   if (!picks || !fits(picks->shape) || source.dtype != whole.dtype ||
       !is_float_or_double(whole.dtype)) {
-    throw NoCode(std::string(name));
+    throw NoCode(scatter.name);
   }
-  const bool adds = accumulates ? accumulates->number() == 1 : name.ends_with("add");
+  const bool adds = traits.adds || (accumulates && accumulates->number() == 1);
   Frame& frame = values.frame();
   frame.builder.when(source.present ? *source.present : frame.builder.boolean(true), [&] {
     each_pick(frame, *picks, whole, source, [&](ir::Value to, ir::Value from) {
@@ -199,7 +201,7 @@ bool emit_gathers(Values& values, const Node* call) {
   const Array start = values.array(call->operand(0));
   Array out = values.output_for(call);
   emit_copy(values.frame(), start, out);
-  emit_scatter(values, name, options, source, out);
+  emit_scatter(values, *call->primitive(), options, source, out);
   out.present = both(source.present, start.present);
   values.define(call, out);
   return true;

@@ -280,6 +280,69 @@ std::optional<Array> with_addend(Values& values, const Node* call, const Node* a
   return sum;
 }
 
+// A WriteAt or an AddAt, taken apart.
+struct Update {
+  const Node* call;
+  bool is_sum;
+  const Primitive* how;  // The operator that writes to the part, if one does.
+  NodeSpan options;      // That operator's, or else the value.
+  std::vector<Subscript> path;
+};
+
+// The memory that an update writes to. A value that lies in it is first copied out.
+Array destination(Values& values, const Node* call, Array& value) {
+  Array whole = writable(values, call->operand(0), call);
+  if (!is_float_or_double(whole.dtype)) throw NoCode("a write to a tensor of ints");
+  if (std::ranges::count(value.pieces, whole.pieces[0].buffer, &Array::Piece::buffer) > 0) {
+    value = values.copy_of(value);
+  }
+  return whole;
+}
+
+Array with_scattered(Values& values, const Update& update) {
+  const DType dtype = sized_type(update.call).dtype;
+  Array value = scattered_values(values, update.how->name, update.options, dtype);
+  Array whole = destination(values, update.call, value);
+  Array part = whole;
+  for (const Subscript& subscript : update.path) part = part_of(values, part, subscript, kUnknown);
+  if (update.is_sum) fill_if_absent(values.frame(), whole);
+  emit_scatter(values, *update.how, update.options, value, part);
+  whole.present = (update.is_sum ? either : both)(whole.present, value.present);
+  return whole;
+}
+
+Array with_part(Values& values, const Update& update) {
+  const Node* given = update.options[0];
+  if (update.is_sum) {
+    if (auto lazy = with_addend(values, update.call, given, update.path)) return std::move(*lazy);
+  }
+  const bool is_tensor = given->type.is(Kind::Tensor);
+  Array value = is_tensor ? values.array(given) : Array();
+  Array whole = destination(values, update.call, value);
+  Array part = whole;
+  for (const Subscript& subscript : update.path) {
+    // Only the value can tell the length of a slice whose bounds are run-time ints.
+    const bool is_told =
+        &subscript == &update.path.back() && value.rank() == part.rank() && !subscript.is_select;
+    const Size length =
+        is_told ? value.sizes[dim_in(subscript.operands[0], part.rank())] : kUnknown;
+    part = part_of(values, part, subscript, length);
+  }
+  if (update.how ? !surely_broadcasts(value.sizes, part.sizes) : value.sizes != part.sizes) {
+    throw NoCode("sizes that don't fit");
+  }
+  Frame& frame = values.frame();
+  if (update.is_sum) {
+    fill_if_absent(frame, whole);
+    const ir::Value is_there = value.present ? *value.present : frame.builder.boolean(true);
+    frame.builder.when(is_there, [&] { emit_add(frame, value, part); });
+  } else {
+    emit_copy(frame, is_tensor ? Nest::Input(value) : values.number(given), part);
+  }
+  whole.present = (update.is_sum ? either : both)(whole.present, value.present);
+  return whole;
+}
+
 }  // namespace
 
 bool emit_view(Values& values, const Node* call) {
@@ -321,56 +384,16 @@ void fill_if_absent(Frame& frame, const Array& sum) {
 
 bool emit_update(Values& values, const Node* call) {
   if (!updated_operand(call)) return false;
-  const bool is_sum = call->calls(Op::AddAt);
   const size_t first = position_of_how(call->primitive()->op) + 1;
-  const auto* how = call->operand(first - 1)->value.as<std::string>();
-  const bool scatters = how && primitive(*how)->traits.in_place;
-  const NodeSpan options = call->operands().subspan(first);
-  const Node* given = options[0];
-  std::vector<Subscript> path;
-  for (size_t i = first + (how ? primitive(*how)->arguments.size() - 1 : 1);
-       i < call->operands().size(); i += kStepOperands) {
-    path.emplace_back(call, i, call->operand(i + 3)->type.is(Kind::None));
+  const auto* name = call->operand(first - 1)->value.as<std::string>();
+  const Primitive* how = name ? primitive(*name) : nullptr;
+  Update update{call, call->calls(Op::AddAt), how, call->operands().subspan(first)};
+  for (size_t i = first + (how ? how->arguments.size() - 1 : 1); i < call->operands().size();
+       i += kStepOperands) {
+    update.path.emplace_back(call, i, call->operand(i + 3)->type.is(Kind::None));
   }
-  if (auto lazy = is_sum && !scatters ? with_addend(values, call, given, path) : std::nullopt) {
-    values.define(call, std::move(*lazy));
-    return true;
-  }
-
-  const bool is_tensor = given->type.is(Kind::Tensor);
-  Array value = scatters    ? scattered_values(values, *how, options, sized_type(call).dtype)
-                : is_tensor ? values.array(given)
-                            : Array();
-  Array whole = writable(values, call->operand(0), call);
-  if (!is_float_or_double(whole.dtype)) throw NoCode("a write to a tensor of ints");
-  if (std::ranges::count(value.pieces, whole.pieces[0].buffer, &Array::Piece::buffer) > 0) {
-    value = values.copy_of(value);
-  }
-  Array part = whole;
-  for (const Subscript& subscript : path) {
-    // Only the value can tell the length of a slice whose bounds are run-time ints.
-    const bool is_told = !scatters && &subscript == &path.back() && value.rank() == part.rank() &&
-                         !subscript.is_select;
-    const Size length =
-        is_told ? value.sizes[dim_in(subscript.operands[0], part.rank())] : kUnknown;
-    part = part_of(values, part, subscript, length);
-  }
-  if (!scatters &&
-      (how ? !surely_broadcasts(value.sizes, part.sizes) : value.sizes != part.sizes)) {
-    throw NoCode("sizes that don't fit");
-  }
-  Frame& frame = values.frame();
-  if (is_sum) fill_if_absent(frame, whole);
-  if (scatters) {
-    emit_scatter(values, *how, options, value, part);
-  } else if (is_sum) {
-    const ir::Value is_there = value.present ? *value.present : frame.builder.boolean(true);
-    frame.builder.when(is_there, [&] { emit_add(frame, value, part); });
-  } else {
-    emit_copy(frame, is_tensor ? Nest::Input(value) : values.number(given), part);
-  }
-  whole.present = (is_sum ? either : both)(whole.present, value.present);
-  values.define(call, whole);
+  const bool scatters = how && how->traits.in_place;
+  values.define(call, scatters ? with_scattered(values, update) : with_part(values, update));
   return true;
 }
 

@@ -136,7 +136,7 @@ bool emit_scans(Values& values, const Node* call) {
 
   Item results;
   std::vector<Array> outputs;
-  std::vector<Array> starts = {first_along(frame, input, dim)};
+  std::vector<Array> starts = {slice_of(frame, input, dim, 0, 1)};
   for (const Type& type : types) {
     const TensorType* result = type.tensor();
     if (!result || !result->has_sizes()) return false;
@@ -147,7 +147,7 @@ bool emit_scans(Values& values, const Node* call) {
     results.elements.push_back({out});
     if (is_whole) out = viewed(frame, out, TensorType::dense(out.dtype, c10::kCPU, {1}), 0);
     outputs.push_back(out.rank() < input.rank() ? unsqueezed(out, dim) : out);
-    starts.push_back(first_along(frame, outputs.back(), dim));
+    starts.push_back(slice_of(frame, outputs.back(), dim, 0, 1));
   }
   each_element(frame, starts[0].sizes, starts, [&](const ir::Values& at) {
     scan->emit({frame, call, input, outputs, dim, at[0], {at.begin() + 1, at.end()}});

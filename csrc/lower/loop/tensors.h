@@ -22,7 +22,7 @@ bool emit_update(Values& values, const Node* call);
 // For a scatter, an index_put or an index_add, given its operands after the first: the values that
 // it writes, and the code that writes them to `whole` unless they are absent.
 Array scattered_values(Values& values, std::string_view name, NodeSpan options, DType dtype);
-void emit_scatter(Values& values, std::string_view name, NodeSpan options, const Array& source,
+void emit_scatter(Values& values, const Primitive& scatter, NodeSpan options, const Array& source,
                   const Array& whole);
 
 // Whether its nests may have sizes that none of its tensors has, such as a padded one.

@@ -31,16 +31,4 @@ void each_element(Frame& frame, const Shape& shape, const std::vector<Array>& ar
   walk_from(0, frame, shape, arrays, pointers, visit);
 }
 
-ir::Value stepped(Frame& frame, const Array& plain, int64_t dim, ir::Value pointer,
-                  ir::Value steps) {
-  return ir::offset(pointer,
-                    steps * frame.value_of(plain.strides()[dim] * item_bytes(plain.dtype)));
-}
-
-Array first_along(Frame& frame, const Array& plain, int64_t dim) {
-  TensorType type = plain.type();
-  type.sizes[dim] = 1;
-  return viewed(frame, plain, type, 0);
-}
-
 }  // namespace anf::vm::loop

@@ -10,13 +10,6 @@ namespace anf::vm::loop {
 void each_element(Frame& frame, const Shape& shape, const std::vector<Array>& arrays,
                   const std::function<void(const ir::Values& pointers)>& visit);
 
-// The pointer into an array, some steps further along one of its dimensions.
-ir::Value stepped(Frame& frame, const Array& plain, int64_t dim, ir::Value pointer,
-                  ir::Value steps);
-
-// A plain array's first slice along a dimension, which it keeps.
-Array first_along(Frame& frame, const Array& plain, int64_t dim);
-
 inline ir::Value element_at(const Array& array, ir::Value pointer) {
   return ir::load({scalar_of(array.dtype)}, {pointer});
 }
