@@ -242,14 +242,16 @@ def replaces_data(x):
 REFUSED_GRAPHS = {
     "vmap": lambda x: torch.func.vmap(torch.sin_)(x.clone()),
     "jvp": lambda x: torch.func.jvp(torch.neg_, (x.clone(),), (x.clone(),)),
+    "new data": replaces_data,
 }
-if torch.__version__ < "2.14":  # Later, Dynamo keeps it out of the graph.
-    REFUSED_GRAPHS["new data"] = replaces_data
 
 
 @pytest.mark.parametrize("name", REFUSED_GRAPHS)
 def test_refused_graph_gives_eagers_answer(name):
-    assert fallbacks(lambda: assert_parity(REFUSED_GRAPHS[name], lambda: leaf(3, 2), build=lenient))
+    f = REFUSED_GRAPHS[name]
+    found = fallbacks(lambda: assert_parity(f, lambda: leaf(3, 2), build=lenient))
+    is_left_out_by_dynamo = f is replaces_data and torch.__version__ >= "2.14"
+    assert found or is_left_out_by_dynamo
 
 
 def test_abandoned_recording_restores_the_modes():
