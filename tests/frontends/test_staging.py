@@ -304,9 +304,18 @@ def viewed_by_a_branch(x, y, n):
     return y.view_as(y) if n > 0 else y
 
 
-@pytest.mark.parametrize("f", [passed_on_by_a_loop, passed_on_by_a_branch])
-def test_a_gradient_for_an_input_that_is_passed_on_comes_from_its_other_uses(f):
-    compiled, y = source(f), leaf(3)
+def viewed_by_a_loop(x, y, n):
+    for _ in range(int(n)):
+        y = x.view_as(x)
+    return y
+
+
+@pytest.mark.parametrize("is_contiguous", [True, False])
+@pytest.mark.parametrize(
+    "f", [passed_on_by_a_loop, passed_on_by_a_branch, viewed_by_a_branch, viewed_by_a_loop]
+)
+def test_a_gradient_for_an_input_that_is_passed_on_comes_from_its_other_uses(f, is_contiguous):
+    compiled, y = source(f), leaf(3, 3) if is_contiguous else leaf(3, 3).t()
     for n in map(torch.tensor, (2, 0)):
         result = compiled(x := y.sin(), y, n)
         assert (result is y) == (n == 0)
@@ -316,6 +325,19 @@ def test_a_gradient_for_an_input_that_is_passed_on_comes_from_its_other_uses(f):
 def test_a_view_of_an_input_is_not_taken_for_it():
     y = leaf(3)
     assert source(viewed_by_a_branch)(y, y, torch.tensor(1)) is not y
+
+
+def test_a_result_that_may_be_an_input_or_its_twin_is_the_right_one():
+    def either(x, y, n):
+        return x if n > 0 else y
+
+    compiled, x, y = torch_anf.compile(either), leaf(3), leaf(3)
+    assert compiled(x, y, torch.tensor(1)) is x
+    with pytest.warns(torch_anf.FallbackWarning, match="either of two inputs"):
+        assert compiled(twin := y.view_as(y), y, torch.tensor(1)) is twin
+    assert compiled(twin, y, torch.tensor(0)) is y
+    mapped = torch.vmap(compiled, (0, 0, None))(rows := leaf(2, 3), leaf(2, 3), torch.tensor(1))
+    assert torch.equal(mapped, rows)
 
 
 @may_fall_back

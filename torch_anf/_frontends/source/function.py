@@ -87,10 +87,10 @@ class Variants(VariantCache):
         recording = self.record_with((root[0], *examples), call_root, {}, unknown)
         m, values = recording.m, [] if recording.refusal else recording.finished[1].values
         is_known = all(x is not None and all(type(n) is int for n in x.shape) for x in values)
-        has_objects = len(m.wanted_slots) > m.compared_slots
+        has_objects = len(m.wanted_slots) > sum(map(len, m.candidates))
         if not values or not is_known or has_objects or m.effects or m.recorder.written:
             _compat.break_graph()
-        return recording.finished[1].make(list(map(_like, values)), [None] * m.compared_slots)[0]
+        return recording.finished[1].make(list(map(_like, values)), [None] * len(m.wanted_slots))[0]
 
 
 def _like(fake: Tensor) -> Tensor:

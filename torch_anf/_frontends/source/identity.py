@@ -323,17 +323,15 @@ class JoiningRecorder(Recorder):
         return found
 
     def inputs_that_it_may_be(self, tensor: Tensor) -> list[Tensor]:
-        """Of a join's output. Empty if it may be a view of one, which has the same memory."""
-        if not self._has_joins:
-            return []
-        inputs = []
-        for item in self.objects_behind(tensor):
-            memory = self.memory(item)
-            if memory.birth == 0 and memory.tensor is item and item is not tensor:
-                inputs.append(item)
-            elif memory.birth == 0 or (memory.join and memory.tensor is not item):
-                return []
-        return inputs
+        """Of a join's output."""
+        others = self.objects_behind(tensor)[1:] if self._has_joins else ()
+        return [x for x in others if self.memory(x).birth == 0 and self.memory(x).tensor is x]
+
+    def blame_for_view_of_input(self, tensor: Tensor) -> Site | None:
+        """Its join, if it may be a view of an input, which may look just like the input."""
+        join = self.memory(tensor).join
+        views = (x for x in self.objects_behind(tensor) if self.memory(x).tensor is not x)
+        return join[0].site if join and any(self.may_share_memory(x, ()) for x in views) else None
 
     def blame_for_changes(self) -> Site | None:
         if not self._changed:

@@ -1,6 +1,5 @@
 """Supplies the abstract methods of state.py, from the modules that know each construct."""
 
-import ast
 import functools
 import operator
 import types
@@ -142,8 +141,7 @@ class Interpreter(Machine):
             raise hints.learn(hints.entered, site, site)
         for site in recorder.regions_round_every_write():
             if site not in hints.entered:
-                is_loop = isinstance(site, ast.For | ast.While)
-                raise hints.learn(hints.entered if is_loop else hints.unstaged, site, site)
+                raise hints.assume_entry(site)
         for x in results if len(results) > 1 and recorder.written else ():
             if site := recorder.blame_for_rewrites(x, results):
                 raise hints.peel_last(site)

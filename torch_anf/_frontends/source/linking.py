@@ -28,11 +28,12 @@ from torch_anf._frontends.source.autograd.engine import Engine
 from torch_anf._frontends.source.causes import Causes
 from torch_anf._frontends.source.guards import Input
 from torch_anf._frontends.source.machine import Machine
-from torch_anf._frontends.source.results import Template
+from torch_anf._frontends.source.results import Template, has_same_elements
 from torch_anf._frontends.source.state import Exit, Maker
 from torch_anf._frontends.source.values import Number
 
 RAISED_IN_TRY = "a try statement around operators, one of which raised"
+TWIN_INPUTS = "a result that may be either of two inputs, one of which is a view of the other"
 
 # The errors that come from a program's data, and so would come in eager too.
 _FROM_DATA = _C.Exit, ArithmeticError, ValueError, IndexError, torch.linalg.LinAlgError  # type: ignore[attr-defined]
@@ -98,6 +99,8 @@ class Variant:
     # Each gradient for inputs, by their places among the others, and its paths outside the call.
     gradients: Sequence[tuple[InnerGradient, tuple[Path, ...]]] = ()
     gaining_grad: Sequence[int] = ()
+    # Pairs of the others that one result may be. Its memory must tell which it is.
+    rivals: Sequence[tuple[int, int]] = ()
     written_early: Sequence[int] = ()  # The arguments that a piece before the last writes to.
     may_rerun_draws: bool = False
     handler: Location | None = None
@@ -112,6 +115,10 @@ class Variant:
         for gradient, paths in self.gradients:
             if gradient.outside_paths(others) != paths:
                 raise WrongAssumption
+        for a, b in self.rivals:
+            if not _compat.is_under_transform() and has_same_elements(others[a], others[b]):
+                reporter.report(TWIN_INPUTS, self.location)
+                raise Refused(None)
         state = _compat.random_state(fetched) if self.may_rerun_draws else None
         before = [_Snapshot(fetched[i]) for i in self.written_early] if self.written_early else ()
         if self.gaining_grad:
@@ -400,6 +407,7 @@ def link(
         exits=m.exits,
         gradients=gradients,
         gaining_grad=gaining_grad,
+        rivals=[pair for places in m.candidates for pair in itertools.combinations(places, 2)],
         written_early=[i for i, x in enumerate(inputs) if x in written_early],
         may_rerun_draws=draws and bool(may_give_up or has_effects),
         has_effects=has_effects,

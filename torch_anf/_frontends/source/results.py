@@ -47,6 +47,7 @@ _CONSTANTS = (
     ),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 )
+_PLAIN_TENSORS = Tensor, torch.nn.Parameter
 CONVERSIONS: dict[int, Callable[[Any], Any]] = {-1: lambda x: x, 115: str, 114: repr, 97: ascii}
 
 
@@ -190,8 +191,11 @@ class _Describer:
         slots = [Fetched(given.slot) for given in map(m.outside.input_for, found) if given]
         if len(slots) < len(found) or not any(x.requires_grad for x in found):
             return result
-        m.compared_slots += len(slots)
+        if site := m.recorder.blame_for_view_of_input(tensor):
+            raise m.hints.assume_entry(site)
+        first = len(m.wanted_slots)
         inputs = self._tuple(slots)
+        m.candidates.append(range(first, len(m.wanted_slots)))
         return lambda run: _input_or(result(run), inputs(run))
 
     def _once(self, key: Any, value: Any, describe: Callable[[Any, int], _Part]) -> _Part:
@@ -331,11 +335,13 @@ class _Describer:
 
 
 def _input_or(result: Tensor, inputs: Sequence[Any]) -> Tensor:
-    """The input whose memory the result has, if there is just one."""
-    if type(result) is not Tensor or not result.numel():  # As when export traces.
-        return result
-    same = {id(x): x for x in inputs if x is not None and result.is_set_to(x)}
-    return same.popitem()[1] if len(same) == 1 else result
+    return next((x for x in inputs if has_same_elements(result, x)), result)
+
+
+def has_same_elements(a: Any, b: Any) -> bool:
+    """At the same addresses. A tensor that is empty, or that export is tracing, has none."""
+    are_real = type(a) in _PLAIN_TENSORS and type(b) in _PLAIN_TENSORS
+    return are_real and a.is_set_to(b) and a.numel() > 0
 
 
 def _text(formats: list[Any], *values: Any) -> str:

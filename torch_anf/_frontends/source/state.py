@@ -88,7 +88,8 @@ class State(ABC):
         self.activations: list[Activation] = []
         self.exits: list[Exit] = []
         self.wanted_slots: list[int] = []
-        self.compared_slots = 0  # How many of those are only compared with a result.
+        # For each result that may be an input, the places of those inputs among the wanted.
+        self.candidates: list[range] = []
         self.effects: list[tuple[Any, ...]] = self.heap.born([])  # Carried out after a run.
         self.has_effects = False  # Those or writes to outside objects. Known at the end.
         self.context: dict[Any, Any] = self.heap.born({})  # What context variables were set to.

@@ -195,6 +195,11 @@ class StagingHints:
         is_counted = isinstance(site, ast.For)
         return self.learn(self.last_peeled if is_counted else self.unstaged, site, site)
 
+    def assume_entry(self, site: Site) -> Restart:
+        """Whether a loop makes a trip, or which way a branch goes, is then known."""
+        is_loop = isinstance(site, ast.For | ast.While)
+        return self.learn(self.entered if is_loop else self.unstaged, site, site)
+
     def unstage(self, site: Site) -> Restart:
         return self.learn(self.unstaged, site, site)
 
