@@ -87,6 +87,17 @@ def test_explain_shows_kernels_that_can_be_read_back():
     assert _C.kernel_text(forward) == forward and _C.kernel_text(backward) == backward
 
 
+@pytest.mark.parametrize("size, is_prefetched", [(256, False), (8192, True)])
+def test_only_long_operands_are_prefetched(size, is_prefetched):
+    def decay(x):
+        for _ in range(20):
+            x = x - 0.1 * x * x
+        return x.sum()
+
+    text = torch_anf.explain(decay, leaf(size)).stages["kernels"]
+    assert ("prefetch" in text) == is_prefetched
+
+
 def test_the_code_compiles_for_aarch64():
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()

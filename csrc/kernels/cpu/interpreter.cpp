@@ -75,7 +75,7 @@ class Interpreter {
         if (const int status = repeat(instruction)) return status;
       } else if (instruction.op == Op::While) {
         if (const int status = repeat_while(instruction)) return status;
-      } else {
+      } else if (instruction.op != Op::Prefetch) {
         const ir::Id typed = instruction.results.empty() ? x[instruction.op == Op::Store ? 1 : 2]
                                                          : instruction.results[0];
         with_lane(types_[typed].scalar, [&]<class T>(T) { execute<T>(instruction, typed); });

@@ -44,24 +44,25 @@ enum class Op : uint8_t {
   // These give Bools. Only NotEqual holds for a NaN.
   Less, LessEqual, Equal, NotEqual,
   // clang-format on
-  Select,   // mask, a, b
-  Convert,  // To the nearest value of another type.
-  Bitcast,  // The same bits as another type.
-  Splat,    // A scalar in every lane.
-  Extract,  // The result's count of lanes, from lane `immediate` on.
-  Insert,   // vector, scalar: puts it in lane `immediate`
-  Shuffle,  // a, b, and for each lane a constant: which it takes of a's lanes and then b's
-  Any,      // Whether any lane is true.
-  Offset,   // pointer, bytes
-  Load,     // pointer [, mask, otherwise]. No lane outside the mask is touched.
-  Store,    // pointer, value [, mask]
-  Gather,   // pointer, bytes for each lane, mask, otherwise
-  Scatter,  // pointer, bytes for each lane, value, mask
-  Call,     // function, pointer, pointer: calls a C function that returns an I32
-  Require,  // Returns the status `immediate` unless its operand is true.
-  If,       // condition: the results of the first block, or else of the second
-  For,      // begin, end, carries...: runs the block on (i, carries...) in steps of `immediate`
-  While,    // go, carries...: runs the block on the carries. It yields the next go, and them.
+  Select,    // mask, a, b
+  Convert,   // To the nearest value of another type.
+  Bitcast,   // The same bits as another type.
+  Splat,     // A scalar in every lane.
+  Extract,   // The result's count of lanes, from lane `immediate` on.
+  Insert,    // vector, scalar: puts it in lane `immediate`
+  Shuffle,   // a, b, and for each lane a constant: which it takes of a's lanes and then b's
+  Any,       // Whether any lane is true.
+  Offset,    // pointer, bytes
+  Load,      // pointer [, mask, otherwise]. No lane outside the mask is touched.
+  Store,     // pointer, value [, mask]
+  Gather,    // pointer, bytes for each lane, mask, otherwise
+  Scatter,   // pointer, bytes for each lane, value, mask
+  Prefetch,  // pointer, which may be any address: asks for its line to be cached
+  Call,      // function, pointer, pointer: calls a C function that returns an I32
+  Require,   // Returns the status `immediate` unless its operand is true.
+  If,        // condition: the results of the first block, or else of the second
+  For,       // begin, end, carries...: runs the block on (i, carries...) in steps of `immediate`
+  While,     // go, carries...: runs the block on the carries. It yields the next go, and them.
   // Only a device has these. There each thread of each block of threads runs the whole function.
   ThreadIndex,  // Within its block.
   BlockIndex,

@@ -214,6 +214,11 @@ class LlvmPrinter {
            << ", !prof !0\n";
       return start(next);
     }
+    if (effect.op == Op::Prefetch) {
+      // For reading, into every level of the cache, as data.
+      call("void", "prefetch.p0", {operand(x[0]), {"i32", "0"}, {"i32", "3"}, {"i32", "1"}});
+      return;
+    }
     const bool is_scatter = effect.op == Op::Scatter;
     const Type type = types_[x[is_scatter ? 2 : 1]];
     const Operand value = to_memory(x[is_scatter ? 2 : 1]);

@@ -282,8 +282,19 @@ class NestEmitter {
     set_partials(b_.choose(*is_interior_, [&] { return side(true); }, [&] { return side(false); }));
   }
 
+  // The processor's own prefetching starts afresh on each page, and then leaves the loop waiting.
+  void prefetch(const Cursors& cursors) {
+    constexpr int64_t kLine = 64, kAhead = 2048;
+    for (size_t i = 0; i < cursors.size(); ++i) {
+      if (!plan_.is_streamed(i)) continue;
+      for (int64_t at = 0; at < plan_.lanes * bytes_of(plan_.streams[i]->element); at += kLine)
+        b_.add_effect(Op::Prefetch, {offset(cursors[i].pointer, kAhead + at)});
+    }
+  }
+
   // Everything is read before anything is written, since an output may lie where an input does.
   void emit_body(const Cursors& cursors) {
+    prefetch(cursors);
     std::vector<int> wanted;
     for (const Nest::Output& output : nest_.outputs) wanted.push_back(output.step);
     const Values steps = compute_steps(b_, nest_.steps, wanted, {nest_.compute, plan_.lanes},

@@ -1,6 +1,7 @@
 #include "kernels/ir/schedule.h"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 
 namespace anf::kernels::ir {
@@ -97,6 +98,18 @@ bool Schedule::reaches_interior(size_t stream) const {
     const auto [first, last] = axis.interior();
     return axis.begin[stream].hint() <= first && axis.end[stream].hint() >= last;
   });
+}
+
+bool Schedule::is_streamed(size_t stream) const {
+  // Far less than a cache holds, since a loop's saved values are each small, and together large.
+  constexpr int64_t kLeastBytes = 16'384;
+  if (vector_level + 1 != axes.size()) return false;
+  int64_t elements = 1;
+  for (const Axis& axis : std::views::reverse(axes)) {
+    if (axis.strides[stream].hint() != elements) break;
+    elements *= likely(axis.extent);
+  }
+  return elements * bytes_of(streams[stream]->element) >= kLeastBytes;
 }
 
 // So that memory is walked in order, as far as the streams agree on one.

@@ -33,6 +33,8 @@ class Schedule {
   // How many times each of its elements is stored.
   Size visits(size_t output) const;
   bool reaches_interior(size_t stream) const;
+  // Whether it is walked in order over several pages, which repays prefetching.
+  bool is_streamed(size_t stream) const;
   // Roughly, for the likely sizes.
   double cycles() const;
 

@@ -12,13 +12,13 @@ namespace anf::kernels::ir {
 namespace {
 
 constexpr auto kOpNames = std::to_array<std::string_view>(
-    {"constant",   "iota",        "neg",       "abs",     "sqrt",  "floor",        "ceil",
-     "add",        "sub",         "mul",       "div",     "and",   "or",           "xor",
-     "shift_left", "shift_right", "fma",       "library", "less",  "less_equal",   "equal",
-     "not_equal",  "select",      "convert",   "bitcast", "splat", "extract",      "insert",
-     "shuffle",    "any",         "offset",    "load",    "store", "gather",       "scatter",
-     "call",       "require",     "if",        "for",     "while", "thread_index", "block_index",
-     "shared",     "barrier",     "atomic_add"});
+    {"constant",    "iota",        "neg",     "abs",       "sqrt",  "floor",      "ceil",
+     "add",         "sub",         "mul",     "div",       "and",   "or",         "xor",
+     "shift_left",  "shift_right", "fma",     "library",   "less",  "less_equal", "equal",
+     "not_equal",   "select",      "convert", "bitcast",   "splat", "extract",    "insert",
+     "shuffle",     "any",         "offset",  "load",      "store", "gather",     "scatter",
+     "prefetch",    "call",        "require", "if",        "for",   "while",      "thread_index",
+     "block_index", "shared",      "barrier", "atomic_add"});
 static_assert(kOpNames.size() == static_cast<size_t>(Op::AtomicAdd) + 1);
 
 constexpr auto kScalarNames =

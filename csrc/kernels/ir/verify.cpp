@@ -106,6 +106,7 @@ class Verifier {
 
   static bool effect_fits(Op op, const Types& x) {
     if (op == Op::Require) return x == Types{kCondition};
+    if (op == Op::Prefetch) return x == Types{kAddress};
     if (op == Op::Barrier) return x.empty();
     if (op == Op::AtomicAdd) return x.size() == 2 && x[0] == kAddress && x[1].is_float();
     if (op == Op::Store && x.size() >= 2) {
