@@ -166,21 +166,39 @@ class Planner {
     }
   }
 
-  void add(size_t index, Node* call) {
+  void add_call(size_t index, Node* call) {
     SegmentCalls& segment = layout_.segments[index];
     for (Node* operand : call->operands()) {
       if (operand->calls(Op::Tuple) && known_[index].insert(operand).second)
         segment.calls.push_back(operand);
     }
     segment.calls.push_back(call);
-    segment_of_[call] = index;
     known_[index].insert(call);
+  }
+
+  void add(size_t index, Node* call) {
+    SegmentCalls& segment = layout_.segments[index];
+    for (Node* operand : gradient_operands(call)) add_inner_view(index, operand);
+    add_call(index, call);
+    segment_of_[call] = index;
     if (exposed_.contains(call)) make_output(call);
     for (Node* operand : gradient_operands(call)) {
       if (!known_[index].insert(operand).second) continue;
       segment.inputs.push_back(operand);
       if (segment_of_.contains(operand)) make_output(operand);
     }
+  }
+
+  // A list may put a result in one segment with a call that reads a view of it. That view is taken
+  // again only after the segment, so it can't be an input. The segment differentiates it too.
+  void add_inner_view(size_t index, Node* view) {
+    if (!views_.contains(view) || known_[index].contains(view)) return;
+    const Node* root = view;
+    while (views_.contains(root)) root = view_parent(root);
+    const auto found = segment_of_.find(root);
+    if (found == segment_of_.end() || found->second != index) return;
+    add_inner_view(index, view_parent(view));
+    add_call(index, view);
   }
 
   void make_output(Node* tensor) {
