@@ -118,7 +118,7 @@ class Functionalizer {
     for (size_t i = 0; returns_writes && i < graph_->parameters.size(); ++i) {
       Node* parameter = graph_->parameters[i];
       if (!versions_.contains(parameter)) continue;
-      written.push_back({i, bumped_.contains(parameter), can_borrow(parameter)});
+      written.push_back({i, bumps(parameter) > 0, can_borrow(parameter)});
     }
     if (!written.empty()) {
       Nodes all = builder_.items(results);
@@ -136,8 +136,11 @@ class Functionalizer {
     Node* value;
     Node* base;
     int version = 0;  // Of the base, when `value` was taken.
+    int bumps = 0;    // Of eager's version counter, when the view was first taken.
     // For a view with a history of its own, such as detach(x): its value after the last write.
     Node* written = nullptr;
+    // Of a view that was taken again: a twin of `value` that the program has no name for.
+    Node* twin = nullptr;
   };
 
   bool can_borrow(const Node* parameter) const {
@@ -248,6 +251,11 @@ class Functionalizer {
     return found == versions_.end() ? 0 : found->second;
   }
 
+  int bumps(const Node* base) const {
+    const auto found = bumps_.find(base);
+    return found == bumps_.end() ? 0 : found->second;
+  }
+
   Node* with_inputs(Node* call, Nodes inputs) const {
     if (inputs == call->inputs) return call;
     Node* copy = copy_call(call, graph_, std::move(inputs));
@@ -274,7 +282,7 @@ class Functionalizer {
     }
     Node* parent = call->type.is(Kind::Token) ? nullptr : aliased(call);
     Node* base = parent ? state(parent).base : call;
-    state(call) = {with_inputs(call, std::move(inputs)), base, version(base)};
+    state(call) = {with_inputs(call, std::move(inputs)), base, version(base), bumps(base)};
     // Were this copy dropped, backward would keep the whole base, which each write must then copy.
     if ((call->calls("clone") || call->calls("_to_copy")) &&
         written_in_part_.contains(base_of(call->operand(0)))) {
@@ -295,11 +303,24 @@ class Functionalizer {
          view = step_up(view)) {
       stale.push_back(view);
     }
-    for (Node* view : std::views::reverse(stale)) {
-      state(view).value = take_again(view, state(step_up(view)).value);
-      state(view).version = version(state(view).base);
-    }
+    for (Node* view : std::views::reverse(stale)) refresh(view);
     return state(node).value;
+  }
+
+  // Once its base's version is bumped, eager hangs a view's history straight from the base. The
+  // views in between get no gradient from it, so it is taken from their twins. Those merge with
+  // them later, unless the difference can be observed.
+  void refresh(Node* view) {
+    State& own = state(view);
+    const State& parent = state(step_up(view));
+    Node* unnamed = parent.twin ? parent.twin : parent.value;
+    const bool is_rebased = !is_writer(view) && own.bumps != bumps(own.base);
+    own.value = take_again(view, is_rebased ? unnamed : parent.value);
+    own.version = version(own.base);
+    // One that has a history of its own is the base of the views below it.
+    const bool shares_history =
+        view_call(view) && !view->calls("detach") && !is_new_leaf(view) && !own.written;
+    own.twin = is_writer(view) || shares_history ? take_again(view, unnamed) : nullptr;
   }
 
   // As parent_of(), but it stops at a split, so that the pieces share one new split.
@@ -366,7 +387,7 @@ class Functionalizer {
       for (size_t j = 0; j < targets.size(); ++j) {
         if (targets[j]->is_constant()) continue;
         store(targets[j], call->operand(i)->calls(Op::Tuple) ? builder_.item(value, j) : value);
-        if (bumps_version(writer, targets[j])) bumped_.insert(state(targets[j]).base);
+        if (bumps_version(writer, targets[j])) ++bumps_[state(targets[j]).base];
       }
     }
   }
@@ -455,8 +476,8 @@ class Functionalizer {
   NodeSet written_in_part_, written_whole_;  // Bases. One may be in both.
   std::unordered_map<const Node*, State> states_;
   std::unordered_map<const Node*, int> versions_;  // Of the bases that have been written.
-  NodeSet bumped_;
-  NodeMap effects_;  // The functional call that each write became.
+  std::unordered_map<const Node*, int> bumps_;     // How many of those writes eager counts.
+  NodeMap effects_;                                // The functional call that each write became.
 };
 
 }  // namespace

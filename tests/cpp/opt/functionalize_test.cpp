@@ -44,6 +44,23 @@ TEST(Functionalize, AWriteToAViewReachesItsBaseAndSiblings) {
     })");
 }
 
+TEST(Functionalize, AWriteCutsTheEdgeBetweenTwoViews) {
+  expect_functional(R"(
+    fn f(x: f64[2, 3]) {
+      y = sin(x)
+      outer = t(y)
+      inner = select.int(outer, 0, 1)
+      return after((outer, inner), after(token, neg_(y; token)))
+    })",
+                    R"(
+    fn f(x) {
+      y = neg(sin(x))
+      outer = t(y)
+      twin = t(y)
+      return after((outer, select.int(twin, 0, 1)), token)
+    })");
+}
+
 TEST(Functionalize, AViewsIndexSeesEarlierWrites) {
   expect_functional(R"(
     fn f(x: f64[3]) {

@@ -50,11 +50,32 @@ def _places(view: Tensor, period: int) -> range | None:
     return range(first, last + 1) if last < period else None
 
 
+def _refusal(m: Machine, storage: int) -> Unsupported:
+    refusal = Unsupported(_CONSTRUCT)
+    refusal.location = m.data_reads[storage]
+    return refusal
+
+
+def _check_views(m: Machine, targets: Sequence[Tensor], end: int | None) -> None:
+    """Refuses one that comes before a gradient for a view of the same memory.
+
+    On our fakes it bumps the version. That gives the view a new history, and hides its readers.
+    """
+    written = {_compat.storage_id(x.tensor) for x in m.recorder.written[:end]}
+    for x in targets:
+        storage = _compat.storage_id(x)
+        if storage in written and storage in m.data_reads and _compat.is_view(x) and x.grad_fn:
+            raise _refusal(m, storage)
+
+
 def check(m: Machine, results: Sequence[Tensor]) -> None:
     """Refuses one that comes between a node's saving and a gradient that passes that node."""
     written, inner = m.recorder.written, m.runner.gradients
     if not any(_compat.storage_id(x.tensor) in m.data_reads for x in written):
         return
+    _check_views(m, results if len(results) > 1 else (), None)
+    for call, (request, _, _) in inner.taken.items():
+        _check_views(m, request.xs, inner.writes_before[call])
     # Each with the count of writes before it. An optimiser's come just after its gradient.
     gradients: list[tuple[Any, int | None]] = [(history.edges_of(results), None)]
     gradients += [(ys, inner.writes_before[call]) for call, (_, ys, _) in inner.taken.items()]
@@ -73,6 +94,4 @@ def check(m: Machine, results: Sequence[Tensor]) -> None:
                 memory = m.recorder.memory(write.tensor)
                 recurs = any(memory.join or memory.birth < x for x in write.loop_starts)
                 if start < write.autograd_time or (recurs and end is None):
-                    refusal = Unsupported(_CONSTRUCT)
-                    refusal.location = m.data_reads[storage]
-                    raise refusal
+                    raise _refusal(m, storage)

@@ -102,6 +102,12 @@ class Write(NamedTuple):
     autograd_time: int
 
 
+class _View(NamedTuple):
+    tensor: Tensor  # Held, so that no other takes its id.
+    parent: Tensor
+    time: int
+
+
 @dataclass
 class _Gradient:
     ys: Sequence[Tensor]
@@ -132,6 +138,7 @@ class JoiningRecorder(Recorder):
         self.gradients: list[_Gradient] = []
         self._memory: dict[int, _Memory] = {}
         self._autograd_times: dict[int, int] = {}  # By the start of each region.
+        self._views: dict[int, _View] = {}  # By id.
         self._has_joins = False
         self._changed: list[tuple[Tensor, int, list[int]]] = []  # Like writes, to metadata.
         self._rewritten: Site | None = None  # To blame for an inner gradient.
@@ -186,6 +193,8 @@ class JoiningRecorder(Recorder):
             for made in tensors_in(result):
                 if made.dim() > 1 and self.memory(made).birth > start:
                     self.memory(made).laid_out_by = tensors_in(args)
+        if has_grad and op.is_view and isinstance(result, Tensor):
+            self._views[id(result)] = _View(result, args[0], start)
         for tensor, edge in zip(targets, edges):
             places = list(self.loop_starts), list(self.regions)
             self.written.append(
@@ -532,6 +541,8 @@ class JoiningRecorder(Recorder):
         around = [site for site, start in regions if start > memory.birth]
         if not around or x.grad_fn is None:
             return None
+        if any(self._is_early_view_of(y, x, writes[-1].time) for y in ys):
+            return around[0]
         others = [y for y in ys if self.memory(y) is not memory]
         earlier = {write.edge_before for write in writes if write.edge_before}
         if earlier & _edges(others, stop=x.grad_fn):
@@ -539,6 +550,12 @@ class JoiningRecorder(Recorder):
         users = history.edges_behind(history.edges_of(others)).get(history.edge_of(x), ())
         inside = (node for node in users if _compat.time_of(node) < self.ends[around[0]])
         return around[0] if any(inside) else None
+
+    def _is_early_view_of(self, tensor: Tensor, view: Tensor, time: int) -> bool:
+        """A write at `time` then cuts the edge between them, as both get new ones to the base."""
+        while (taken := self._views.get(id(tensor))) and taken.parent is not view:
+            tensor = taken.parent
+        return taken is not None and taken.time < time and id(view) in self._views
 
     def regions_round_every_write(self) -> Iterator[Site]:
         """Those that decide whether an input's history changes. A run always changes it."""
