@@ -5,7 +5,16 @@ import weakref
 
 import pytest
 import torch
-from support import assert_parity, backend, compilations, data, fallbacks, leaf, source
+from support import (
+    assert_parity,
+    backend,
+    compilations,
+    data,
+    fallbacks,
+    leaf,
+    may_fall_back,
+    source,
+)
 from torch.autograd import Function, grad
 from torch.autograd.function import once_differentiable
 from torch.testing import assert_close
@@ -710,3 +719,48 @@ def test_ctx_has_what_eagers_has():
         assert_parity(lambda x: nosy(x).sin(), lambda: leaf(3), build=torch_anf.compile)
 
     assert fallbacks(check)
+
+
+def bound_by_the_next_trip(x, y):
+    gain = 0
+    while gain < 3:
+        gain += 1
+        v = y.sin()
+        v.register_hook(lambda dout: dout * gain)  # noqa: B023
+        x = grad((v * x).sum(), y, create_graph=True)[0].sin() + v
+    return x
+
+
+def bound_after_the_gradient(x, y):
+    gain = 2
+    gc.collect(0)
+    v = y.sin()
+    v.register_hook(lambda dout: dout * gain)
+    x = grad((v * x).sum(), y, create_graph=True)[0].sin() + v
+    gc.collect(0)
+    gain = 3
+    return x
+
+
+def bound_by_an_inner_function(x, y):
+    def bump():
+        nonlocal gain
+        gain += 1
+
+    gain = 2
+    gc.collect(0)
+    v = y.sin()
+    v.register_hook(lambda dout: dout * gain)
+    x = grad((v * x).sum(), y, create_graph=True)[0].sin() + v
+    gc.collect(0)
+    bump()
+    return x
+
+
+@may_fall_back
+@pytest.mark.parametrize(
+    "f", [bound_by_the_next_trip, bound_after_the_gradient, bound_by_an_inner_function]
+)
+def test_a_hook_reads_a_variable_that_a_later_part_binds(f):
+    """An inner gradient passes the hook, which would otherwise keep it inlined in its part."""
+    assert_parity(f, two_leaves, two_leaves, build=torch_anf.compile)

@@ -4,11 +4,12 @@ import ast
 import bisect
 import dataclasses
 import types
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch_anf._capture.fallback import Location, Unsupported
 from torch_anf._frontends.source import closures, scopes, statements, syntax
+from torch_anf._frontends.source.autograd.engine import Engine
 from torch_anf._frontends.source.machine import Machine
 from torch_anf._frontends.source.outlining.driver import RESULT, Driver
 from torch_anf._frontends.source.outlining.liveness import Names
@@ -30,6 +31,19 @@ def _has_clean_up(cell: types.CellType) -> bool:
     return hasattr(type(value), "__del__")
 
 
+def _bound_after(function: ast.AST, last: ast.stmt) -> Iterator[str]:
+    """The variables that the function may bind once this statement has run."""
+    end = last.end_lineno or 0, last.end_col_offset or 0
+    for node in ast.walk(function):
+        if isinstance(node, ast.Nonlocal):
+            yield from node.names
+        elif isinstance(node, ast.stmt):
+            is_loop = isinstance(node, ast.For | ast.While)
+            repeats = is_loop and node.lineno <= last.lineno <= (node.end_lineno or 0)
+            if repeats or (node.lineno, node.col_offset) >= end:
+                yield from syntax.bound_names([node])
+
+
 class _Executor(statements.Executor):
     """Remembers how far it has got, so that a refusal can be blamed on one statement."""
 
@@ -49,6 +63,7 @@ class RunProgram:
 
     def __init__(self, driver: Driver, block: Sequence[ast.stmt], cells: Sequence[str]) -> None:
         self._block = block
+        self._source = driver.source
         self._ends = [(x.end_lineno or 0, x.end_col_offset or 0) for x in block]
         self._liveness = liveness = driver.liveness
         node = driver.source.node
@@ -84,6 +99,7 @@ class RunProgram:
             if executor.reached:
                 self.blamed = self._position(executor.reached[-1][0])
             raise
+        self._check_rules(m, frame)
         places = m.outside.guards.locations
         ends = [*(start for _, start in executor.reached[1:]), len(places)]
         self.readers = {}
@@ -91,6 +107,17 @@ class RunProgram:
             for place in places[start:end]:
                 self.readers.setdefault(place, self._position(statement))
         return self._results(m, scope)
+
+    def _check_rules(self, m: Machine, frame: types.FunctionType) -> None:
+        """An inlined rule has read its variables in forward, so they must stay as they are."""
+        inlined = Engine.of(m).rules.inlined
+        if not (read := {owner for rule in inlined for owner, _ in rule.reads.outside}):
+            return
+        bound = _bound_after(self._source.node, self._block[-1])
+        names = {syntax.mangled(name, self._source.owner) for name in bound}
+        cells = zip(frame.__code__.co_freevars, frame.__closure__ or ())
+        if any(name in names and id(cell) in read for name, cell in cells):
+            raise Unsupported("a hook or backward that reads a variable which is bound again later")
 
     def _position(self, inner: ast.stmt) -> int | None:
         return self.position_of(inner.lineno, inner.col_offset)
