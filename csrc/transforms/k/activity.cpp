@@ -11,8 +11,21 @@ namespace {
 
 using Flags = std::vector<bool>;
 
+// Each body is summarised for the arguments that it gets, or nested bodies would take exponential
+// time.
 class Activity {
  public:
+  // A recursive call sees the summary so far, so `walk` is repeated until none grows.
+  template <typename Walk>
+  auto settled(Walk walk) {
+    while (true) {
+      ++round_;
+      has_recursed_ = has_grown_ = false;
+      auto answer = walk();
+      if (!has_recursed_ || !has_grown_) return answer;
+    }
+  }
+
   NodeSet of_calls(NodeSpan calls, NodeSet active) {
     std::unordered_map<const Node*, Flags> results;
     for (const Node* call : calls) {
@@ -41,8 +54,7 @@ class Activity {
     Flags results(call->type.elements().size());
     if (std::ranges::count(arguments, true) == 0) return results;
     const std::vector<Graph*> bodies = bodies_of(call);
-    if (call->calls(Op::Invoke)) return of_function(bodies[0], arguments, results);
-    if (chooses_body(call)) {
+    if (!call->calls(Op::Loop)) {
       for (Graph* body : bodies) add_results(body, arguments, results);
       return results;
     }
@@ -55,42 +67,57 @@ class Activity {
   }
 
  private:
-  // A recursive call sees the answer so far, so the body is walked until that stops growing.
-  Flags of_function(Graph* body, const Flags& arguments, const Flags& none) {
-    const auto [entry, is_new] = open_.try_emplace({body, arguments}, none);
-    Flags& results = entry->second;
-    if (!is_new) return results;
-    for (Flags before; std::exchange(before, results) != results;) {
-      add_results(body, arguments, results);
-    }
-    return std::move(open_.extract(entry).mapped());
-  }
+  struct Summary {
+    Flags results;
+    int round = 0;  // In which the body was last walked.
+    bool is_open = false;
+  };
 
   void add_results(Graph* body, const Flags& arguments, Flags& results) {
+    Summary& summary = summaries_[{body, arguments}];
+    summary.results.resize(std::max(summary.results.size(), results.size()));
+    has_recursed_ |= summary.is_open;
+    if (std::exchange(summary.round, round_) != round_) summarize(body, arguments, summary);
+    for (size_t i = 0; i < results.size(); ++i) results[i] = results[i] || summary.results[i];
+  }
+
+  void summarize(Graph* body, const Flags& arguments, Summary& summary) {
     NodeSet sources;
     for (size_t i = 0; i < arguments.size(); ++i) {
       if (arguments[i]) sources.insert(body->parameters[i]);
     }
-    const NodeSet active = of_calls(Manager(body).calls(body), std::move(sources));
+    const auto [calls, is_new] = calls_.try_emplace(body);
+    if (is_new) calls->second = Manager(body).calls(body);
+    summary.is_open = true;
+    const NodeSet active = of_calls(calls->second, std::move(sources));
+    summary.is_open = false;
     const Node* output = body->output;
-    for (size_t i = 0; i < results.size(); ++i) {
+    for (size_t i = 0; i < summary.results.size(); ++i) {
       // A body that K is still working on has yet to gain its last result.
       const bool is_listed = output->calls(Op::Tuple) && i < output->operands().size();
-      if (active.contains(is_listed ? output->operand(i) : output)) results[i] = true;
+      if (summary.results[i] || !active.contains(is_listed ? output->operand(i) : output)) continue;
+      summary.results[i] = has_grown_ = true;
     }
   }
 
-  std::map<std::pair<const Graph*, Flags>, Flags> open_;
+  std::map<std::pair<const Graph*, Flags>, Summary> summaries_;
+  std::map<const Graph*, Nodes> calls_;
+  int round_ = 0;
+  bool has_recursed_ = false;
+  bool has_grown_ = false;
 };
 
 }  // namespace
 
 NodeSet active_nodes(NodeSpan calls, NodeSpan sources) {
-  return Activity().of_calls(calls, {sources.begin(), sources.end()});
+  Activity activity;
+  return activity.settled(
+      [&] { return activity.of_calls(calls, {sources.begin(), sources.end()}); });
 }
 
-Flags active_results(const Node* call, Flags arguments) {
-  return Activity().of_control(call, std::move(arguments));
+Flags active_results(const Node* call, const Flags& arguments) {
+  Activity activity;
+  return activity.settled([&] { return activity.of_control(call, arguments); });
 }
 
 }  // namespace anf

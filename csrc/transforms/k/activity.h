@@ -11,6 +11,6 @@ namespace anf {
 NodeSet active_nodes(NodeSpan calls, NodeSpan sources);
 
 // The same for each result of a control call, given which of its arguments are active.
-std::vector<bool> active_results(const Node* call, std::vector<bool> arguments);
+std::vector<bool> active_results(const Node* call, const std::vector<bool>& arguments);
 
 }  // namespace anf

@@ -1,5 +1,6 @@
 // What K and the registry generate.
 #include "../support.h"
+#include "ir/manager.h"
 #include "ir/print.h"
 #include "ir/verify.h"
 #include "opt/passes.h"
