@@ -342,6 +342,18 @@ class JoiningRecorder(Recorder):
         views = (x for x in self.objects_behind(tensor) if self.memory(x).tensor is not x)
         return join[0].site if join and any(self.may_share_memory(x, ()) for x in views) else None
 
+    def blame_for_written_input(self, results: Sequence[Tensor]) -> Site | None:
+        """The join of a result that may share a written input's memory.
+
+        It would share that of the new value, which the input only gets a copy of.
+        """
+        memories = (self.memory(write.tensor) for write in self.written)
+        written = {id(memory) for memory in memories if memory.birth == 0}
+        for memory in map(self.memory, results if written else ()):
+            if memory.join and any(id(x) in written for x, _ in self._sources(memory)):
+                return memory.join[0].site
+        return None
+
     def blame_for_changes(self) -> Site | None:
         if not self._changed:
             return None

@@ -335,6 +335,8 @@ def finish(m: Machine, result: Any) -> tuple[Template, list[bool | None]]:
     m.layouts.results = [x for x in template.values if x is not None]
     visible = m.recorder.with_written_inputs(results)
     m.check_joins([x for x in visible if not _compat.is_new_parameter(x)])
+    if site := m.recorder.blame_for_written_input(m.layouts.results):
+        raise m.hints.assume_entry(site)
     rules.defer_hooks_on(results)  # The caller's own hooks would come before an inlined one.
     if any(map(_compat.has_hooks, results)):
         raise Unsupported("a hook on a tensor that leaves the graph")
