@@ -733,7 +733,7 @@ def bound_by_the_next_trip(x, y):
 
 def bound_after_the_gradient(x, y):
     gain = 2
-    gc.collect(0)
+    gc.collect(0)  # Python must run this, which cuts the function into parts.
     v = y.sin()
     v.register_hook(lambda dout: dout * gain)
     x = grad((v * x).sum(), y, create_graph=True)[0].sin() + v
